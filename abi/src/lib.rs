@@ -1,0 +1,1 @@
+//! What the fmha kernels and their host agree on.

@@ -1,0 +1,1 @@
+//! The fmha command line.

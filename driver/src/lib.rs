@@ -1,0 +1,11 @@
+//! The device interface under `fmha`, and the CUDA driver behind it.
+//!
+//! This crate is a part of `fmha` and changes with it. Depend on `fmha` instead.
+
+mod error;
+mod interface;
+mod tensor_map;
+
+pub use error::{DriverError, Result};
+pub use interface::{DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Stream};
+pub use tensor_map::{L2Promotion, Swizzle, TensorMap, TensorMapSpec};

@@ -1,0 +1,1 @@
+//! Runs the PTX of fmha on a CPU.

@@ -1,0 +1,1 @@
+//! Fused attention for LLM inference, with every GPU kernel written in Rust.
