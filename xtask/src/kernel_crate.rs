@@ -1,0 +1,90 @@
+//! Running cargo on the kernel crate, once for each chip.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use fmha_abi::Chip;
+
+use crate::{process, root, rustc_wrapper, tools};
+
+/// rustc's name for NVIDIA GPUs.
+pub const TARGET: &str = "nvptx64-nvidia-cuda";
+
+/// Loops over accumulators must unroll, or the accumulators go to local memory.
+const UNROLL_THRESHOLD: u32 = 20_000;
+
+/// How the kernels of one chip are compiled.
+pub struct ChipBuild {
+    /// The chip.
+    pub chip: Chip,
+    /// The name that LLVM and ptxas know it by.
+    pub architecture: &'static str,
+    /// The cargo feature that selects its kernels.
+    feature: &'static str,
+    /// The oldest PTX version that has the instructions in use, so that old drivers can load it.
+    ptx_version: &'static str,
+}
+
+/// Every chip that has kernels.
+pub const CHIP_BUILDS: &[ChipBuild] = &[ChipBuild {
+    chip: Chip::Sm90,
+    architecture: "sm_90a",
+    feature: "sm90",
+    ptx_version: "ptx80",
+}];
+
+impl ChipBuild {
+    /// Compiles the chip's kernels, and returns the one PTX file that holds them all.
+    pub fn compile(&self, locked: bool) -> Result<PathBuf> {
+        let ptx = self.target_dir().join("all.ptx");
+        let mut cargo = self.cargo("rustc")?;
+        if locked {
+            cargo.arg("--locked");
+        }
+        process::run(cargo.arg("--").arg(format!("--emit=asm={}", ptx.display())))?;
+        Ok(ptx)
+    }
+
+    fn target_dir(&self) -> PathBuf {
+        root().join("target/kernels").join(self.feature)
+    }
+
+    fn cargo(&self, subcommand: &str) -> Result<Command> {
+        let flags = [
+            format!("-Ctarget-cpu={}", self.architecture),
+            format!("-Ctarget-feature=+{}", self.ptx_version),
+            format!("-Cllvm-args=-unroll-threshold={UNROLL_THRESHOLD}"),
+        ];
+        let mut cargo = cargo_in_kernel_crate(subcommand);
+        cargo
+            .args(["--release", "-Zbuild-std=core", "--target", TARGET])
+            .args(["--no-default-features", "--features", self.feature])
+            .arg("--target-dir")
+            .arg(self.target_dir())
+            // Lets the pinned stable compiler build `core` and call LLVM's intrinsics.
+            .env("RUSTC_BOOTSTRAP", "1")
+            // Cargo has no other way to take `rust-src` from outside the sysroot.
+            .env("__CARGO_TESTS_ONLY_SRC_ROOT", tools::rust_library_source()?)
+            // This form outranks any flags in the caller's environment or configuration.
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+            .env("CARGO_INCREMENTAL", "0");
+        rustc_wrapper::install(&mut cargo)?;
+        Ok(cargo)
+    }
+}
+
+/// Checks the formatting of the kernel crate, and lints it for every chip.
+pub fn lint() -> Result<()> {
+    process::run(cargo_in_kernel_crate("fmt").arg("--check"))?;
+    for build in CHIP_BUILDS {
+        process::run(build.cargo("clippy")?.args(["--", "-D", "warnings"]))?;
+    }
+    Ok(())
+}
+
+fn cargo_in_kernel_crate(subcommand: &str) -> Command {
+    let mut cargo = Command::new("cargo");
+    cargo.arg(subcommand).current_dir(root().join("kernels-gpu"));
+    cargo
+}

@@ -1,0 +1,46 @@
+//! What a maintainer does, run as `cargo xtask`.
+
+mod assemble;
+mod build_ptx;
+mod kernel_crate;
+mod process;
+mod ptx;
+mod rustc_wrapper;
+mod shipped;
+mod tools;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Maintainer tasks for fmha.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Compiles the kernels to PTX, checks each with ptxas and ships it in the host crate.
+    BuildPtx(build_ptx::Options),
+    /// Runs rustfmt and clippy on the kernels.
+    LintKernels,
+}
+
+fn main() -> ExitCode {
+    let result = if rustc_wrapper::is_requested() {
+        rustc_wrapper::run()
+    } else {
+        match Task::parse() {
+            Task::BuildPtx(options) => build_ptx::run(&options),
+            Task::LintKernels => kernel_crate::lint(),
+        }
+        .map(|()| ExitCode::SUCCESS)
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// The root of the checkout.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
+}
