@@ -1,1 +1,17 @@
-//! What the fmha kernels and their host agree on.
+//! What the `fmha` kernels and their host agree on: parameters, tile sizes, the layout of the
+//! workspace and the list of kernels. Both sides compile this crate, so nothing is said twice.
+//!
+//! This crate is a part of `fmha` and changes with it. Depend on `fmha` instead.
+#![no_std]
+
+mod divisor;
+mod kernels;
+mod params;
+mod tiling;
+mod workspace;
+
+pub use divisor::Divisor;
+pub use kernels::{Chip, DecodeVariant, Element, KERNELS, KernelSpec, READ};
+pub use params::{Cache, DecodeParams, PerHead, Rules, Sharing, Tensor, UNBOUNDED};
+pub use tiling::{BARRIER_BYTES, BLOCK_ROWS, MIN_BOX_KEYS, PANEL_COLUMNS, Tiling};
+pub use workspace::{WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes};

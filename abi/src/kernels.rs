@@ -1,0 +1,105 @@
+//! The list of kernels.
+
+use crate::Tiling;
+
+/// A family of GPUs that runs the same PTX.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chip {
+    /// Hopper.
+    Sm90,
+}
+
+/// The type of Q, K, V and the output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+}
+
+/// What sets one decode kernel apart from the others. Every other option is a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DecodeVariant {
+    /// The type of Q, K, V and the output.
+    pub element: Element,
+    /// The widest head that it serves.
+    pub dim: u32,
+    /// Whether V is stored with keys along its rows.
+    pub v_transposed: bool,
+}
+
+/// A kernel and its launch bounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelSpec {
+    /// The name of its entry and of its PTX file.
+    pub name: &'static str,
+    /// Where it runs.
+    pub chip: Chip,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Blocks that must fit on an SM.
+    pub blocks_per_sm: u32,
+    /// Dynamic shared memory per block.
+    pub shared_bytes: u32,
+    /// What it decodes, unless it is [`READ`].
+    pub decode: Option<DecodeVariant>,
+}
+
+/// Hands the decode kernels to the macro `$then`, as `name: chip, element, dim, v_transposed;`.
+#[macro_export]
+macro_rules! with_decode_kernels {
+    ($then:ident) => {
+        $then! {
+            decode_sm90_bf16_d64: Sm90, Bf16, 64, false;
+            decode_sm90_bf16_d128: Sm90, Bf16, 128, false;
+            decode_sm90_bf16_d192: Sm90, Bf16, 192, false;
+            decode_sm90_bf16_d256: Sm90, Bf16, 256, false;
+            decode_sm90_bf16_d64_vt: Sm90, Bf16, 64, true;
+            decode_sm90_bf16_d128_vt: Sm90, Bf16, 128, true;
+            decode_sm90_bf16_d192_vt: Sm90, Bf16, 192, true;
+            decode_sm90_bf16_d256_vt: Sm90, Bf16, 256, true;
+            decode_sm90_f16_d64: Sm90, F16, 64, false;
+            decode_sm90_f16_d128: Sm90, F16, 128, false;
+            decode_sm90_f16_d192: Sm90, F16, 192, false;
+            decode_sm90_f16_d256: Sm90, F16, 256, false;
+            decode_sm90_f16_d64_vt: Sm90, F16, 64, true;
+            decode_sm90_f16_d128_vt: Sm90, F16, 128, true;
+            decode_sm90_f16_d192_vt: Sm90, F16, 192, true;
+            decode_sm90_f16_d256_vt: Sm90, F16, 256, true;
+        }
+    };
+}
+
+/// The benchmarks' yardstick: it reads memory and does nothing else.
+pub const READ: KernelSpec = KernelSpec {
+    name: "read_sm90",
+    chip: Chip::Sm90,
+    threads: 1024,
+    blocks_per_sm: 2,
+    shared_bytes: 0,
+    decode: None,
+};
+
+macro_rules! specs {
+    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $v_transposed:literal;)*) => {
+        &[
+            $(KernelSpec {
+                name: stringify!($name),
+                chip: Chip::$chip,
+                threads: Tiling::THREADS,
+                blocks_per_sm: Tiling::of($dim).blocks_per_sm,
+                shared_bytes: Tiling::of($dim).shared_bytes(),
+                decode: Some(DecodeVariant {
+                    element: Element::$element,
+                    dim: $dim,
+                    v_transposed: $v_transposed,
+                }),
+            },)*
+            READ,
+        ]
+    };
+}
+
+/// Every kernel that ships.
+pub const KERNELS: &[KernelSpec] = with_decode_kernels!(specs);
