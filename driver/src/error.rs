@@ -24,3 +24,25 @@ pub enum DriverError {
     #[error("kernel fault: {0}")]
     Fault(String),
 }
+
+/// Why a GPU could not be opened.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OpenError {
+    /// The driver library is missing, or would not start.
+    #[error("no usable CUDA driver: {0}")]
+    NoDriver(String),
+    /// The driver serves only this CUDA version, as 1000 * major + 10 * minor.
+    #[error("the CUDA driver is too old: it serves version {0}")]
+    OldDriver(u32),
+    /// There is no GPU with this ordinal.
+    #[error("there is no CUDA device {ordinal}: the driver sees {count}")]
+    NoDevice {
+        /// The ordinal asked for.
+        ordinal: usize,
+        /// How many GPUs there are.
+        count: usize,
+    },
+    /// The driver refused a call.
+    #[error(transparent)]
+    Driver(#[from] DriverError),
+}

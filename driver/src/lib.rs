@@ -2,10 +2,12 @@
 //!
 //! This crate is a part of `fmha` and changes with it. Depend on `fmha` instead.
 
+mod cuda;
 mod error;
 mod interface;
 mod tensor_map;
 
-pub use error::{DriverError, Result};
+pub use cuda::Cuda;
+pub use error::{DriverError, OpenError, Result};
 pub use interface::{DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Stream};
 pub use tensor_map::{L2Promotion, Swizzle, TensorMap, TensorMapSpec};

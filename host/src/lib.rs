@@ -1,1 +1,76 @@
 //! Fused attention for LLM inference, with every GPU kernel written in Rust.
+//!
+//! The kernels ship inside this crate as PTX. It builds on stable Rust with no CUDA toolkit, and
+//! at run time needs only an NVIDIA driver, version 525 or later.
+//!
+//! Describe a [`Problem`], turn it into a [`Plan`] on a [`Device`] once, and run the plan for each
+//! layer and step. A plan knows only upper bounds: sequence lengths and page tables are read on the
+//! device, so one plan, or one captured [`Graph`], serves while they change.
+//!
+//! ```no_run
+//! use fmha::{Cache, DType, Device, Problem, Tensors, bf16};
+//!
+//! # fn main() -> fmha::Result<()> {
+//! let device = Device::cuda(0)?;
+//!
+//! // One new token for each of two sequences, over a pool of eight 16-token pages.
+//! let problem = Problem::new(DType::Bf16, 32, 128, Cache::paged(8, 16, 4))
+//!     .with_batch(2)
+//!     .with_kv_heads(8);
+//! let plan = device.plan(&problem)?;
+//! let mut workspace = device.workspace(plan.workspace_bytes())?;
+//!
+//! let sizes = problem.sizes()?;
+//! let q = device.zeros::<bf16>(sizes.q)?;
+//! let k = device.zeros::<bf16>(sizes.k)?;
+//! let v = device.zeros::<bf16>(sizes.v)?;
+//! let kv_lens = device.upload(&[50, 17])?;
+//! let page_table = device.upload(&[3, 0, 6, 1, 5, 2, -1, -1])?;
+//! let mut out = device.zeros::<bf16>(sizes.out)?;
+//!
+//! let stream = device.stream()?;
+//! let tensors = Tensors::new(&q, &k, &v, &mut out).kv_lens(&kv_lens).page_table(&page_table);
+//! plan.run(&stream, tensors, &mut workspace)?;
+//! let result = out.to_vec()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Two levels
+//!
+//! [`Plan::run`] is safe: it checks the element type, size and device of every buffer.
+//! [`Plan::run_raw`] takes device addresses and a `CUstream`, so it fits any CUDA binding; pair it
+//! with [`Device::from_context`]. Neither allocates, copies, synchronises or loads.
+//!
+//! [`mod@reference`] computes the same problem in f64 on the host.
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `emulator` | `Device::emulator`, which runs the same kernels on the CPU, slowly |
+//! | `cust` | the buffers and streams of the `cust` crate as arguments of [`Plan::run`] |
+
+#[cfg(feature = "cust")]
+mod cust_adapter;
+mod device;
+mod dispatch;
+mod element;
+mod error;
+#[doc(hidden)]
+pub mod internal;
+mod kernels;
+mod plan;
+mod problem;
+pub mod reference;
+
+pub use device::{Buffer, Device, DeviceInfo, Graph, Stream, StreamRef, View, ViewMut, Workspace};
+#[cfg(feature = "emulator")]
+pub use device::{Chip, EmulatorOptions};
+pub use element::{DType, Element};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use plan::{Plan, Pointers, Tensors};
+pub use problem::{
+    Align, Cache, HeadValues, Layout, Problem, Sizes, Splits, Strides, TransposedStrides,
+};

@@ -1,0 +1,248 @@
+//! Devices, and the memory and streams that belong to them.
+
+mod buffer;
+#[cfg(feature = "emulator")]
+mod emulator;
+mod kernel_cache;
+mod stream;
+mod view;
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use fmha_driver::{Cuda, Driver};
+
+pub use buffer::{Buffer, Workspace};
+#[cfg(feature = "emulator")]
+pub use emulator::{Chip, EmulatorOptions};
+pub(crate) use kernel_cache::KernelCache;
+pub use stream::{Graph, Stream, StreamRef};
+pub use view::{View, ViewMut};
+
+use crate::dispatch::Decode;
+use crate::error::cuda_version;
+use crate::problem::Checked;
+use crate::{Error, Plan, Problem, Result, kernels};
+
+/// A CUDA context on one GPU, or an emulated GPU.
+///
+/// Clones are cheap and share their loaded kernels. Every call works from any thread, and leaves
+/// that thread's current context as it found it.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    backend: Backend,
+    info: DeviceInfo,
+    kernels: KernelCache,
+}
+
+pub(crate) enum Backend {
+    Cuda(Cuda),
+    #[cfg(feature = "emulator")]
+    Emulator(fmha_emulator::Emulator),
+    Custom(Arc<dyn Driver>),
+}
+
+/// Equal for two [`Device`]s exactly when each can use the other's memory and streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ContextId(usize);
+
+/// Where a buffer or stream comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Origin {
+    Context(ContextId),
+    /// Another CUDA binding allocated this address, so only the driver knows its context.
+    #[cfg(feature = "cust")]
+    ForeignMemory(u64),
+    /// Likewise for a stream.
+    #[cfg(feature = "cust")]
+    ForeignStream(fmha_driver::Stream),
+}
+
+/// What a [`Device`] is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product name.
+    pub name: String,
+    /// Major and minor compute capability.
+    pub capability: (u32, u32),
+    /// Whether this crate has kernels for that capability.
+    pub supported: bool,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// The size of the L2 cache.
+    pub l2_bytes: usize,
+    /// The size of device memory.
+    pub memory_bytes: usize,
+    /// The major and minor CUDA version that the driver serves. `None` when emulated.
+    pub cuda_version: Option<(u32, u32)>,
+}
+
+impl Device {
+    /// Opens a GPU on its primary context: the one that the CUDA runtime, PyTorch and most other
+    /// libraries use.
+    ///
+    /// Any GPU opens. On one that has no kernels, planning gives [`Error::UnsupportedGpu`].
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self::new(Backend::Cuda(Cuda::primary(ordinal)?)))
+    }
+
+    /// How many GPUs the driver sees.
+    pub fn cuda_count() -> Result<usize> {
+        Ok(Cuda::device_count()?)
+    }
+
+    /// Uses a `CUcontext` that the caller made.
+    ///
+    /// # Safety
+    /// `context` is a live context, and stays so until this device, its clones and everything made
+    /// from them have been dropped.
+    pub unsafe fn from_context(context: *mut c_void) -> Result<Self> {
+        if context.is_null() {
+            return Err(Error::invalid("context", "null", "a live CUcontext"));
+        }
+        // SAFETY: the caller's promise, and all that uses the context holds a clone of this device.
+        Ok(Self::new(Backend::Cuda(unsafe { Cuda::from_context(context) }?)))
+    }
+
+    /// Describes the device.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// Checks a problem, picks its kernel and loads it.
+    ///
+    /// The first plan to use a kernel waits while the driver compiles it, which can take a second.
+    /// Plan before capturing a graph, not during it.
+    pub fn plan(&self, problem: &Problem) -> Result<Plan> {
+        let checked = Checked::new(problem)?;
+        let decode = self.choose(&checked)?;
+        let kernel = self.kernels().load(self.driver(), decode.kernel())?;
+        Ok(Plan::new(self.clone(), problem.clone(), checked, decode, kernel))
+    }
+
+    /// Says why [`Device::plan`] would refuse a problem, without loading or launching anything.
+    pub fn supports(&self, problem: &Problem) -> Result<()> {
+        self.choose(&Checked::new(problem)?).map(|_| ())
+    }
+
+    /// Creates a stream that does not wait for the default stream.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    /// Allocates a copy of `data`.
+    pub fn upload<T: Pod>(&self, data: &[T]) -> Result<Buffer<T>> {
+        let mut buffer = Buffer::uninitialised(self, data.len())?;
+        buffer.write(data)?;
+        Ok(buffer)
+    }
+
+    /// Allocates `len` elements with every bit zero.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = Buffer::uninitialised(self, len)?;
+        buffer.fill(.., T::zeroed())?;
+        Ok(buffer)
+    }
+
+    /// Allocates a workspace for any plans whose [`Plan::workspace_bytes`] is at most `bytes`.
+    pub fn workspace(&self, bytes: usize) -> Result<Workspace> {
+        Workspace::new(self, bytes)
+    }
+
+    pub(crate) fn new(backend: Backend) -> Self {
+        let info = backend.driver().info();
+        let info = DeviceInfo {
+            name: info.name.clone(),
+            capability: info.capability,
+            supported: kernels::ALL.iter().any(|kernel| kernel.capability == info.capability),
+            sm_count: info.sm_count,
+            l2_bytes: info.l2_bytes,
+            memory_bytes: info.memory_bytes,
+            cuda_version: info.driver_version.map(cuda_version),
+        };
+        Self(Arc::new(Shared { backend, info, kernels: KernelCache::default() }))
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.0.backend
+    }
+
+    pub(crate) fn driver(&self) -> &dyn Driver {
+        self.backend().driver()
+    }
+
+    pub(crate) fn kernels(&self) -> &KernelCache {
+        &self.0.kernels
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        Origin::Context(self.context_id())
+    }
+
+    /// Refuses a buffer or stream from another context.
+    pub(crate) fn check_owns(&self, argument: &'static str, origin: Origin) -> Result<()> {
+        let owned = match origin {
+            Origin::Context(context) => context == self.context_id(),
+            #[cfg(feature = "cust")]
+            Origin::ForeignMemory(address) => {
+                matches!(self.backend(), Backend::Cuda(cuda) if cuda.owns_memory(address)?)
+            }
+            #[cfg(feature = "cust")]
+            Origin::ForeignStream(stream) => {
+                // SAFETY: this origin comes from a `StreamRef`, which borrows the stream.
+                matches!(self.backend(), Backend::Cuda(cuda) if unsafe { cuda.owns_stream(stream) }?)
+            }
+        };
+        if owned { Ok(()) } else { Err(Error::WrongDevice { argument }) }
+    }
+
+    fn context_id(&self) -> ContextId {
+        ContextId(match self.backend() {
+            Backend::Cuda(cuda) => cuda.context().addr(),
+            _ => std::ptr::from_ref(self.driver()).addr(),
+        })
+    }
+
+    fn choose(&self, problem: &Checked) -> Result<Decode> {
+        self.check_supported()?;
+        Decode::choose(self.driver().info(), problem)
+    }
+
+    pub(crate) fn check_supported(&self) -> Result<()> {
+        let DeviceInfo { name, capability, supported, .. } = self.info();
+        if *supported {
+            return Ok(());
+        }
+        let capabilities: BTreeSet<_> = kernels::ALL.iter().map(|each| each.capability).collect();
+        let needed: Vec<_> =
+            capabilities.iter().map(|(major, minor)| format!("{major}.{minor}")).collect();
+        Err(Error::UnsupportedGpu {
+            name: name.clone(),
+            capability: *capability,
+            needed: needed.join(" or "),
+        })
+    }
+}
+
+impl Backend {
+    fn driver(&self) -> &dyn Driver {
+        match self {
+            Self::Cuda(cuda) => cuda,
+            #[cfg(feature = "emulator")]
+            Self::Emulator(emulator) => emulator,
+            Self::Custom(driver) => driver.as_ref(),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.info().name).finish()
+    }
+}

@@ -1,0 +1,131 @@
+//! Streams, and graphs captured from them.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+
+use super::{Device, Origin};
+use crate::{Error, Result};
+
+/// A queue of work on a device, made by [`Device::stream`].
+#[derive(Debug)]
+pub struct Stream {
+    device: Device,
+    handle: fmha_driver::Stream,
+}
+
+impl Stream {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        Ok(Self { device: device.clone(), handle: device.driver().create_stream()? })
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its `CUstream`, for [`Plan::run_raw`](crate::Plan::run_raw) and for other libraries.
+    pub fn as_raw(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.handle.0)
+    }
+
+    /// Waits for all its work, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { self.device.driver().synchronize(self.handle) }?)
+    }
+
+    /// Records the runs that `record` queues on this stream, in place of running them.
+    ///
+    /// Until it returns, no thread may read, write or drop a [`Buffer`](crate::Buffer) of this
+    /// context: those wait for the device, which CUDA answers by failing the capture.
+    pub fn capture<E: From<Error>>(
+        &self,
+        record: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Graph, E> {
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { self.device.driver().begin_capture(self.handle) }.map_err(Error::from)?;
+        let capture = Capture(self);
+        record()?;
+        std::mem::forget(capture);
+        Ok(self.end_capture()?)
+    }
+
+    fn end_capture(&self) -> Result<Graph> {
+        // SAFETY: the stream lives as long as `self`.
+        let handle = unsafe { self.device.driver().end_capture(self.handle) }?;
+        Ok(Graph { device: self.device.clone(), handle })
+    }
+
+    pub(crate) fn handle(&self) -> fmha_driver::Stream {
+        self.handle
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: this is the stream's only owner. A failure means that the context is already
+        // broken, which the next call on it reports.
+        let _ = unsafe { self.device.driver().destroy_stream(self.handle) };
+    }
+}
+
+/// Ends a capture whose recording failed or panicked, so that the stream stays usable.
+struct Capture<'a>(&'a Stream);
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.end_capture();
+    }
+}
+
+/// A borrowed stream. A reference to any supported stream converts into one.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamRef<'a> {
+    pub(crate) handle: fmha_driver::Stream,
+    pub(crate) origin: Origin,
+    borrow: PhantomData<&'a ()>,
+}
+
+impl StreamRef<'_> {
+    /// The caller ties the lifetime to the stream's owner.
+    pub(crate) fn new(handle: fmha_driver::Stream, origin: Origin) -> Self {
+        Self { handle, origin, borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a Stream> for StreamRef<'a> {
+    fn from(stream: &'a Stream) -> Self {
+        Self::new(stream.handle, stream.device.origin())
+    }
+}
+
+/// Recorded runs, made by [`Stream::capture`].
+///
+/// A graph holds addresses, not data. Each replay sees what the buffers hold at the time, lengths
+/// and page tables included.
+#[derive(Debug)]
+pub struct Graph {
+    device: Device,
+    handle: fmha_driver::Graph,
+}
+
+impl Graph {
+    /// Queues the recorded runs on `stream`.
+    ///
+    /// # Safety
+    /// Every plan, buffer and workspace that the recorded runs used is still alive.
+    pub unsafe fn replay<'a>(&self, stream: impl Into<StreamRef<'a>>) -> Result<()> {
+        let stream = stream.into();
+        self.device.check_owns("stream", stream.origin)?;
+        // SAFETY: graph and stream are borrowed, and the caller vouches for the rest.
+        Ok(unsafe { self.device.driver().replay(self.handle, stream.handle) }?)
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: this is the graph's only owner. A failure means that the context is already
+        // broken, which the next call on it reports.
+        let _ = unsafe { self.device.driver().destroy_graph(self.handle) };
+    }
+}

@@ -1,0 +1,57 @@
+//! Borrowed device memory, whoever owns it.
+
+use std::marker::PhantomData;
+
+use super::Origin;
+use crate::element::Kind;
+use crate::{Buffer, Element};
+
+/// Device memory that a run reads. A reference to any supported buffer converts into one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct View<'a> {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) kind: Kind,
+    pub(crate) origin: Origin,
+    borrow: PhantomData<&'a ()>,
+}
+
+/// Device memory that a run writes. A mutable reference to any supported buffer converts into one.
+#[derive(Debug)]
+#[must_use]
+pub struct ViewMut<'a>(pub(crate) View<'a>);
+
+impl View<'_> {
+    /// The caller ties the view's lifetime to the memory's owner.
+    pub(crate) fn new<T: Element>(address: u64, len: usize, origin: Origin) -> Self {
+        Self { address, len, kind: T::KIND, origin, borrow: PhantomData }
+    }
+
+    /// Skips the first `elements`, as for K and V in a stacked QKV tensor. Skipping past the end
+    /// leaves an empty view, which a run refuses as too small.
+    pub fn offset(self, elements: usize) -> Self {
+        let skipped = elements.min(self.len);
+        let address = self.address + (skipped * self.kind.bytes()) as u64;
+        Self { address, len: self.len - skipped, ..self }
+    }
+}
+
+impl ViewMut<'_> {
+    /// Skips the first `elements`, like [`View::offset`].
+    pub fn offset(self, elements: usize) -> Self {
+        Self(self.0.offset(elements))
+    }
+}
+
+impl<'a, T: Element> From<&'a Buffer<T>> for View<'a> {
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        buffer.view()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Buffer<T>> for ViewMut<'a> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        buffer.view_mut()
+    }
+}

@@ -1,0 +1,95 @@
+//! The types that tensors hold.
+
+use std::fmt;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+/// The type of Q, K, V and the output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+}
+
+impl DType {
+    /// The size of one element.
+    pub const fn bytes(self) -> usize {
+        self.kind().bytes()
+    }
+
+    pub(crate) const fn kind(self) -> Kind {
+        match self {
+            Self::Bf16 => Kind::Bf16,
+            Self::F16 => Kind::F16,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kind().fmt(f)
+    }
+}
+
+/// A Rust type that a tensor can hold: [`bf16`], [`f16`](struct@f16), `f32`, `i32` or `u16`.
+///
+/// `u16` stands for the bits of either 16-bit float, for bindings that lack those types.
+pub trait Element: Pod + sealed::Sealed {}
+
+pub(crate) use sealed::Kind;
+
+mod sealed {
+    /// An [`Element`](super::Element) type, as a value.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Kind {
+        Bf16,
+        F16,
+        Bits16,
+        F32,
+        I32,
+    }
+
+    pub trait Sealed {
+        const KIND: Kind;
+    }
+}
+
+macro_rules! elements {
+    ($($rust:ty => $kind:ident),*) => {$(
+        impl Element for $rust {}
+        impl sealed::Sealed for $rust {
+            const KIND: Kind = Kind::$kind;
+        }
+    )*};
+}
+elements!(bf16 => Bf16, f16 => F16, u16 => Bits16, f32 => F32, i32 => I32);
+
+impl Kind {
+    pub(crate) const fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 | Self::Bits16 => 2,
+            Self::F32 | Self::I32 => 4,
+        }
+    }
+
+    /// Whether elements of this kind may be passed where `wanted` is expected.
+    pub(crate) fn serves_as(self, wanted: Self) -> bool {
+        self == wanted || (self == Self::Bits16 && matches!(wanted, Self::Bf16 | Self::F16))
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::Bits16 => "u16",
+            Self::F32 => "f32",
+            Self::I32 => "i32",
+        })
+    }
+}

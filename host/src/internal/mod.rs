@@ -1,0 +1,152 @@
+//! For the `fmha` command line and the conformance suite. Anything here may change in any release.
+
+mod accuracy;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use fmha_driver::Driver;
+
+pub use accuracy::{Expected, Report, plain_attention};
+
+use crate::device::Backend;
+use crate::problem::Checked;
+use crate::{Buffer, Device, Error, Plan, Problem, Result, Stream, Workspace, dispatch, kernels};
+
+/// A device over any driver, such as one that wraps the emulator.
+pub fn device_over(driver: Arc<dyn Driver>) -> Device {
+    Device::new(Backend::Custom(driver))
+}
+
+/// Changes the order in which an emulated device runs threads. Other devices ignore it.
+#[cfg(feature = "emulator")]
+pub fn set_emulator_seed(device: &Device, seed: u64) {
+    if let Backend::Emulator(emulator) = device.backend() {
+        emulator.set_seed(seed);
+    }
+}
+
+/// How long the device takes over what `work` queues on `stream`, by events. Waits for it.
+pub fn time(stream: &Stream, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+    let mut outcome = Ok(());
+    let mut queue = || {
+        outcome = work();
+        Ok(())
+    };
+    // SAFETY: the stream is borrowed, and this is its own driver.
+    let elapsed = unsafe { stream.device().driver().time(stream.handle(), &mut queue) };
+    outcome?;
+    Ok(elapsed?)
+}
+
+/// Copies `len` elements between two buffers of one device.
+pub fn copy<T: Pod>(
+    to: &mut Buffer<T>,
+    to_start: usize,
+    from: &Buffer<T>,
+    from_start: usize,
+    len: usize,
+) -> Result<()> {
+    to.device().check_owns("from", from.device().origin())?;
+    let (destination, bytes) = to.locate(to_start, len)?;
+    let (source, _) = from.locate(from_start, len)?;
+    if bytes > 0 {
+        // SAFETY: each range lies inside its buffer, and the borrows make those two distinct.
+        unsafe { to.device().driver().copy(destination, source, bytes) }?;
+    }
+    Ok(())
+}
+
+/// The memory of a workspace, to inspect its header or spoil the rest.
+pub fn workspace_buffer(workspace: &mut Workspace) -> &mut Buffer<u8> {
+    &mut workspace.0
+}
+
+/// [`Plan::check`] for lengths and a page table (empty for a dense cache) that are on the host.
+pub fn check_lengths_and_pages(
+    problem: &Problem,
+    kv_lens: &[i32],
+    page_table: &[i32],
+) -> Result<()> {
+    let problem = Checked::new(problem)?;
+    let operands = problem.operands();
+    for (operand, values) in [(operands.kv_lens, kv_lens), (operands.page_table, page_table)] {
+        match values {
+            [] => operand.check_presence(false)?,
+            _ => operand.check_given(operand.kind, values.len())?,
+        }
+    }
+    crate::plan::check_values(&problem, kv_lens, page_table)
+}
+
+/// A kernel that ships in this crate.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelInfo {
+    /// The name of its entry point.
+    pub name: &'static str,
+    /// The compute capability that it runs on.
+    pub capability: (u32, u32),
+    /// Its type and dims, in a line.
+    pub summary: &'static str,
+}
+
+/// A kernel as one device compiled it.
+#[derive(Clone, Copy, Debug)]
+pub struct LoadedKernel {
+    /// Registers per thread. Zero on the emulator.
+    pub registers: u32,
+    /// Local memory per thread. Anything but zero means that the driver's compiler spilled.
+    pub local_bytes: u32,
+    /// How long it took to unpack and compile.
+    pub load_time: Duration,
+}
+
+/// Every kernel that ships.
+pub fn kernels() -> Vec<KernelInfo> {
+    kernels::ALL
+        .iter()
+        .map(|kernel| KernelInfo {
+            name: kernel.name,
+            capability: kernel.capability,
+            summary: kernel.summary,
+        })
+        .collect()
+}
+
+/// The name of the kernel that a plan launches.
+pub fn kernel_name(plan: &Plan) -> &'static str {
+    plan.kernel_name()
+}
+
+/// Describes a kernel, if the device has loaded it.
+pub fn loaded_kernel(device: &Device, name: &str) -> Option<LoadedKernel> {
+    let (kernel, load_time) = device.kernels().get(name)?;
+    Some(LoadedKernel { registers: kernel.registers, local_bytes: kernel.local_bytes, load_time })
+}
+
+/// Loads one of [`kernels()`], unless the device already has, and describes it.
+pub fn load_kernel(device: &Device, name: &str) -> Result<LoadedKernel> {
+    let unknown = || Error::invalid("kernel", name, "the name of a kernel that ships");
+    let embedded = kernels::ALL.iter().find(|kernel| kernel.name == name).ok_or_else(unknown)?;
+    device.kernels().load(device.driver(), embedded)?;
+    loaded_kernel(device, name).ok_or_else(unknown)
+}
+
+/// Queues a kernel that reads `bytes` from `address` and does nothing else: the bound on decode's
+/// speed. The first call loads that kernel, so make it outside any timing or capture.
+///
+/// # Safety
+/// The range is memory of `device`, aligned to 16 bytes, and stays allocated until the work is done.
+pub unsafe fn read_only(
+    device: &Device,
+    stream: &Stream,
+    address: u64,
+    bytes: usize,
+) -> Result<()> {
+    device.check_supported()?;
+    device.check_owns("stream", stream.device().origin())?;
+    let kernel = device.kernels().load(device.driver(), &kernels::READ)?;
+    // SAFETY: the stream is borrowed and belongs to the device; the caller vouches for the range.
+    unsafe { dispatch::read_only(device.driver(), kernel, stream.handle(), address, bytes) }
+}

@@ -1,0 +1,152 @@
+//! Plans, and running them.
+
+mod device_input;
+mod pointers;
+mod tensors;
+
+use std::ffi::c_void;
+use std::fmt;
+
+use fmha_driver::Kernel;
+
+pub(crate) use device_input::check_values;
+pub use pointers::Pointers;
+pub use tensors::Tensors;
+
+use crate::dispatch::Decode;
+use crate::problem::{Checked, Operands};
+use crate::{Device, Problem, Result, StreamRef, Workspace};
+
+/// A checked [`Problem`] with its kernel loaded, made by [`Device::plan`].
+///
+/// Running a plan only launches. It never allocates, copies, synchronises or loads, so a CUDA graph
+/// can capture it. A plan has no state that runs change: threads may share it, each with its own
+/// stream and workspace.
+///
+/// # Lengths and page ids
+///
+/// These are read on the device, where no error can be returned, and are not trusted. A length is
+/// clamped to between 0 and [`Cache::max_len`](crate::Cache::max_len). A page id outside the pool
+/// reads as a page of zeros. [`Plan::check`] finds both.
+pub struct Plan {
+    device: Device,
+    problem: Problem,
+    checked: Checked,
+    operands: Operands,
+    decode: Decode,
+    kernel: Kernel,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        device: Device,
+        problem: Problem,
+        checked: Checked,
+        decode: Decode,
+        kernel: Kernel,
+    ) -> Self {
+        Self { device, problem, operands: checked.operands(), checked, decode, kernel }
+    }
+
+    /// The problem that it computes.
+    pub fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The size of the smallest workspace that a run accepts.
+    pub fn workspace_bytes(&self) -> usize {
+        self.decode.workspace_bytes()
+    }
+
+    /// Queues attention on `stream`, after checking each tensor's type, size and device.
+    ///
+    /// It returns before the work is done. As with any kernel, results are undefined if work on
+    /// another stream writes these tensors or uses this workspace meanwhile.
+    pub fn run<'a>(
+        &self,
+        stream: impl Into<StreamRef<'a>>,
+        tensors: Tensors<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let stream = stream.into();
+        self.device.check_owns("stream", stream.origin)?;
+        self.device.check_owns("workspace", workspace.0.device().origin())?;
+        let pointers = Pointers {
+            workspace: workspace.address(),
+            workspace_bytes: workspace.bytes(),
+            ..tensors.pointers(&self.device, &self.operands)?
+        };
+        // SAFETY: the stream and all the memory belong to this context, and each tensor is large
+        // enough. Freeing a buffer waits for the work that uses it.
+        unsafe { self.launch(stream.handle, &pointers) }
+    }
+
+    /// Queues attention on a `CUstream`, where null is the default stream.
+    ///
+    /// It checks that the tensors present are those that the problem calls for, that addresses are
+    /// aligned, and that the workspace is large enough.
+    ///
+    /// # Safety
+    /// - `stream` is a live stream of the plan's context.
+    /// - Each address is memory of that context with at least as many elements as
+    ///   [`Problem::sizes`] gives, and stays allocated until the work is done.
+    /// - The output, the LSE and the workspace overlap neither each other nor any input.
+    /// - The workspace's first [`Workspace::HEADER_BYTES`] were zeroed before its first run, and
+    ///   nothing but runs, one at a time, has written to it since.
+    pub unsafe fn run_raw(&self, stream: *mut c_void, pointers: &Pointers) -> Result<()> {
+        // SAFETY: the caller's promises.
+        unsafe { self.launch(fmha_driver::Stream(stream.expose_provenance()), pointers) }
+    }
+
+    /// Makes the checks of [`Plan::run`] on the tensors, then reads the lengths and page table back
+    /// and names the first bad entry. Page ids that no query would read may hold anything.
+    ///
+    /// This waits for the device, so it is for debugging and for input from outside.
+    pub fn check(&self, tensors: &Tensors<'_>) -> Result<()> {
+        let pointers = tensors.pointers(&self.device, &self.operands)?;
+        // SAFETY: the tensors are borrowed, belong to this context and are large enough.
+        unsafe { self.check_raw(&pointers) }
+    }
+
+    /// [`Plan::check`] for device addresses. It needs no workspace.
+    ///
+    /// # Safety
+    /// `kv_lens` and `page_table`, where given, are memory of the plan's context with at least as
+    /// many elements as [`Problem::sizes`] gives.
+    pub unsafe fn check_raw(&self, pointers: &Pointers) -> Result<()> {
+        pointers.check_tensors(&self.operands)?;
+        // SAFETY: the caller's promise.
+        unsafe { device_input::check(self.device.driver(), &self.checked, pointers) }
+    }
+
+    pub(crate) fn kernel_name(&self) -> &'static str {
+        self.decode.kernel().name
+    }
+
+    /// # Safety
+    /// As for [`Plan::run_raw`].
+    unsafe fn launch(&self, stream: fmha_driver::Stream, pointers: &Pointers) -> Result<()> {
+        pointers.check_tensors(&self.operands)?;
+        pointers.check_workspace(self.workspace_bytes())?;
+        if self.checked.sizes.out == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promises, and the kernel is the one that `decode` chose.
+        unsafe { self.decode.launch(self.device.driver(), self.kernel, stream, pointers) }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("device", &self.device)
+            .field("problem", &self.problem)
+            .field("kernel", &self.kernel_name())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,89 @@
+//! The arguments of a run, as device addresses.
+
+use crate::problem::{Operand, Operands};
+use crate::{Error, Result};
+
+/// What `cuMemAlloc` guarantees.
+const WORKSPACE_ALIGNMENT: u64 = 256;
+
+/// The `CUdeviceptr` of each tensor, for [`Plan::run_raw`](crate::Plan::run_raw). Zero means absent,
+/// and an empty tensor may always be absent.
+///
+/// ```
+/// # let (q, k, v, out, kv_lens, workspace) = (256, 512, 768, 1024, 1280, 1536);
+/// let mut pointers = fmha::Pointers::new(q, k, v, out);
+/// pointers.kv_lens = kv_lens;
+/// pointers.workspace = workspace;
+/// pointers.workspace_bytes = 32 << 20;
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pointers {
+    /// The queries, aligned to 16 bytes.
+    pub q: u64,
+    /// The keys, aligned to 16 bytes.
+    pub k: u64,
+    /// The values, aligned to 16 bytes, or to 2 if transposed.
+    pub v: u64,
+    /// The output, aligned to 16 bytes.
+    pub out: u64,
+    /// The f32 log-sum-exp, if wanted.
+    pub lse: u64,
+    /// The i32 length of each sequence. Optional for a dense cache.
+    pub kv_lens: u64,
+    /// The i32 page ids of a paged cache.
+    pub page_table: u64,
+    /// The f32 sinks, if the problem declares them.
+    pub sinks: u64,
+    /// The f32 ALiBi slopes, if the problem declares them.
+    pub alibi_slopes: u64,
+    /// The workspace, aligned to 256 bytes.
+    pub workspace: u64,
+    /// The size of the workspace.
+    pub workspace_bytes: usize,
+}
+
+impl Pointers {
+    /// The four tensors that every run has, and nothing else.
+    pub fn new(q: u64, k: u64, v: u64, out: u64) -> Self {
+        Self { q, k, v, out, ..Self::default() }
+    }
+
+    pub(super) fn check_tensors(&self, operands: &Operands) -> Result<()> {
+        let check = |operand: &Operand, address: u64| {
+            operand.check_presence(address != 0)?;
+            // An empty view may start anywhere, and nothing reads it.
+            let alignment = if operand.elements == 0 { 1 } else { operand.alignment };
+            check_alignment(operand.name, address, alignment)
+        };
+        check(&operands.q, self.q)?;
+        check(&operands.k, self.k)?;
+        check(&operands.v, self.v)?;
+        check(&operands.out, self.out)?;
+        check(&operands.lse, self.lse)?;
+        check(&operands.kv_lens, self.kv_lens)?;
+        check(&operands.page_table, self.page_table)?;
+        check(&operands.sinks, self.sinks)?;
+        check(&operands.alibi_slopes, self.alibi_slopes)
+    }
+
+    pub(super) fn check_workspace(&self, needed: usize) -> Result<()> {
+        if self.workspace == 0 && needed > 0 {
+            let allowed = format_args!("given, with at least {needed} bytes");
+            return Err(Error::invalid("workspace", "absent", allowed));
+        }
+        if self.workspace_bytes < needed {
+            let bytes = self.workspace_bytes;
+            return Err(Error::TooSmall { argument: "workspace", bytes, needed });
+        }
+        check_alignment("workspace", self.workspace, WORKSPACE_ALIGNMENT)
+    }
+}
+
+fn check_alignment(argument: &'static str, address: u64, alignment: u64) -> Result<()> {
+    if address.is_multiple_of(alignment) {
+        return Ok(());
+    }
+    let allowed = format_args!("aligned to {alignment} bytes");
+    Err(Error::invalid(argument, format_args!("at address {address:#x}"), allowed))
+}
