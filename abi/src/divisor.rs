@@ -14,8 +14,8 @@ pub struct Divisor {
 impl Divisor {
     /// Prepares division by `value`, which lies in `1..=2^31`.
     pub const fn new(value: u32) -> Self {
-        let shift = 31 + value.next_power_of_two().trailing_zeros();
-        Self { value, multiplier: (1u64 << shift).div_ceil(value as u64) as u32, shift }
+        let shift = value.next_power_of_two().trailing_zeros();
+        Self { value, multiplier: (1u64 << (31 + shift)).div_ceil(value as u64) as u32, shift }
     }
 
     /// The divisor itself.
@@ -27,7 +27,8 @@ impl Divisor {
     /// Quotient and remainder, exact for any `dividend` below 2^31.
     #[inline(always)]
     pub const fn div_rem(self, dividend: u32) -> (u32, u32) {
-        let quotient = ((dividend as u64 * self.multiplier as u64) >> self.shift) as u32;
+        let high = (((dividend * 2) as u64 * self.multiplier as u64) >> 32) as u32;
+        let quotient = high >> self.shift;
         (quotient, dividend - quotient * self.value)
     }
 }

@@ -46,6 +46,21 @@ pub struct KernelSpec {
     pub decode: Option<DecodeVariant>,
 }
 
+impl KernelSpec {
+    /// A line of the list of decode kernels.
+    pub const fn decode(name: &'static str, chip: Chip, element: Element, dim: u32, v_transposed: bool) -> Self {
+        let tiling = Tiling::of(dim);
+        Self {
+            name,
+            chip,
+            threads: Tiling::THREADS,
+            blocks_per_sm: tiling.blocks_per_sm,
+            shared_bytes: tiling.shared_bytes(),
+            decode: Some(DecodeVariant { element, dim, v_transposed }),
+        }
+    }
+}
+
 /// Hands the decode kernels to the macro `$then`, as `name: chip, element, dim, v_transposed;`.
 #[macro_export]
 macro_rules! with_decode_kernels {
@@ -84,18 +99,7 @@ pub const READ: KernelSpec = KernelSpec {
 macro_rules! specs {
     ($($name:ident: $chip:ident, $element:ident, $dim:literal, $v_transposed:literal;)*) => {
         &[
-            $(KernelSpec {
-                name: stringify!($name),
-                chip: Chip::$chip,
-                threads: Tiling::THREADS,
-                blocks_per_sm: Tiling::of($dim).blocks_per_sm,
-                shared_bytes: Tiling::of($dim).shared_bytes(),
-                decode: Some(DecodeVariant {
-                    element: Element::$element,
-                    dim: $dim,
-                    v_transposed: $v_transposed,
-                }),
-            },)*
+            $(KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $v_transposed),)*
             READ,
         ]
     };

@@ -71,7 +71,9 @@ pub struct Rules {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Sharing {
-    /// Blocks in a team.
+    /// A cluster has 2 to this power blocks.
+    pub cluster_log2: u32,
+    /// Clusters in a team.
     pub team_size: Divisor,
     /// Teams in the grid.
     pub teams: Divisor,
@@ -139,6 +141,8 @@ pub struct DecodeParams {
     pub softcap: f32,
     /// Slots in the ring.
     pub stages: u32,
+    /// Where the ring starts in shared memory.
+    pub ring_offset: u32,
     /// Tuning switches.
     pub flags: u32,
 }

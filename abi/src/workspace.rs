@@ -7,7 +7,7 @@ pub const WORKSPACE_HEADER_BYTES: usize = 16384;
 pub const WORKSPACE_COUNTERS: u32 = WORKSPACE_HEADER_BYTES as u32 / 4;
 
 /// The size of one row of a partial result: `dim` sums in f32, then the row's maximum and total
-/// weight, padded so that rows start on a 32-byte sector.
+/// weight, padded to keep rows aligned.
 pub const fn partial_row_bytes(dim: u32) -> u32 {
-    dim * 4 + 32
+    dim * 4 + 16
 }

@@ -31,7 +31,7 @@ pub const CHIP_BUILDS: &[ChipBuild] = &[ChipBuild {
     chip: Chip::Sm90,
     architecture: "sm_90a",
     feature: "sm90",
-    ptx_version: "ptx80",
+    ptx_version: "ptx81",
 }];
 
 impl ChipBuild {

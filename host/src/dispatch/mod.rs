@@ -1,48 +1,93 @@
 //! Chooses a kernel for a problem, and launches it.
 
-use fmha_driver::{DeviceInfo, Driver, Kernel, Stream};
+mod cache;
+mod grid;
+mod params;
 
-use crate::kernels::{self, Embedded};
-use crate::problem::Checked;
-use crate::{Error, Pointers, Result};
+use bytemuck::bytes_of;
+use fmha_abi::{DecodeParams, Element, Tiling};
+use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Stream};
 
-/// A decode kernel and how to launch it.
-pub(crate) struct Decode;
+use self::cache::CacheAccess;
+use self::grid::Grid;
+use crate::kernels::Embedded;
+use crate::problem::{Checked, ValueStrides};
+use crate::{DType, Error, Pointers, Result};
+
+pub(crate) fn tune(key: &str) -> Option<u32> {
+    let all = std::env::var("FMHA_TUNE").ok()?;
+    all.split(',').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
+}
+
+/// A decode kernel and how to launch it. Only addresses are left to fill in.
+pub(crate) struct Decode {
+    kernel: &'static Embedded,
+    launch: Launch,
+    params: DecodeParams,
+    k: CacheAccess,
+    v: CacheAccess,
+    workspace_bytes: usize,
+}
 
 impl Decode {
-    pub(crate) fn choose(_device: &DeviceInfo, problem: &Checked) -> Result<Self> {
-        Err(Error::unsupported("dtype", problem.dtype, "none"))
+    pub(crate) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Self> {
+        let element = match problem.dtype {
+            DType::Bf16 => Element::Bf16,
+            DType::F16 => Element::F16,
+        };
+        let dim = problem.head_dim.max(problem.value_dim) as u32;
+        let v_transposed = matches!(problem.v_strides, ValueStrides::Transposed(_));
+        let (kernel, width) = Embedded::decode(device.capability, element, dim, v_transposed)
+            .ok_or_else(|| Error::unsupported("head_dim", dim, "only narrower heads"))?;
+
+        let tiling = Tiling::of(width);
+        let grid = Grid::choose(device, problem, tiling)?;
+        let (k, v) = (CacheAccess::keys(problem, tiling), CacheAccess::values(problem, tiling));
+        let params = params::without_addresses(problem, &grid, &k, &v);
+        Ok(Self { kernel, launch: grid.launch, params, k, v, workspace_bytes: grid.workspace_bytes })
     }
 
     pub(crate) fn kernel(&self) -> &'static Embedded {
-        &kernels::READ
+        self.kernel
     }
 
     pub(crate) fn workspace_bytes(&self) -> usize {
-        fmha_abi::WORKSPACE_HEADER_BYTES
+        self.workspace_bytes
     }
 
     /// # Safety
-    /// As for [`Plan::run_raw`](crate::Plan::run_raw).
+    /// As for [`Plan::run_raw`](crate::Plan::run_raw), and `kernel` is [`Self::kernel`], loaded.
     pub(crate) unsafe fn launch(
         &self,
-        _driver: &dyn Driver,
-        _kernel: Kernel,
-        _stream: Stream,
-        _pointers: &Pointers,
+        driver: &dyn Driver,
+        kernel: Kernel,
+        stream: Stream,
+        pointers: &Pointers,
     ) -> Result<()> {
-        Err(Error::unsupported("kernel", "decode", "none"))
+        let mut params = params::with_addresses(self.params, pointers);
+        let k_map = self.k.tensor_map(driver, &mut params.k)?;
+        let v_map = self.v.tensor_map(driver, &mut params.v)?;
+        let arguments = [bytes_of(&k_map), bytes_of(&v_map), bytes_of(&params)];
+        // SAFETY: these are the arguments of every decode kernel, and the caller vouches for memory.
+        Ok(unsafe { driver.launch(kernel, &self.launch, stream, &arguments) }?)
     }
 }
 
+/// Launches the kernel that only reads.
+///
 /// # Safety
 /// The stream is live, and the range is memory of its context.
 pub(crate) unsafe fn read_only(
-    _driver: &dyn Driver,
-    _kernel: Kernel,
-    _stream: Stream,
-    _address: u64,
-    _bytes: usize,
+    driver: &dyn Driver,
+    kernel: Kernel,
+    stream: Stream,
+    address: u64,
+    bytes: usize,
 ) -> Result<()> {
-    Err(Error::unsupported("kernel", "read_only", "none"))
+    let spec = fmha_abi::READ;
+    let blocks = driver.info().sm_count * spec.blocks_per_sm;
+    let launch = Launch { blocks, cluster: 1, threads: spec.threads, shared_bytes: 0, early_start: true };
+    let bytes = bytes as u64;
+    // SAFETY: these are the kernel's arguments, and the caller vouches for the range.
+    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&address), bytes_of(&bytes)]) }?)
 }

@@ -1,0 +1,86 @@
+//! How the kernel reads K and V: by TMA where a tensor map can describe them, else by gathering.
+
+use bytemuck::Zeroable;
+use fmha_abi::{MIN_BOX_KEYS, PANEL_COLUMNS, Tiling};
+use fmha_driver::{Driver, L2Promotion, Swizzle, TensorMap, TensorMapSpec};
+
+use super::params::tensor;
+use crate::problem::{Checked, ValueStrides};
+use crate::{Cache, Result, Strides};
+
+/// TMA's alignment for addresses and strides.
+const ALIGNMENT: u64 = 16;
+
+/// K or V, without its address.
+pub(super) struct CacheAccess {
+    pub(super) params: fmha_abi::Cache,
+    map: Option<TensorMapSpec>,
+}
+
+impl CacheAccess {
+    pub(super) fn keys(problem: &Checked, tiling: Tiling) -> Self {
+        Self::rows(problem, tiling, problem.k_strides, problem.head_dim)
+    }
+
+    pub(super) fn values(problem: &Checked, tiling: Tiling) -> Self {
+        match problem.v_strides {
+            ValueStrides::Rows(strides) => Self::rows(problem, tiling, strides, problem.value_dim),
+            ValueStrides::Transposed(strides) => {
+                let strides = Strides::new(strides.batch, strides.dim, strides.head);
+                let extents = [problem.max_len, problem.value_dim, problem.kv_heads, problem.batch];
+                Self::new(problem, strides, problem.value_dim, extents, tiling.dim, PANEL_COLUMNS)
+            }
+        }
+    }
+
+    fn rows(problem: &Checked, tiling: Tiling, strides: Strides, dim: usize) -> Self {
+        // A box crosses neither a page nor a tile, whose size is a power of two.
+        let box_keys = match problem.cache {
+            Cache::Dense { .. } => tiling.keys,
+            Cache::Paged { page_size, .. } => tiling.keys.min(1 << page_size.trailing_zeros()),
+        };
+        let (outer, tokens) = problem.cache.extents(problem.batch);
+        Self::new(problem, strides, dim, [dim, tokens, problem.kv_heads, outer], box_keys, box_keys)
+    }
+
+    /// `extents` run from the contiguous axis out, and a box is a panel of `box_rows` rows.
+    fn new(problem: &Checked, strides: Strides, dim: usize, extents: [usize; 4], box_rows: u32, box_keys: u32) -> Self {
+        let tensor = tensor(strides, problem.dtype.bytes());
+        let [columns, rows, heads, outer] = extents.map(|extent| extent as u64);
+        // The stride of an axis with one element means nothing, but the driver checks it.
+        let strides = [(rows, tensor.row), (heads, tensor.head), (outer, tensor.outer)]
+            .map(|(extent, stride)| if extent == 1 { ALIGNMENT } else { stride });
+        let describable = super::tune("gather").is_none() && !extents.contains(&0)
+            && box_keys >= MIN_BOX_KEYS
+            && strides.iter().all(|&stride| stride != 0 && stride.is_multiple_of(ALIGNMENT));
+        let map = describable.then_some(TensorMapSpec {
+            address: 0,
+            element_bytes: problem.dtype.bytes() as u32,
+            rank: 4,
+            extents: [columns, rows, heads, outer, 1],
+            strides: [strides[0], strides[1], strides[2], 0],
+            box_extents: [PANEL_COLUMNS, box_rows, 1, 1, 1],
+            swizzle: Swizzle::Bytes128,
+            promotion: match super::tune("promo") {
+                Some(0) => L2Promotion::None,
+                Some(256) => L2Promotion::Bytes256,
+                _ => L2Promotion::Bytes128,
+            },
+        });
+        Self { params: fmha_abi::Cache { tensor, dim: dim as u32, box_keys }, map }
+    }
+
+    /// The tensor map for `cache`, which has its address. Without one, tells the kernel to gather.
+    pub(super) fn tensor_map(&self, driver: &dyn Driver, cache: &mut fmha_abi::Cache) -> Result<TensorMap> {
+        let address = cache.tensor.address;
+        match self.map {
+            Some(spec) if address.is_multiple_of(ALIGNMENT) => {
+                Ok(driver.encode_tensor_map(&TensorMapSpec { address, ..spec })?)
+            }
+            _ => {
+                cache.box_keys = 0;
+                Ok(TensorMap::zeroed())
+            }
+        }
+    }
+}

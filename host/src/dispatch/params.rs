@@ -1,0 +1,78 @@
+//! From a problem to the kernel's parameters. Validation has made every count fit in a `u32`.
+
+use fmha_abi::{DecodeParams, Divisor, PerHead, Rules, Tensor, UNBOUNDED};
+
+use super::cache::CacheAccess;
+use super::grid::Grid;
+use crate::problem::Checked;
+use crate::{Align, Cache, HeadValues, Pointers, Strides};
+
+/// A tensor that has no address yet.
+pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
+    let bytes = |stride: usize| (stride * element_bytes) as u64;
+    Tensor { address: 0, outer: bytes(strides.outer), row: bytes(strides.token), head: bytes(strides.head) }
+}
+
+/// What stays the same from run to run.
+pub(super) fn without_addresses(problem: &Checked, grid: &Grid, k: &CacheAccess, v: &CacheAccess) -> DecodeParams {
+    let per_head = |values| {
+        let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
+        PerHead { address: 0, stride: if per_sequence { 4 * problem.heads as u64 } else { 0 } }
+    };
+    let (pages, page_size) = match problem.cache {
+        Cache::Dense { .. } => (problem.batch, 1),
+        Cache::Paged { pages, page_size, .. } => (pages, page_size),
+    };
+    DecodeParams {
+        q: tensor(problem.q_strides, problem.dtype.bytes()),
+        k: k.params,
+        v: v.params,
+        out: tensor(problem.out_strides, problem.dtype.bytes()),
+        lse: tensor(problem.lse_strides, size_of::<f32>()),
+        sinks: per_head(problem.sinks),
+        slopes: per_head(problem.alibi_slopes),
+        lengths: 0,
+        page_table: 0,
+        page_table_stride: 4 * problem.page_table_stride as u64,
+        workspace: 0,
+        page_size: Divisor::new(page_size as u32),
+        pages: pages as u32,
+        batch: problem.batch as u32,
+        q_len: problem.q_len as u32,
+        max_keys: problem.max_len as u32,
+        group: Divisor::new((problem.heads / problem.kv_heads) as u32),
+        row_blocks: Divisor::new(grid.row_blocks),
+        rules: rules(problem),
+        sharing: grid.sharing,
+        scale: problem.scale,
+        softcap: problem.softcap.unwrap_or(0.0),
+        stages: grid.stages,
+        ring_offset: grid.ring_offset,
+        flags: super::tune("flags").unwrap_or(0),
+    }
+}
+
+fn rules(problem: &Checked) -> Rules {
+    let reach = |edge: Option<usize>| edge.map_or(UNBOUNDED, |keys| keys as u32);
+    Rules {
+        bottom_right: u32::from(problem.align == Align::BottomRight),
+        left: reach(problem.window_left),
+        right: if problem.causal { 0 } else { reach(problem.window_right) },
+        prefix: problem.prefix as u32,
+        chunk: problem.chunk.map_or(bytemuck::Zeroable::zeroed(), |size| Divisor::new(size as u32)),
+    }
+}
+
+pub(super) fn with_addresses(mut params: DecodeParams, pointers: &Pointers) -> DecodeParams {
+    params.q.address = pointers.q;
+    params.k.tensor.address = pointers.k;
+    params.v.tensor.address = pointers.v;
+    params.out.address = pointers.out;
+    params.lse.address = pointers.lse;
+    params.sinks.address = pointers.sinks;
+    params.slopes.address = pointers.alibi_slopes;
+    params.lengths = pointers.kv_lens;
+    params.page_table = pointers.page_table;
+    params.workspace = pointers.workspace;
+    params
+}

@@ -1,0 +1,42 @@
+//! The 16-bit types of Q, K, V and the output.
+
+use crate::ptx::math;
+
+/// A 16-bit floating-point type.
+pub trait Element {
+    /// Its name for the tensor cores.
+    const KIND: fmha_abi::Element;
+
+    /// The largest softmax weight is 2 to this power. The factor cancels in the end, and keeps small
+    /// weights from rounding to nothing: a million of them can outweigh the largest.
+    const WEIGHT_EXPONENT: u32;
+
+    /// Rounds two values and packs them, the first in the low half.
+    fn pack(low: f32, high: f32) -> u32;
+}
+
+/// bfloat16.
+pub struct Bf16;
+
+impl Element for Bf16 {
+    const KIND: fmha_abi::Element = fmha_abi::Element::Bf16;
+    const WEIGHT_EXPONENT: u32 = 0;
+
+    #[inline(always)]
+    fn pack(low: f32, high: f32) -> u32 {
+        math::pack_bf16(low, high)
+    }
+}
+
+/// IEEE half precision.
+pub struct F16;
+
+impl Element for F16 {
+    const KIND: fmha_abi::Element = fmha_abi::Element::F16;
+    const WEIGHT_EXPONENT: u32 = 15;
+
+    #[inline(always)]
+    fn pack(low: f32, high: f32) -> u32 {
+        math::pack_f16(low, high)
+    }
+}

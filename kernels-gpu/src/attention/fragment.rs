@@ -1,0 +1,107 @@
+//! A thread's share of a 64-row matrix, laid out as the tensor cores deliver it.
+//!
+//! Each warp has 16 rows. A quad of four neighbouring lanes shares two of them, eight apart. In
+//! every step of 16 columns, a lane has two pairs of columns from each row, again eight apart: a
+//! *quartet*. The quartets of a row are numbered by step, and within a step by lane.
+
+use core::array;
+
+use super::element::Element;
+use crate::ptx::{block, warp};
+
+/// Columns in a step: the depth of one tensor-core product.
+pub const STEP_COLUMNS: u32 = 16;
+
+/// Lanes that share a row.
+pub const QUAD: u32 = 4;
+
+/// The f32 values that a thread holds of a matrix with `STEPS` steps.
+pub struct Fragment<const STEPS: usize>(pub [[f32; 8]; STEPS]);
+
+/// A fragment rounded to 16 bits, as the left operand of a product.
+pub struct Packed<const STEPS: usize>(pub [[u32; 4]; STEPS]);
+
+/// The row of the matrix that is this thread's `half`, 0 or 1.
+#[inline(always)]
+pub fn row(half: usize) -> u32 {
+    let warp = block::thread() % block::WARPGROUP / warp::LANES;
+    warp * 16 + warp::lane() / QUAD + half as u32 * 8
+}
+
+/// This thread's place in its quad.
+#[inline(always)]
+pub fn place() -> u32 {
+    block::thread() % QUAD
+}
+
+/// The first column that the lane at `place` has.
+#[inline(always)]
+pub fn first_column(place: u32) -> u32 {
+    place * 2
+}
+
+/// How far past a lane's first column its value `index`, 0 to 3, of a `step` lies. It is a constant:
+/// whole column numbers would each take a register.
+#[inline(always)]
+pub fn offset(step: u32, index: usize) -> u32 {
+    step * STEP_COLUMNS + index as u32 / 2 * 8 + index as u32 % 2
+}
+
+/// Combines the values that the four lanes of a quad hold for their row.
+#[inline(always)]
+pub fn across_quad(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let pair = combine(value, warp::from_partner(value, 1));
+    combine(pair, warp::from_partner(pair, 2))
+}
+
+#[inline(always)]
+const fn register(half: usize, index: usize) -> usize {
+    index / 2 * 4 + half * 2 + index % 2
+}
+
+impl<const STEPS: usize> Fragment<STEPS> {
+    /// All zeros.
+    pub const ZERO: Self = Self([[0.0; 8]; STEPS]);
+
+    /// This thread's values of a row in one step.
+    #[inline(always)]
+    pub fn quartet(&self, half: usize, step: usize) -> [f32; 4] {
+        array::from_fn(|index| self.0[step][register(half, index)])
+    }
+
+    /// Replaces each value of a row by `change(value, offset)`.
+    #[inline(always)]
+    pub fn update(&mut self, half: usize, change: impl Fn(f32, u32) -> f32) {
+        for step in 0..STEPS {
+            for index in 0..4 {
+                let value = &mut self.0[step][register(half, index)];
+                *value = change(*value, offset(step as u32, index));
+            }
+        }
+    }
+
+    /// Combines this thread's values of a row, in four chains that can run side by side.
+    #[inline(always)]
+    pub fn reduce(&self, half: usize, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let mut chains = self.quartet(half, 0);
+        for step in 1..STEPS {
+            let values = self.quartet(half, step);
+            for index in 0..4 {
+                chains[index] = combine(chains[index], values[index]);
+            }
+        }
+        combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
+    }
+
+    /// Rounds to 16 bits. An accumulator's layout is also that of a left operand.
+    #[inline(always)]
+    pub fn pack<E: Element>(&self) -> Packed<STEPS> {
+        let mut packed = [[0; 4]; STEPS];
+        for step in 0..STEPS {
+            for pair in 0..4 {
+                packed[step][pair] = E::pack(self.0[step][2 * pair], self.0[step][2 * pair + 1]);
+            }
+        }
+        Packed(packed)
+    }
+}

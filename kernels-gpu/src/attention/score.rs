@@ -1,0 +1,85 @@
+//! From q.k to a score: scale, soft cap, ALiBi and mask.
+
+use core::array;
+use core::f32::consts::LOG2_E;
+
+use fmha_abi::DecodeParams;
+
+use super::fragment::{self, Fragment, STEP_COLUMNS};
+use super::rows::Rows;
+use super::visible::{self, Visible};
+use crate::ptx::math::{exp2, fma, reciprocal};
+
+/// What a thread must know to score its two rows.
+pub struct Scorer([RowRules; 2]);
+
+struct RowRules {
+    position: i32,
+    slope: f32,
+    visible: Visible,
+}
+
+impl Scorer {
+    /// For `rows` of a sequence with `keys` keys.
+    #[inline(always)]
+    pub fn new(p: &DecodeParams, rows: Rows, keys: u32) -> Self {
+        Self(array::from_fn(|half| {
+            let row = rows.get(p, fragment::row(half));
+            let position = visible::position(&p.rules, row.token, p.q_len, keys);
+            let visible = Visible::from_position(&p.rules, position, keys);
+            RowRules { position, slope: row.lookup(&p.slopes, 0.0), visible }
+        }))
+    }
+
+    /// Turns the products with the tile at `first_key` into scores, -inf where a key is hidden.
+    #[inline(always)]
+    pub fn apply<const STEPS: usize>(
+        &self,
+        p: &DecodeParams,
+        tile: &mut Fragment<STEPS>,
+        first_key: u32,
+    ) {
+        for half in 0..2 {
+            tile.update(half, |product, _| product * p.scale);
+        }
+        if p.softcap != 0.0 {
+            let inverse = reciprocal(p.softcap);
+            for half in 0..2 {
+                tile.update(half, |score, _| soft_cap(score, p.softcap, inverse));
+            }
+        }
+        let own_key = first_key + fragment::first_column(fragment::place());
+        if p.slopes.address != 0 {
+            for (half, row) in self.0.iter().enumerate() {
+                let lead = row.position - own_key as i32;
+                tile.update(half, |score, offset| {
+                    fma(-row.slope, ((lead - offset as i32) as f32).abs(), score)
+                });
+            }
+        }
+        let keys = STEPS as u32 * STEP_COLUMNS;
+        if !(self.0[0].visible.covers(first_key, keys) & self.0[1].visible.covers(first_key, keys))
+        {
+            for (half, row) in self.0.iter().enumerate() {
+                let words = [0, 1, 2, 3].map(|word| row.visible.bits(own_key + word * 32));
+                tile.update(half, |score, offset| {
+                    let seen = words[offset as usize / 32] & (1 << (offset % 32)) != 0;
+                    if seen { score } else { f32::NEG_INFINITY }
+                });
+            }
+        }
+    }
+}
+
+/// `cap * tanh(score / cap)`. The hardware's tanh keeps 11 bits, which a cap of 50 would turn into
+/// weights that are 2% off.
+#[inline(always)]
+fn soft_cap(score: f32, cap: f32, inverse_cap: f32) -> f32 {
+    let x = score * inverse_cap;
+    let far = cap * fma(-2.0, reciprocal(1.0 + exp2(x * (2.0 * LOG2_E))), 1.0);
+    // That form cancels near zero, where the Taylor series is exact.
+    let square = x * x;
+    let near =
+        score * fma(square, fma(square, fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0);
+    if square < 0.04 { near } else { far }
+}

@@ -1,0 +1,27 @@
+//! The GPU kernels of `fmha`.
+//!
+//! - [`ptx`] wraps instructions, and holds all the assembly.
+//! - [`attention`] is the maths and the division of work, the same on every chip.
+//! - [`pipeline`] brings tiles into shared memory.
+//! - [`merge`] joins the results of blocks that shared a sequence.
+//! - One module for each chip drives its tensor cores and gives the warps their roles.
+//!
+//! Every function is inlined, and every loop over registers unrolled: a call or a run-time index
+//! would put the accumulators in local memory.
+#![no_std]
+#![feature(abi_ptx, abi_unadjusted, asm_experimental_arch, link_llvm_intrinsics, stdarch_nvptx)]
+#![allow(internal_features)]
+
+mod attention;
+mod entry;
+mod merge;
+mod pipeline;
+mod ptx;
+mod read;
+#[cfg(feature = "sm90")]
+mod sm90;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    ptx::block::trap()
+}

@@ -1,0 +1,176 @@
+//! The producer role: four warps that take turns to load K and V tiles into the ring.
+//!
+//! TMA loads a tile whose keys are all visible. It can only take whole boxes, and hidden slots may
+//! hold NaN, so the tiles at the edges are gathered; so is a cache that TMA cannot describe.
+
+use fmha_abi::{Cache, DecodeParams, PANEL_COLUMNS, Tiling};
+
+use super::gather;
+use super::ring::Ring;
+use super::tile::Tile;
+use crate::attention::rows::Rows;
+use crate::attention::schedule::Schedule;
+use crate::attention::visible::Visible;
+use crate::ptx::tma::{CachePolicy, TensorMap};
+use crate::ptx::{block, global, math, shared, warp};
+
+/// The tensor maps of the cache.
+#[derive(Clone, Copy)]
+pub struct TensorMaps {
+    /// Over column, token, head and page.
+    pub k: TensorMap,
+    /// Likewise; if V is transposed, over token, column, head and sequence.
+    pub v: TensorMap,
+}
+
+/// Whether the tile at `first_key` is gathered, and not loaded by TMA.
+#[inline(always)]
+pub fn is_gathered(cache: &Cache, tiling: Tiling, visible: Visible, first_key: u32) -> bool {
+    (cache.box_keys == 0) | !visible.covers(first_key, tiling.keys)
+}
+
+/// Runs producer warp `turn`, 0 to 3. Even warps load K and odd ones V, each for every other tile.
+#[inline(always)]
+pub fn produce(
+    p: &DecodeParams,
+    tiling: Tiling,
+    v_transposed: bool,
+    maps: TensorMaps,
+    mut ring: Ring,
+    turn: u32,
+) {
+    let values = turn % 2 == 1;
+    let (cache, map) = if values { (p.v, maps.v) } else { (p.k, maps.k) };
+    if cache.box_keys != 0 {
+        // SAFETY: a cache with boxes has a map.
+        unsafe { map.prefetch() };
+    }
+    let policy =
+        if p.flags & 1 == 0 { CachePolicy::evict_first() } else { CachePolicy::evict_normal() };
+    ring.skip(turn);
+    let mut loader = Loader { p, tiling, cache, map, policy, ring };
+
+    block::await_earlier_kernels();
+    let mut tiles_to_skip = turn / 2;
+    for piece in Schedule::new(p, tiling.keys) {
+        let mut index = piece.tiles.start + tiles_to_skip;
+        while index < piece.tiles.end {
+            let (first_key, visible) =
+                (piece.sequence.tiles.first_key(index), piece.sequence.visible);
+            if v_transposed && values {
+                loader.load_transposed(piece.rows, first_key, visible);
+            } else if !is_gathered(&cache, tiling, visible, first_key) {
+                loader.load_boxes(piece.rows, first_key);
+            } else {
+                loader.load_rows(piece.rows, first_key, visible);
+            }
+            index += 2;
+        }
+        tiles_to_skip = index - piece.tiles.end;
+    }
+    shared::await_copies();
+}
+
+struct Loader<'a> {
+    p: &'a DecodeParams,
+    tiling: Tiling,
+    cache: Cache,
+    map: TensorMap,
+    policy: CachePolicy,
+    ring: Ring<'a>,
+}
+
+impl Loader<'_> {
+    /// The page that holds a visible `key`, and its row there. The page id is not to be trusted.
+    #[inline(always)]
+    fn locate(&self, sequence: u32, key: u32) -> (u32, u32) {
+        let p = self.p;
+        if p.page_table == 0 {
+            return (sequence, key);
+        }
+        let (entry, row) = p.page_size.div_rem(key);
+        let table = p.page_table + u64::from(sequence) * p.page_table_stride;
+        // SAFETY: lengths are clamped to what a row of the table can hold.
+        (unsafe { global::load_u32(table + u64::from(entry) * 4) }, row)
+    }
+
+    /// Loads a tile by TMA, one box to a lane. A page outside the pool arrives as zeros.
+    #[inline(always)]
+    fn load_boxes(&mut self, rows: Rows, first_key: u32) {
+        let panels = self.tiling.dim / PANEL_COLUMNS;
+        let (row, column) =
+            (warp::lane() / panels * self.cache.box_keys, warp::lane() % panels * PANEL_COLUMNS);
+        let has_box = row < self.tiling.keys;
+        // Ask before waiting, so that the answer is in when the slot comes free.
+        let (page, token) =
+            if has_box { self.locate(rows.sequence, first_key + row) } else { (0, 0) };
+        let vacancy = self.ring.await_vacancy();
+        let tile =
+            Tile { address: vacancy.address, rows: self.tiling.keys, columns: self.tiling.dim };
+        if warp::lane() == 0 {
+            vacancy.filled.arrive_expecting(tile.bytes());
+        }
+        if has_box {
+            let (to, corner) =
+                (tile.address + tile.offset(row, column), [column, token, rows.kv_head, page]);
+            // SAFETY: the slot is empty, and the lanes' boxes do not overlap.
+            unsafe { self.map.load(to, corner, vacancy.filled, self.policy) };
+        }
+        warp::sync();
+    }
+
+    /// Gathers the visible rows of a tile. A page outside the pool arrives as zeros.
+    #[inline(always)]
+    fn load_rows(&mut self, rows: Rows, first_key: u32, visible: Visible) {
+        let vacancy = self.ring.await_vacancy();
+        let tile =
+            Tile { address: vacancy.address, rows: self.tiling.keys, columns: self.tiling.dim };
+        for group in 0..math::opaque(tile.rows / warp::LANES) {
+            let key = first_key + group * warp::LANES + warp::lane();
+            let (page, token) =
+                if visible.contains(key) { self.locate(rows.sequence, key) } else { (u32::MAX, 0) };
+            let source = if page < self.p.pages {
+                self.cache.tensor.at(page, token, rows.kv_head)
+            } else {
+                0
+            };
+            // SAFETY: the slot is empty, and every source is a row of a page in the pool.
+            unsafe { gather::rows(tile, group * warp::LANES, warp::LANES, source, self.cache.dim) };
+        }
+        vacancy.filled.hold_for_copies();
+        warp::sync();
+        vacancy.filled.arrive_if(warp::lane() == 0);
+    }
+
+    /// Loads a tile of a transposed V, which is never paged.
+    #[inline(always)]
+    fn load_transposed(&mut self, rows: Rows, first_key: u32, visible: Visible) {
+        let vacancy = self.ring.await_vacancy();
+        let tile =
+            Tile { address: vacancy.address, rows: self.tiling.dim, columns: self.tiling.keys };
+        if is_gathered(&self.cache, self.tiling, visible, first_key) {
+            let v = &self.cache.tensor;
+            let source = v.at(rows.sequence, 0, rows.kv_head);
+            // SAFETY: the slot is empty, and lengths are clamped to the length of a row.
+            unsafe { gather::transposed(tile, source, v.row, self.cache.dim, first_key, visible) };
+            warp::sync();
+            vacancy.filled.arrive_if(warp::lane() == 0);
+        } else if warp::lane() == 0 {
+            vacancy.filled.arrive_expecting(tile.bytes());
+            for panel in 0..tile.panels() {
+                let column = panel * PANEL_COLUMNS;
+                let corner = [first_key + column, 0, rows.kv_head, rows.sequence];
+                // SAFETY: the slot is empty.
+                unsafe {
+                    self.map.load(
+                        tile.address + tile.offset(0, column),
+                        corner,
+                        vacancy.filled,
+                        self.policy,
+                    )
+                };
+            }
+        }
+        warp::sync();
+    }
+}

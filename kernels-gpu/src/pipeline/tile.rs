@@ -1,0 +1,58 @@
+//! The layout of a matrix in shared memory.
+//!
+//! A tile is a run of panels, each 64 columns (128 bytes) wide and as tall as the tile. Within a row
+//! of a panel the 16-byte chunks are swizzled by the row number, which spreads them over the banks.
+
+use fmha_abi::PANEL_COLUMNS;
+
+/// Bytes in one row of a panel.
+pub const ROW_BYTES: u32 = PANEL_COLUMNS * 2;
+
+/// Columns in a 16-byte chunk.
+pub const CHUNK_COLUMNS: u32 = 8;
+
+/// Chunks in one row of a panel.
+pub const ROW_CHUNKS: u32 = PANEL_COLUMNS / CHUNK_COLUMNS;
+
+/// A matrix of 16-bit values in shared memory.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    /// Its start, aligned to 1024.
+    pub address: u32,
+    /// Its height, a multiple of 8.
+    pub rows: u32,
+    /// Its width, a multiple of [`PANEL_COLUMNS`].
+    pub columns: u32,
+}
+
+impl Tile {
+    /// Its size.
+    #[inline(always)]
+    pub fn bytes(self) -> u32 {
+        self.rows * self.columns * 2
+    }
+
+    /// How many panels it has.
+    #[inline(always)]
+    pub fn panels(self) -> u32 {
+        self.columns / PANEL_COLUMNS
+    }
+
+    /// The size of a panel.
+    #[inline(always)]
+    pub fn panel_bytes(self) -> u32 {
+        self.rows * ROW_BYTES
+    }
+
+    /// The offset of an element before swizzling, which is how TMA and descriptors name places.
+    #[inline(always)]
+    pub fn offset(self, row: u32, column: u32) -> u32 {
+        column / PANEL_COLUMNS * self.panel_bytes() + row * ROW_BYTES + column % PANEL_COLUMNS * 2
+    }
+
+    /// Where `chunk` of a `row` of a `panel` really lies.
+    #[inline(always)]
+    pub fn chunk_address(self, panel: u32, row: u32, chunk: u32) -> u32 {
+        self.address + panel * self.panel_bytes() + row * ROW_BYTES + (chunk ^ (row % 8)) * 16
+    }
+}

@@ -1,0 +1,84 @@
+//! A thread's place in the grid, barriers within a block, and order between kernels.
+
+use core::arch::{asm, nvptx};
+
+/// Threads in a warpgroup.
+pub const WARPGROUP: u32 = 128;
+
+unsafe extern "unadjusted" {
+    #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.all"]
+    safe fn barrier_all(id: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.count"]
+    safe fn barrier(id: u32, threads: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.red.or.aligned.count"]
+    safe fn barrier_or(id: u32, threads: u32, vote: bool) -> bool;
+    #[link_name = "llvm.nvvm.setmaxnreg.dec.sync.aligned.u32"]
+    safe fn setmaxnreg_dec(registers: u32);
+    #[link_name = "llvm.nvvm.setmaxnreg.inc.sync.aligned.u32"]
+    safe fn setmaxnreg_inc(registers: u32);
+
+    /// Waits until the kernels ahead in the stream have ended and their writes can be seen.
+    #[link_name = "llvm.nvvm.griddepcontrol.wait"]
+    pub safe fn await_earlier_kernels();
+    /// Lets the next kernel in the stream set itself up, if it was launched to start early.
+    #[link_name = "llvm.nvvm.griddepcontrol.launch.dependents"]
+    pub safe fn let_next_kernel_start();
+}
+
+/// This thread's index in its block.
+#[inline(always)]
+pub fn thread() -> u32 {
+    // SAFETY: reads a special register.
+    unsafe { nvptx::_thread_idx_x() as u32 }
+}
+
+/// This block's index in the grid.
+#[inline(always)]
+pub fn index() -> u32 {
+    // SAFETY: reads a special register.
+    unsafe { nvptx::_block_idx_x() as u32 }
+}
+
+/// Blocks in the grid.
+#[inline(always)]
+pub fn count() -> u32 {
+    // SAFETY: reads a special register.
+    unsafe { nvptx::_grid_dim_x() as u32 }
+}
+
+/// Waits for every thread of the block.
+#[inline(always)]
+pub fn sync() {
+    barrier_all(0);
+}
+
+/// Waits for every thread of the warpgroup. Only one warpgroup of a block may call this.
+#[inline(always)]
+pub fn sync_warpgroup() {
+    barrier(1, WARPGROUP);
+}
+
+/// Like [`sync_warpgroup`], and tells whether any thread voted yes.
+#[inline(always)]
+pub fn any_in_warpgroup(vote: bool) -> bool {
+    barrier_or(2, WARPGROUP, vote)
+}
+
+/// Gives this warpgroup's registers, past `KEEP` a thread, back to the block.
+#[inline(always)]
+pub fn release_registers<const KEEP: u32>() {
+    setmaxnreg_dec(KEEP);
+}
+
+/// Waits until this warpgroup can have `TOTAL` registers a thread.
+#[inline(always)]
+pub fn claim_registers<const TOTAL: u32>() {
+    setmaxnreg_inc(TOTAL);
+}
+
+/// Ends the kernel with an error.
+#[inline(always)]
+pub fn trap() -> ! {
+    // SAFETY: does not return.
+    unsafe { asm!("trap;", options(noreturn)) }
+}

@@ -1,0 +1,88 @@
+//! Loads, stores and atomics on global memory.
+//!
+//! No load takes the read-only path (`ld.global.nc`): ptxas may lift such a load above the wait for
+//! the kernel that writes it.
+//!
+//! # Safety
+//! For every function here, `address` is live device memory, aligned to the size of the access.
+
+use core::arch::asm;
+
+/// Loads a word, and has L2 fetch its neighbours: tables are read front to back.
+#[inline(always)]
+pub unsafe fn load_u32(address: u64) -> u32 {
+    let value;
+    asm!("ld.global.L2::256B.b32 {}, [{}];", out(reg32) value, in(reg64) address);
+    value
+}
+
+/// Loads two bytes.
+#[inline(always)]
+pub unsafe fn load_u16(address: u64) -> u16 {
+    let value;
+    asm!("ld.global.b16 {}, [{}];", out(reg16) value, in(reg64) address);
+    value
+}
+
+/// Loads 16 bytes that will not be needed again.
+#[inline(always)]
+pub unsafe fn load_once(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.global.cs.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
+    );
+    [a, b, c, d]
+}
+
+/// Loads two floats from L2, where other blocks' stores land.
+#[inline(always)]
+pub unsafe fn load_f32x2(address: u64) -> [f32; 2] {
+    let (a, b);
+    asm!("ld.global.cg.v2.f32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg64) address);
+    [a, b]
+}
+
+/// Loads four floats from L2, where other blocks' stores land.
+#[inline(always)]
+pub unsafe fn load_f32x4(address: u64) -> [f32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.global.cg.v4.f32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
+    );
+    [a, b, c, d]
+}
+
+/// Stores a word.
+#[inline(always)]
+pub unsafe fn store_u32(address: u64, value: u32) {
+    asm!("st.global.b32 [{}], {};", in(reg64) address, in(reg32) value);
+}
+
+/// Stores two floats.
+#[inline(always)]
+pub unsafe fn store_f32x2(address: u64, [a, b]: [f32; 2]) {
+    asm!("st.global.v2.f32 [{}], {{{}, {}}};", in(reg64) address, in(reg32) a, in(reg32) b);
+}
+
+/// Stores four floats.
+#[inline(always)]
+pub unsafe fn store_f32x4(address: u64, [a, b, c, d]: [f32; 4]) {
+    asm!(
+        "st.global.v4.f32 [{}], {{{}, {}, {}, {}}};",
+        in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+    );
+}
+
+/// Adds one to a counter, or returns it to zero from `last`, and gives its old value. Publishes
+/// what this thread has seen, and shows it what earlier callers had.
+#[inline(always)]
+pub unsafe fn count_up_to(address: u64, last: u32) -> u32 {
+    let old;
+    asm!(
+        "atom.acq_rel.gpu.global.inc.u32 {}, [{}], {};",
+        out(reg32) old, in(reg64) address, in(reg32) last,
+    );
+    old
+}

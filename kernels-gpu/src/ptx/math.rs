@@ -1,0 +1,53 @@
+//! Arithmetic that `core` lacks, or would not compile to one instruction.
+
+use core::arch::asm;
+
+macro_rules! instruction {
+    ($(#[$doc:meta])* $name:ident($($argument:ident),*) -> $result:ty = $ptx:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name($($argument: f32),*) -> $result {
+            let result;
+            // SAFETY: touches only its operands.
+            unsafe { asm!($ptx, out(reg32) result, $(in(reg32) $argument,)* options(pure, nomem)) };
+            result
+        }
+    };
+}
+
+instruction! {
+    /// 2 to the power `x`, to two units in the last place.
+    exp2(x) -> f32 = "ex2.approx.ftz.f32 {}, {};"
+}
+instruction! {
+    /// The logarithm to base 2.
+    log2(x) -> f32 = "lg2.approx.ftz.f32 {}, {};"
+}
+instruction! {
+    /// `1 / x`, to one unit in the last place.
+    reciprocal(x) -> f32 = "rcp.approx.f32 {}, {};"
+}
+instruction! {
+    /// `a * b + c`, rounded once.
+    fma(a, b, c) -> f32 = "fma.rn.f32 {}, {}, {}, {};"
+}
+instruction! {
+    /// The larger, or the one that is not NaN.
+    max(a, b) -> f32 = "max.f32 {}, {}, {};"
+}
+instruction! {
+    /// Rounds two values to bf16, side by side.
+    pack_bf16(low, high) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};"
+}
+instruction! {
+    /// Rounds two values to f16, side by side.
+    pack_f16(low, high) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
+}
+
+/// Hides a value from LLVM, so that it does not unroll a loop that runs up to it.
+#[inline(always)]
+pub fn opaque(mut value: u32) -> u32 {
+    // SAFETY: assembles to nothing.
+    unsafe { asm!("/* {} */", inout(reg32) value, options(pure, nomem)) };
+    value
+}

@@ -1,0 +1,75 @@
+//! Barriers in shared memory that count arrivals and bytes.
+
+use core::arch::asm;
+
+/// An mbarrier. A phase ends when all arrivals, and all bytes that they announced, are in.
+#[derive(Clone, Copy)]
+pub struct Barrier(u32);
+
+impl Barrier {
+    /// The size of one.
+    pub const BYTES: u32 = 8;
+
+    /// # Safety
+    /// `address` is shared memory kept for this barrier, and [`Self::init`] comes before other use.
+    #[inline(always)]
+    pub unsafe fn at(address: u32) -> Self {
+        Self(address)
+    }
+
+    /// Its address in shared memory.
+    #[inline(always)]
+    pub fn address(self) -> u32 {
+        self.0
+    }
+
+    /// Sets the number of arrivals in a phase.
+    #[inline(always)]
+    pub fn init(self, arrivals: u32) {
+        // SAFETY: the barrier owns its address.
+        unsafe {
+            asm!("mbarrier.init.shared::cta.b64 [{}], {};", in(reg32) self.0, in(reg32) arrivals)
+        }
+    }
+
+    /// Arrives, in the threads where `chosen` holds. A predicate keeps the warp together.
+    #[inline(always)]
+    pub fn arrive_if(self, chosen: bool) {
+        // SAFETY: the barrier owns its address.
+        unsafe {
+            asm!(
+                "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p mbarrier.arrive.shared::cta.b64 _, [{}]; }}",
+                in(reg32) u32::from(chosen), in(reg32) self.0,
+            );
+        }
+    }
+
+    /// Arrives, and holds the phase open until TMA has delivered `bytes`.
+    #[inline(always)]
+    pub fn arrive_expecting(self, bytes: u32) {
+        // SAFETY: the barrier owns its address.
+        unsafe {
+            asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(reg32) self.0, in(reg32) bytes);
+        }
+    }
+
+    /// Holds the phase open until this thread's `cp.async` copies have landed.
+    #[inline(always)]
+    pub fn hold_for_copies(self) {
+        // SAFETY: the barrier owns its address.
+        unsafe { asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{}];", in(reg32) self.0) }
+    }
+
+    /// Waits for the end of the phase with this parity. Parity 1 of a new barrier has ended.
+    #[inline(always)]
+    #[allow(named_asm_labels, reason = "the braces give the label a scope of its own")]
+    pub fn wait(self, parity: u32) {
+        // SAFETY: the barrier owns its address.
+        unsafe {
+            asm!(
+                "{{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra WAIT; }}",
+                in(reg32) self.0, in(reg32) parity,
+            );
+        }
+    }
+}

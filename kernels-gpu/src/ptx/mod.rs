@@ -1,0 +1,19 @@
+//! Thin wrappers, one file for each family of instructions.
+//!
+//! What a whole warp or block does together calls an LLVM intrinsic. LLVM knows that those are
+//! convergent. It does not know that of `asm!`, and may copy an `asm!` collective into both arms of
+//! a divergent branch, which hangs the GPU.
+
+// Each body is one instruction, under the contract that its function states.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+pub mod block;
+pub mod cluster;
+pub mod global;
+pub mod math;
+pub mod mbarrier;
+pub mod shared;
+pub mod tma;
+pub mod warp;
+#[cfg(feature = "sm90")]
+pub mod wgmma;

@@ -1,0 +1,71 @@
+//! Shared memory, addressed by `u32`, and copies into it that need no tensor map.
+
+use core::arch::{asm, global_asm};
+
+global_asm!(".extern .shared .align 1024 .b8 dyn_smem[];");
+
+/// The start of the block's shared memory.
+#[inline(always)]
+pub fn base() -> u32 {
+    let address;
+    // SAFETY: only takes an address.
+    unsafe { asm!("mov.u32 {}, dyn_smem;", out(reg32) address, options(pure, nomem)) };
+    address
+}
+
+/// Stores a word.
+///
+/// # Safety
+/// `address` is aligned, and no one else is using those bytes.
+#[inline(always)]
+pub unsafe fn store(address: u32, value: u32) {
+    asm!("st.shared.b32 [{}], {};", in(reg32) address, in(reg32) value);
+}
+
+/// Starts filling 16 bytes: the first `bytes` from global memory, and the rest with zeros.
+///
+/// # Safety
+/// As for [`store`]; and `from` is aligned to 16, with `bytes` of live memory behind it.
+#[inline(always)]
+pub unsafe fn copy_async(to: u32, from: u64, bytes: u32) {
+    asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
+}
+
+/// Waits for this thread's [`copy_async`] calls.
+#[inline(always)]
+pub fn await_copies() {
+    // SAFETY: only waits.
+    unsafe { asm!("cp.async.wait_all;") }
+}
+
+/// Shows the tensor cores and TMA the ordinary writes that this thread has made or seen.
+#[inline(always)]
+pub fn fence_for_async_readers() {
+    // SAFETY: only orders.
+    unsafe { asm!("fence.proxy.async.shared::cta;") }
+}
+
+/// Loads four floats.
+///
+/// # Safety
+/// `address` is aligned to 16, and no one is writing there.
+#[inline(always)]
+pub unsafe fn load_f32x4(address: u32) -> [f32; 4] {
+    let (a, b, c, d);
+    asm!(
+        "ld.shared.v4.f32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) address,
+    );
+    [a, b, c, d]
+}
+
+/// Loads two floats.
+///
+/// # Safety
+/// `address` is aligned to 8, and no one is writing there.
+#[inline(always)]
+pub unsafe fn load_f32x2(address: u32) -> [f32; 2] {
+    let (a, b);
+    asm!("ld.shared.v2.f32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg32) address);
+    [a, b]
+}

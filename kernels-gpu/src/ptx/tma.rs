@@ -1,0 +1,85 @@
+//! The tensor memory accelerator: copies of whole boxes into shared memory.
+
+use core::arch::asm;
+
+use super::mbarrier::Barrier;
+
+/// A `CUtensorMap` as a kernel parameter. rustc cannot align one above 16, so `build-ptx` does.
+#[repr(C, align(16))]
+pub struct TensorMapParam([u64; 16]);
+
+/// The address of a tensor map.
+#[derive(Clone, Copy)]
+pub struct TensorMap(pub u64);
+
+/// The tensor map in a kernel's parameter `$index`. Borrowing it in Rust would make a local copy.
+macro_rules! tensor_map {
+    ($kernel:ident, $index:literal) => {{
+        let address;
+        // SAFETY: only takes an address.
+        unsafe {
+            core::arch::asm!(
+                concat!("cvta.param.u64 {}, ", stringify!($kernel), "_param_", $index, ";"),
+                out(reg64) address,
+                options(pure, nomem),
+            );
+        }
+        $crate::ptx::tma::TensorMap(address)
+    }};
+}
+pub(crate) use tensor_map;
+
+/// How L2 should treat the lines that a copy reads.
+#[derive(Clone, Copy)]
+pub struct CachePolicy(u64);
+
+impl CachePolicy {
+    /// For data that is read once, so that it pushes nothing else out.
+    #[inline(always)]
+    pub fn evict_first() -> Self {
+        let policy;
+        // SAFETY: touches only its operand.
+        unsafe {
+            asm!("createpolicy.fractional.L2::evict_first.b64 {}, 1.0;", out(reg64) policy, options(pure, nomem));
+        }
+        Self(policy)
+    }
+
+    /// The default.
+    #[inline(always)]
+    pub fn evict_normal() -> Self {
+        let policy;
+        // SAFETY: touches only its operand.
+        unsafe {
+            asm!("createpolicy.fractional.L2::evict_normal.b64 {}, 1.0;", out(reg64) policy, options(pure, nomem));
+        }
+        Self(policy)
+    }
+}
+
+impl TensorMap {
+    /// Fetches the map ahead of its first use.
+    ///
+    /// # Safety
+    /// The host encoded this map.
+    #[inline(always)]
+    pub unsafe fn prefetch(self) {
+        asm!("prefetch.tensormap [{}];", in(reg64) self.0);
+    }
+
+    /// Starts copying the box whose corner is `at`, innermost axis first. What lies outside the
+    /// tensor arrives as zeros, and `landed` is told of the whole box.
+    ///
+    /// # Safety
+    /// The host encoded this map, and no one else is using the shared memory at `to`.
+    #[inline(always)]
+    pub unsafe fn load(self, to: u32, at: [u32; 4], landed: Barrier, policy: CachePolicy) {
+        asm!(
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
+             [{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+            in(reg32) to, in(reg64) self.0,
+            in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+            in(reg32) landed.address(), in(reg64) policy.0,
+        );
+    }
+}

@@ -1,0 +1,74 @@
+//! Exchanges within a warp. All 32 lanes must make each call together.
+
+use super::block;
+
+/// Threads in a warp.
+pub const LANES: u32 = 32;
+const EVERY_LANE: u32 = !0;
+
+unsafe extern "unadjusted" {
+    #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
+    safe fn shuffle_index(members: u32, value: u32, lane: u32, clamp: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.up.i32"]
+    safe fn shuffle_up(members: u32, value: u32, distance: u32, clamp: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.bfly.f32"]
+    safe fn shuffle_butterfly(members: u32, value: f32, mask: u32, clamp: u32) -> f32;
+    #[link_name = "llvm.nvvm.vote.ballot.sync"]
+    safe fn vote_ballot(members: u32, vote: bool) -> u32;
+    #[link_name = "llvm.nvvm.vote.any.sync"]
+    safe fn vote_any(members: u32, vote: bool) -> bool;
+    #[link_name = "llvm.nvvm.bar.warp.sync"]
+    safe fn warp_barrier(members: u32);
+}
+
+/// This thread's index in its warp.
+#[inline(always)]
+pub fn lane() -> u32 {
+    block::thread() % LANES
+}
+
+/// This warp's index in its block. The shuffle tells ptxas that all lanes agree.
+#[inline(always)]
+pub fn index() -> u32 {
+    from_lane(block::thread() / LANES, 0)
+}
+
+/// The `value` of another lane.
+#[inline(always)]
+pub fn from_lane(value: u32, lane: u32) -> u32 {
+    shuffle_index(EVERY_LANE, value, lane, LANES - 1)
+}
+
+/// The `value` of the lane whose index differs in the bits of `mask`.
+#[inline(always)]
+pub fn from_partner(value: f32, mask: u32) -> f32 {
+    shuffle_butterfly(EVERY_LANE, value, mask, LANES - 1)
+}
+
+/// The sum of `value` over this lane and those before it.
+#[inline(always)]
+pub fn running_sum(mut value: u32) -> u32 {
+    for distance in [1, 2, 4, 8, 16] {
+        let earlier = shuffle_up(EVERY_LANE, value, distance, 0);
+        value += if lane() >= distance { earlier } else { 0 };
+    }
+    value
+}
+
+/// How many lanes vote yes.
+#[inline(always)]
+pub fn count(vote: bool) -> u32 {
+    vote_ballot(EVERY_LANE, vote).count_ones()
+}
+
+/// Whether any lane votes yes.
+#[inline(always)]
+pub fn any(vote: bool) -> bool {
+    vote_any(EVERY_LANE, vote)
+}
+
+/// Waits for every lane, and orders their memory accesses.
+#[inline(always)]
+pub fn sync() {
+    warp_barrier(EVERY_LANE);
+}

@@ -1,0 +1,138 @@
+//! Hopper's tensor cores: asynchronous products of 64 rows by 16 columns, by a whole warpgroup.
+
+use core::arch::asm;
+
+use fmha_abi::Element;
+
+unsafe extern "unadjusted" {
+    /// Orders earlier register accesses before the products that follow.
+    #[link_name = "llvm.nvvm.wgmma.fence.sync.aligned"]
+    pub safe fn fence();
+    /// Closes a group of products.
+    #[link_name = "llvm.nvvm.wgmma.commit_group.sync.aligned"]
+    pub safe fn commit();
+    #[link_name = "llvm.nvvm.wgmma.wait_group.sync.aligned"]
+    safe fn wait_group(pending: u64);
+}
+
+/// Waits for every committed product.
+#[inline(always)]
+pub fn wait() {
+    wait_group(0);
+}
+
+/// Keeps LLVM from moving accesses to these registers across a [`fence`] or [`wait`].
+#[inline(always)]
+pub fn pin(registers: &mut [f32]) {
+    for register in registers {
+        // SAFETY: assembles to nothing.
+        unsafe { asm!("/* {} */", inout(reg32) * register) };
+    }
+}
+
+/// [`pin`], for packed operands.
+#[inline(always)]
+pub fn pin_packed(registers: &mut [u32]) {
+    for register in registers {
+        // SAFETY: assembles to nothing.
+        unsafe { asm!("/* {} */", inout(reg32) * register) };
+    }
+}
+
+/// Describes an operand in shared memory: 128-byte rows, swizzled, in groups of eight.
+#[derive(Clone, Copy)]
+pub struct Descriptor(u64);
+
+impl Descriptor {
+    /// The operand at `address`, whose panels of 64 columns lie `panel_bytes` apart.
+    #[inline(always)]
+    pub fn new(address: u32, panel_bytes: u32) -> Self {
+        const EIGHT_ROWS: u64 = 1024;
+        const SWIZZLE_128: u64 = 1;
+        let low = ((address & 0x3_ffff) >> 4) | ((panel_bytes >> 4) << 16);
+        Self(u64::from(low) | ((EIGHT_ROWS >> 4) << 32) | (SWIZZLE_128 << 62))
+    }
+
+    /// The operand that starts `bytes` further on.
+    #[inline(always)]
+    pub fn offset(self, bytes: u32) -> Self {
+        Self(self.0 + u64::from(bytes >> 4))
+    }
+}
+
+/// An f32 accumulator, with eight registers for each 16 columns.
+///
+/// # Safety
+/// For both products: the whole warpgroup calls them after a [`fence`], and leaves accumulator and
+/// operands alone until a [`commit`] and a [`wait`].
+pub trait Accumulator {
+    /// Starts `self = a * b^T`, added to `self` if `KEEP` is 1.
+    unsafe fn multiply_shared<const KEEP: u32>(
+        &mut self,
+        of: Element,
+        a: Descriptor,
+        b: Descriptor,
+    );
+
+    /// Starts `self += a * b` if `PLAIN_B` is 1, and `self += a * b^T` if it is 0.
+    unsafe fn multiply_registers<const PLAIN_B: u32>(
+        &mut self,
+        of: Element,
+        a: [u32; 4],
+        b: Descriptor,
+    );
+}
+
+macro_rules! eight_more {
+    ($step:literal) => {
+        ", {}, {}, {}, {}, {}, {}, {}, {}"
+    };
+}
+
+macro_rules! product {
+    ($of:ident, $($rest:tt)*) => {
+        match $of {
+            Element::Bf16 => product!(@ "bf16", $($rest)*),
+            Element::F16 => product!(@ "f16", $($rest)*),
+        }
+    };
+    (@ $type:literal, $d:ident, $n:literal, [$($step:literal)*], $tail:literal, $($operands:tt)*) => {
+        asm!(
+            concat!(
+                "wgmma.mma_async.sync.aligned.m64n", $n, "k16.f32.", $type, ".", $type,
+                " {{{}, {}, {}, {}, {}, {}, {}, {}", $(eight_more!($step),)* "}}, ", $tail,
+            ),
+            inout(reg32) $d[0][0], inout(reg32) $d[0][1], inout(reg32) $d[0][2], inout(reg32) $d[0][3],
+            inout(reg32) $d[0][4], inout(reg32) $d[0][5], inout(reg32) $d[0][6], inout(reg32) $d[0][7],
+            $(
+                inout(reg32) $d[$step][0], inout(reg32) $d[$step][1], inout(reg32) $d[$step][2],
+                inout(reg32) $d[$step][3], inout(reg32) $d[$step][4], inout(reg32) $d[$step][5],
+                inout(reg32) $d[$step][6], inout(reg32) $d[$step][7],
+            )*
+            $($operands)*
+        )
+    };
+}
+
+macro_rules! accumulator {
+    ($n:literal, $later_steps:tt) => {
+        impl Accumulator for [[f32; 8]; $n / 16] {
+            #[inline(always)]
+            unsafe fn multiply_shared<const KEEP: u32>(&mut self, of: Element, a: Descriptor, b: Descriptor) {
+                product!(of, self, $n, $later_steps, "{}, {}, {}, 1, 1, 0, 0;",
+                    in(reg64) a.0, in(reg64) b.0, const KEEP)
+            }
+
+            #[inline(always)]
+            unsafe fn multiply_registers<const PLAIN_B: u32>(&mut self, of: Element, a: [u32; 4], b: Descriptor) {
+                product!(of, self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, {};",
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.0, const PLAIN_B)
+            }
+        }
+    };
+}
+
+accumulator!(64, [1 2 3]);
+accumulator!(128, [1 2 3 4 5 6 7]);
+accumulator!(192, [1 2 3 4 5 6 7 8 9 10 11]);
+accumulator!(256, [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15]);

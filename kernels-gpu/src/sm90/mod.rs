@@ -1,0 +1,4 @@
+//! Hopper.
+
+pub mod decode;
+mod products;
