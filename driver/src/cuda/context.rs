@@ -6,6 +6,7 @@ use std::ptr;
 
 use super::api::{Api, call};
 use super::sys::*;
+use super::turns::{self, Activity};
 use crate::{DeviceInfo, OpenError, Result};
 
 pub struct Context {
@@ -65,12 +66,14 @@ impl Context {
         Ok(Current { pushed_on: Some(self.api), same_thread: PhantomData })
     }
 
-    /// Makes the context current, and waits for all its streams.
-    pub fn enter_idle(&self) -> Result<Current> {
-        let current = self.enter()?;
+    /// Waits for all the context's streams, then makes `driver_calls` with the context current.
+    pub fn when_idle(&self, driver_calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _current = self.enter()?;
+        turns::begin(self.raw.addr(), Activity::Wait);
         // SAFETY: it has no arguments.
-        unsafe { call!(self.api, cuCtxSynchronize()) }?;
-        Ok(current)
+        let result = unsafe { call!(self.api, cuCtxSynchronize()) }.and_then(|()| driver_calls());
+        turns::end(self.raw.addr(), Activity::Wait);
+        result
     }
 
     pub fn describe(&self) -> Result<DeviceInfo> {

@@ -85,9 +85,8 @@ impl Context {
     /// # Safety
     /// None of the module's kernels is launched again.
     pub unsafe fn unload(&self, module: Module) -> Result<()> {
-        let _current = self.enter_idle()?;
         // SAFETY: its kernels have ended, and the caller launches no more.
-        unsafe { call!(self.api, cuModuleUnload(from_handle(module.0))) }
+        self.when_idle(|| unsafe { call!(self.api, cuModuleUnload(from_handle(module.0))) })
     }
 
     pub fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {

@@ -4,6 +4,7 @@ mod api;
 mod context;
 mod kernel;
 mod sys;
+mod turns;
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -18,6 +19,7 @@ use api::{Api, call};
 use context::Context;
 use kernel::Module;
 use sys::*;
+use turns::Activity;
 
 /// One CUDA context.
 pub struct Cuda {
@@ -90,10 +92,11 @@ impl Cuda {
     /// Runs a copy or a fill with nothing else in flight. The driver queues those on the default
     /// stream and may return early, and non-blocking streams neither wait for that nor hold it up.
     fn alone(&self, transfer: impl FnOnce() -> Result<()>) -> Result<()> {
-        let _current = self.context.enter_idle()?;
-        transfer()?;
-        // SAFETY: the default stream is always live.
-        unsafe { self.synchronize(Stream::default()) }
+        self.context.when_idle(|| {
+            transfer()?;
+            // SAFETY: the default stream is always live.
+            unsafe { self.synchronize(Stream::default()) }
+        })
     }
 }
 
@@ -113,9 +116,8 @@ impl Driver for Cuda {
     }
 
     unsafe fn free(&self, address: DevicePtr) -> Result<()> {
-        let _current = self.context.enter_idle()?;
         // SAFETY: no work is in flight, and the caller gives the allocation up.
-        unsafe { call!(self.api(), cuMemFree_v2(address)) }
+        self.context.when_idle(|| unsafe { call!(self.api(), cuMemFree_v2(address)) })
     }
 
     unsafe fn write(&self, to: DevicePtr, from: &[u8]) -> Result<()> {
@@ -188,17 +190,23 @@ impl Driver for Cuda {
         let _current = self.context.enter()?;
         // The global mode would forbid every other thread to allocate until the capture ends.
         let mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        turns::begin(self.context().addr(), Activity::Capture);
         // SAFETY: the caller's promise.
         unsafe { call!(self.api(), cuStreamBeginCapture_v2(from_handle(stream.0), mode)) }
+            .inspect_err(|_| turns::end(self.context().addr(), Activity::Capture))
     }
 
     unsafe fn end_capture(&self, stream: Stream) -> Result<Graph> {
-        let _current = self.context.enter()?;
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the caller vouches for the stream. An executable graph does not need the graph
-        // that it was made from.
+        let ended = self.context.enter().and_then(|current| {
+            // SAFETY: the caller's promise.
+            unsafe { call!(self.api(), cuStreamEndCapture(from_handle(stream.0), &mut graph)) }?;
+            Ok(current)
+        });
+        turns::end(self.context().addr(), Activity::Capture);
+        let _current = ended?;
+        // SAFETY: the graph is live, and an executable graph does not need it afterwards.
         unsafe {
-            call!(self.api(), cuStreamEndCapture(from_handle(stream.0), &mut graph))?;
             let made = call!(self.api(), cuGraphInstantiateWithFlags(&mut executable, graph, 0));
             made.and(call!(self.api(), cuGraphDestroy(graph)))?;
         }

@@ -36,8 +36,9 @@ impl Stream {
 
     /// Records the runs that `record` queues on this stream, in place of running them.
     ///
-    /// Until it returns, no thread may read, write or drop a [`Buffer`](crate::Buffer) of this
-    /// context: those wait for the device, which CUDA answers by failing the capture.
+    /// `record` must not read, write or drop a [`Buffer`](crate::Buffer): those wait for the
+    /// device, which CUDA answers by failing the capture. Other threads that do so on this context
+    /// block until the capture ends.
     pub fn capture<E: From<Error>>(
         &self,
         record: impl FnOnce() -> Result<(), E>,

@@ -70,3 +70,70 @@ fn keys_read(problem: &Checked, kv_len: usize) -> [Range<usize>; 2] {
     let clamp = |key: i64| key.clamp(0, kv_len as i64) as usize;
     [0..clamp(right_edge).min(problem.prefix), clamp(start)..clamp(end)]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::reference::is_visible;
+    use crate::{Align, DType, Problem};
+
+    fn paged() -> Problem {
+        Problem::new(DType::F16, 1, 8, Cache::paged(5, 4, 3))
+    }
+
+    fn every_rule_combination() -> Vec<Problem> {
+        let reaches = [None, Some(0), Some(2)];
+        let mut problems = vec![paged(), paged().with_chunk(1), paged().with_chunk(3)];
+        let mut vary = |count: usize, change: &dyn Fn(Problem, usize) -> Problem| {
+            let variants = |problem: &Problem| {
+                (0..count).map(|choice| change(problem.clone(), choice)).collect::<Vec<_>>()
+            };
+            problems = problems.iter().flat_map(variants).collect();
+        };
+        vary(6, &|problem, q_len| problem.with_q_len(q_len));
+        vary(2, &|problem, choice| problem.with_causal(choice == 1));
+        vary(2, &|problem, choice| {
+            problem.with_align([Align::BottomRight, Align::TopLeft][choice])
+        });
+        vary(9, &|problem, choice| problem.with_window(reaches[choice / 3], reaches[choice % 3]));
+        vary(3, &|problem, choice| problem.with_prefix(3 * choice));
+        problems
+    }
+
+    #[test]
+    fn keys_read_are_exactly_those_that_some_query_sees() {
+        for problem in every_rule_combination() {
+            let problem = Checked::new(&problem).unwrap();
+            for kv_len in 0..=problem.max_len {
+                let ranges = keys_read(&problem, kv_len);
+                for key in 0..kv_len {
+                    let seen = (0..problem.q_len)
+                        .any(|query| is_visible(&problem, problem.position(query, kv_len), key));
+                    let read = ranges.iter().any(|keys| keys.contains(&key));
+                    assert_eq!(read, seen, "key {key} of {kv_len} in {problem:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn names_the_bad_entry() {
+        let problem = Checked::new(&paged().with_batch(2).with_page_table_stride(4)).unwrap();
+        let table = [0, 1, -1, -1, 2, 5, 3];
+        let message =
+            |lens: [i32; 2]| check_values(&problem, &lens, &table).unwrap_err().to_string();
+
+        assert_eq!(check_values(&problem, &[8, 4], &table), Ok(()));
+        assert_eq!(message([8, 5]), "page_table[1][1] is 5, but the pool has 5 pages");
+        assert_eq!(message([9, 4]), "page_table[0][2] is -1, but the pool has 5 pages");
+        assert_eq!(message([8, 13]), "kv_lens[1] is 13, but must be from 0 to 12");
+        assert_eq!(message([-1, 4]), "kv_lens[0] is -1, but must be from 0 to 12");
+    }
+
+    #[test]
+    fn a_page_behind_the_window_may_have_any_id() {
+        let windowed = |left| Checked::new(&paged().with_window(Some(left), None)).unwrap();
+        assert_eq!(check_values(&windowed(7), &[12], &[-7, 0, 1]), Ok(()));
+        assert!(check_values(&windowed(8), &[12], &[-7, 0, 1]).is_err());
+    }
+}

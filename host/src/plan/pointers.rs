@@ -87,3 +87,82 @@ fn check_alignment(argument: &'static str, address: u64, alignment: u64) -> Resu
     let allowed = format_args!("aligned to {alignment} bytes");
     Err(Error::invalid(argument, format_args!("at address {address:#x}"), allowed))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::problem::Checked;
+    use crate::{Cache, DType, HeadValues, Problem};
+
+    const PLAIN: Pointers = Pointers {
+        q: 16,
+        k: 32,
+        v: 48,
+        out: 64,
+        lse: 0,
+        kv_lens: 0,
+        page_table: 0,
+        sinks: 0,
+        alibi_slopes: 0,
+        workspace: 256,
+        workspace_bytes: 100,
+    };
+
+    fn problem(cache: Cache) -> Problem {
+        Problem::new(DType::Bf16, 2, 64, cache)
+    }
+
+    /// The argument that is refused, if any.
+    fn refused(problem: &Problem, pointers: Pointers) -> Option<&'static str> {
+        let operands = Checked::new(problem).unwrap().operands();
+        match pointers.check_tensors(&operands).and(pointers.check_workspace(100)) {
+            Ok(()) => None,
+            Err(Error::InvalidArgument { argument, .. } | Error::TooSmall { argument, .. }) => {
+                Some(argument)
+            }
+            Err(other) => panic!("{other}"),
+        }
+    }
+
+    #[test]
+    fn optional_tensors_follow_the_problem() {
+        let (dense, paged) = (problem(Cache::dense(5)), problem(Cache::paged(1, 16, 1)));
+        let with_sinks = dense.clone().with_sinks(HeadValues::PerHead);
+        assert_eq!(refused(&dense, PLAIN), None);
+        assert_eq!(refused(&dense, Pointers { lse: 4, kv_lens: 8, ..PLAIN }), None);
+        assert_eq!(refused(&dense, Pointers { page_table: 4, ..PLAIN }), Some("page_table"));
+        assert_eq!(refused(&dense, Pointers { sinks: 4, ..PLAIN }), Some("sinks"));
+        assert_eq!(refused(&dense, Pointers { alibi_slopes: 4, ..PLAIN }), Some("alibi_slopes"));
+        assert_eq!(refused(&with_sinks, PLAIN), Some("sinks"));
+        assert_eq!(refused(&paged, Pointers { page_table: 4, ..PLAIN }), Some("kv_lens"));
+        assert_eq!(refused(&paged, Pointers { kv_lens: 4, ..PLAIN }), Some("page_table"));
+    }
+
+    #[test]
+    fn only_an_empty_tensor_may_be_null() {
+        let no_cache = Pointers { k: 0, v: 0, ..PLAIN };
+        assert_eq!(refused(&problem(Cache::dense(0)), no_cache), None);
+        assert_eq!(refused(&problem(Cache::dense(1)), no_cache), Some("k"));
+    }
+
+    #[test]
+    fn addresses_are_aligned() {
+        let dense = problem(Cache::dense(5));
+        let transposed = dense.clone().with_v_transposed(true);
+        assert_eq!(refused(&dense, Pointers { v: 8, ..PLAIN }), Some("v"));
+        assert_eq!(refused(&dense, Pointers { lse: 2, ..PLAIN }), Some("lse"));
+        assert_eq!(refused(&transposed, Pointers { v: 2, ..PLAIN }), None);
+        assert_eq!(refused(&transposed, Pointers { v: 1, ..PLAIN }), Some("v"));
+    }
+
+    #[test]
+    fn the_workspace_is_present_aligned_and_large_enough() {
+        for pointers in [
+            Pointers { workspace: 0, ..PLAIN },
+            Pointers { workspace: 128, ..PLAIN },
+            Pointers { workspace_bytes: 99, ..PLAIN },
+        ] {
+            assert_eq!(refused(&problem(Cache::dense(5)), pointers), Some("workspace"));
+        }
+    }
+}

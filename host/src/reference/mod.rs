@@ -30,6 +30,9 @@ pub use inputs::Inputs;
 pub(crate) use inputs::Source;
 pub(crate) use precision::{Exact, Plain, widen};
 
+#[cfg(test)]
+pub(crate) use rows::is_visible;
+
 use crate::error::try_filled;
 use crate::problem::Checked;
 use crate::{Problem, Result};

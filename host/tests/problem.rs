@@ -1,0 +1,96 @@
+//! Which problems are valid, and what they ask of their tensors.
+
+use fmha::{Cache, DType, Error, HeadValues, Layout, Problem, Splits, Strides, TransposedStrides};
+
+fn over(cache: Cache) -> Problem {
+    Problem::new(DType::Bf16, 4, 64, cache).with_batch(2).with_q_len(3).with_kv_heads(2)
+}
+
+fn dense() -> Problem {
+    over(Cache::dense(10))
+}
+
+fn paged() -> Problem {
+    over(Cache::paged(7, 16, 5))
+}
+
+#[test]
+fn default_strides_follow_the_layout() {
+    assert_eq!(dense().q_strides(), Strides::new(768, 256, 64));
+    assert_eq!(dense().with_layout(Layout::Bhsd).q_strides(), Strides::new(768, 64, 192));
+    assert_eq!(dense().with_layout(Layout::Bhsd).lse_strides(), Strides::new(12, 1, 3));
+    assert_eq!(paged().with_layout(Layout::Bhsd).k_strides(), Strides::new(2048, 64, 1024));
+    assert_eq!(paged().with_value_dim(8).v_strides(), Some(Strides::new(256, 16, 8)));
+
+    let transposed = dense().with_v_transposed(true);
+    assert_eq!(transposed.v_strides(), None);
+    assert_eq!(transposed.v_transposed_strides(), Some(TransposedStrides::new(1280, 640, 10)));
+}
+
+#[test]
+fn sizes_run_from_the_first_element_to_the_last() {
+    let sizes = paged()
+        .with_q_strides(Strides::new(0, 512, 64))
+        .with_page_table_stride(8)
+        .with_sinks(HeadValues::PerSequenceAndHead)
+        .sizes()
+        .unwrap();
+    assert_eq!((sizes.q, sizes.k, sizes.out, sizes.lse), (1280, 14336, 1536, 24));
+    assert_eq!((sizes.kv_lens, sizes.page_table, sizes.sinks, sizes.alibi_slopes), (2, 13, 8, 0));
+}
+
+#[test]
+fn empty_problems_are_valid() {
+    assert_eq!(dense().with_batch(0).sizes().unwrap().k, 0);
+    assert_eq!(dense().with_q_len(0).sizes().unwrap().out, 0);
+    assert_eq!(over(Cache::dense(0)).with_v_transposed(true).sizes().unwrap().v, 0);
+    assert_eq!(over(Cache::paged(0, 16, 0)).sizes().unwrap().k, 0);
+}
+
+#[test]
+fn a_refusal_names_its_argument() {
+    let packed = dense().k_strides();
+    let transposed = dense().with_v_transposed_strides(TransposedStrides::new(1280, 640, 10));
+    let cases = [
+        ("heads", Problem::new(DType::F16, 0, 64, Cache::dense(1))),
+        ("head_dim", Problem::new(DType::F16, 1, 264, Cache::dense(1))),
+        ("value_dim", dense().with_value_dim(0)),
+        ("value_dim", dense().with_value_dim(12)),
+        ("kv_heads", dense().with_kv_heads(0)),
+        ("kv_heads", dense().with_kv_heads(3)),
+        ("batch", dense().with_batch(usize::MAX)),
+        ("q_len", dense().with_q_len(1 << 30)),
+        ("batch * q_len * heads", dense().with_q_len(1 << 28)),
+        ("max_len", over(Cache::dense(1 << 30))),
+        ("pages", over(Cache::paged(1 << 31, 16, 1))),
+        ("page_size", over(Cache::paged(1, 0, 1))),
+        ("table_width * page_size", over(Cache::paged(1, 16, usize::MAX))),
+        ("page_table_stride", dense().with_page_table_stride(4)),
+        ("v_transposed", paged().with_v_transposed(true)),
+        ("v_strides", transposed.clone().with_v_strides(packed)),
+        ("v_transposed_strides", transposed.with_v_transposed(false)),
+        ("q_strides", dense().with_q_strides(Strides::new(768, 260, 64))),
+        ("k_strides", dense().with_k_strides(Strides::new(1 << 39, 128, 64))),
+        ("k", over(Cache::dense(1 << 29)).with_k_strides(Strides::new(0, 1 << 38, 0))),
+        ("out_strides", dense().with_out_strides(Strides::new(0, 256, 64))),
+        ("out_strides", dense().with_out_strides(Strides::new(768, 248, 64))),
+        ("scale", dense().with_scale(f32::NAN)),
+        ("softcap", dense().with_softcap(0.0)),
+        ("softcap", dense().with_softcap(f32::INFINITY)),
+        ("chunk", dense().with_chunk(0)),
+        ("splits", dense().with_splits(Splits::Fixed(0))),
+        ("splits", dense().with_splits(Splits::Fixed(129))),
+    ];
+    for (expected, problem) in cases {
+        match problem.sizes() {
+            Err(Error::InvalidArgument { argument, .. }) => assert_eq!(argument, expected),
+            other => panic!("{expected}: {other:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_message_gives_the_value_and_what_is_allowed() {
+    let error = dense().with_kv_heads(3).sizes().unwrap_err();
+    assert_eq!(error.to_string(), "kv_heads is 3, but must be a divisor of heads (4)");
+}
