@@ -9,6 +9,20 @@ pub enum Chip {
     Sm90,
 }
 
+impl Chip {
+    pub(crate) fn capability(self) -> (u32, u32) {
+        match self {
+            Self::Sm90 => (9, 0),
+        }
+    }
+
+    pub(crate) fn runs_target(self, target: &str) -> bool {
+        match self {
+            Self::Sm90 => matches!(target, "sm_90" | "sm_90a"),
+        }
+    }
+}
+
 /// The emulated device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {

@@ -1,0 +1,134 @@
+//! Turns PTX into a [`Program`], and refuses by name whatever is not emulated.
+
+mod convert;
+mod copy;
+mod float;
+mod integer;
+mod lanewise;
+mod memory;
+mod mma;
+mod modifiers;
+mod names;
+mod operands;
+mod sync;
+mod warp;
+
+use std::collections::HashSet;
+
+use crate::Chip;
+use crate::program::{Instruction, Operation, Program, Synchronize, Use};
+use crate::registers::Row;
+use crate::syntax::{self, Refusal, Statement};
+use modifiers::Modifiers;
+use names::Names;
+
+/// The error says what is wrong with the statement.
+type Result<T> = std::result::Result<T, String>;
+
+fn not_emulated<T>() -> Result<T> {
+    Err("this instruction is not emulated".into())
+}
+
+pub fn decode(ptx: &str, entry_name: &str, chip: Chip) -> std::result::Result<Program, Refusal> {
+    let entry = syntax::parse(ptx, entry_name)?;
+    if !chip.runs_target(entry.target) {
+        let reason = format!("the target `{}` does not run on {chip:?}", entry.target);
+        return Err(Refusal { line: 1, reason });
+    }
+    let mut names = Names::new(&entry);
+    let mut instructions = Vec::with_capacity(entry.statements.len() + 1);
+    for statement in &entry.statements {
+        instructions.push(decode_statement(statement, &mut names).map_err(|reason| Refusal {
+            line: statement.line,
+            reason: format!("`{}`: {reason}", statement.opcode),
+        })?);
+    }
+    keep_only_mma_hazards(&mut instructions);
+    instructions.push(Instruction {
+        line: instructions.last().map_or(1, |last| last.line),
+        guard: None,
+        operation: Synchronize::Exit.into(),
+        mma_hazards: Box::default(),
+    });
+    Ok(Program {
+        name: entry_name.into(),
+        params: entry.params.iter().map(|param| param.offset..param.offset + param.bytes).collect(),
+        max_threads: entry.max_threads,
+        instructions,
+        rows: names.rows as usize,
+        constants: names.constants,
+        specials: names.specials.into_iter().map(|(special, row)| (row, special)).collect(),
+    })
+}
+
+/// The state of decoding one statement.
+struct Decoder<'a, 'n> {
+    statement: &'a Statement<'a>,
+    modifiers: Modifiers<'a>,
+    names: &'n mut Names<'a>,
+    /// The operands not taken yet.
+    operands: &'a [syntax::Operand<'a>],
+    uses: Vec<Use>,
+}
+
+fn decode_statement<'a>(statement: &'a Statement, names: &mut Names<'a>) -> Result<Instruction> {
+    let (mnemonic, modifiers) = Modifiers::split(statement.opcode);
+    let operands = &statement.operands;
+    let mut decoder = Decoder { statement, modifiers, names, operands, uses: Vec::new() };
+    let guard = statement.guard.as_ref().map(|guard| decoder.as_predicate(guard)).transpose()?;
+    let operation = decoder.operation(mnemonic)?;
+    decoder.modifiers.finish()?;
+    if !decoder.operands.is_empty() {
+        return Err("it has more operands than are emulated".into());
+    }
+    Ok(Instruction { line: statement.line, guard, operation, mma_hazards: decoder.uses.into() })
+}
+
+impl Decoder<'_, '_> {
+    fn operation(&mut self, mnemonic: &str) -> Result<Operation> {
+        match mnemonic {
+            "bra" => {
+                self.modifiers.take("uni");
+                Ok(Operation::Branch(self.label()?))
+            }
+            "ret" | "exit" => Ok(Synchronize::Exit.into()),
+            "trap" => Ok(Operation::Trap),
+            "mov" => self.mov(),
+            "selp" => self.select(),
+            "cvt" => self.convert(),
+            "cvta" => self.convert_address(),
+            "mapa" => self.map_address(),
+            "ld" => self.load(),
+            "st" => self.store(),
+            "atom" => self.atomic(true),
+            "red" => self.atomic(false),
+            "prefetch" => self.prefetch(),
+            "createpolicy" => self.create_policy(),
+            "cp" => self.copy(),
+            "mbarrier" => self.mbarrier(),
+            "bar" | "barrier" => self.barrier(),
+            "fence" | "membar" => self.fence(),
+            "griddepcontrol" => self.grid_dependency(),
+            "setmaxnreg" => self.set_register_count(),
+            "shfl" => self.shuffle(),
+            "vote" => self.vote(),
+            "redux" => self.reduce(),
+            "elect" => self.elect(),
+            "wgmma" => self.wgmma(),
+            _ if self.modifiers.take("f32") => self.float(mnemonic),
+            _ if self.modifiers.take("pred") => self.logic(mnemonic),
+            _ => self.integer(mnemonic),
+        }
+    }
+}
+
+/// Most instructions share no register with any wgmma, and then need no check as they run.
+fn keep_only_mma_hazards(instructions: &mut [Instruction]) {
+    let mma_rows: HashSet<Row> = (instructions.iter().filter_map(Instruction::as_mma))
+        .flat_map(|mma| mma.accumulators.iter().chain(mma.a_registers()).copied())
+        .collect();
+    for Instruction { mma_hazards, .. } in instructions {
+        *mma_hazards =
+            mma_hazards.iter().copied().filter(|used| mma_rows.contains(&used.row)).collect();
+    }
+}

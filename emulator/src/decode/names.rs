@@ -1,0 +1,105 @@
+//! Gives each register, constant and special register its rows in the register file.
+
+use std::collections::HashMap;
+use std::iter::successors;
+
+use super::Result;
+use crate::program::{Register, Special};
+use crate::registers::Row;
+use crate::syntax::{Entry, Scope};
+
+pub struct Names<'a> {
+    entry: &'a Entry<'a>,
+    /// By declaring scope and name. Rows are handed out on first use, so that the file is dense.
+    registers: HashMap<(usize, &'a str), Row>,
+    constant_rows: HashMap<(u64, bool), Row>,
+    pub constants: Vec<(Row, u32)>,
+    pub specials: HashMap<Special, Row>,
+    pub rows: u32,
+}
+
+impl<'a> Names<'a> {
+    pub fn new(entry: &'a Entry<'a>) -> Self {
+        Self {
+            entry,
+            registers: HashMap::new(),
+            constant_rows: HashMap::new(),
+            constants: Vec::new(),
+            specials: HashMap::new(),
+            rows: 0,
+        }
+    }
+
+    pub fn label(&self, scope: usize, name: &str) -> Result<usize> {
+        let found = self.enclosing(scope).find_map(|(_, scope)| scope.labels.get(name));
+        found.copied().ok_or_else(|| format!("there is no label `{name}`"))
+    }
+
+    pub fn register(&mut self, scope: usize, name: &'a str) -> Option<Register> {
+        let (scope, wide) = self.enclosing(scope).find_map(|(index, scope)| {
+            Some((index, scope.registers.iter().find(|declared| declared.declares(name))?.wide))
+        })?;
+        let entry = self.registers.entry((scope, name));
+        Some(Register { row: *entry.or_insert_with(|| allocate(&mut self.rows, wide)), wide })
+    }
+
+    /// Anything that can be read by name.
+    pub fn value(&mut self, scope: usize, name: &'a str) -> Result<Register> {
+        if let Some(register) = self.register(scope, name) {
+            return Ok(register);
+        }
+        if let Some(param) = self.entry.params.iter().find(|param| param.name == name) {
+            return Ok(self.constant(param.offset as u64, true));
+        }
+        let special = match name {
+            "%tid.x" => Special::Thread,
+            "%laneid" => Special::Lane,
+            "%ntid.x" => Special::Threads,
+            "%ctaid.x" => Special::Block,
+            "%nctaid.x" => Special::Blocks,
+            "%clusterid.x" => Special::Cluster,
+            "%nclusterid.x" => Special::Clusters,
+            "%cluster_ctarank" | "%cluster_ctaid.x" => Special::RankInCluster,
+            "%cluster_nctarank" | "%cluster_nctaid.x" => Special::BlocksInCluster,
+            "%dynamic_smem_size" => Special::SharedBytes,
+            // Launches are one-dimensional.
+            "%tid.y" | "%tid.z" | "%ctaid.y" | "%ctaid.z" => return Ok(self.constant(0, false)),
+            _ if self.entry.shared_symbols.contains(&name) => Special::SharedAddress,
+            _ => return Err(format!("`{name}` is not declared, or not emulated")),
+        };
+        // An address can be read at either width.
+        let wide = special == Special::SharedAddress;
+        let row = *self.specials.entry(special).or_insert_with(|| {
+            let row = allocate(&mut self.rows, wide);
+            self.constants.extend(wide.then_some((row.high(), 0)));
+            row
+        });
+        Ok(Register { row, wide })
+    }
+
+    pub fn constant(&mut self, bits: u64, wide: bool) -> Register {
+        let row = *self.constant_rows.entry((bits, wide)).or_insert_with(|| {
+            let row = allocate(&mut self.rows, wide);
+            self.constants.push((row, bits as u32));
+            self.constants.extend(wide.then_some((row.high(), (bits >> 32) as u32)));
+            row
+        });
+        Register { row, wide }
+    }
+
+    /// Somewhere to put a result that nothing reads.
+    pub fn sink(&mut self, wide: bool) -> Register {
+        Register { row: allocate(&mut self.rows, wide), wide }
+    }
+
+    fn enclosing(&self, scope: usize) -> impl Iterator<Item = (usize, &'a Scope<'a>)> + use<'a> {
+        let scopes = &self.entry.scopes;
+        successors(Some(scope), |&inner| scopes[inner].parent).map(|index| (index, &scopes[index]))
+    }
+}
+
+fn allocate(rows: &mut u32, wide: bool) -> Row {
+    let row = Row(*rows);
+    *rows += 1 + u32::from(wide);
+    row
+}

@@ -1,0 +1,106 @@
+//! Loads, stores and atomics.
+
+use super::Cluster;
+use super::fault::{Result, Site};
+use crate::memory::Place;
+use crate::program::{Address, Atomic, Transfer};
+use crate::registers::{first_lane, lanes_of};
+
+impl Cluster<'_> {
+    pub(super) fn load(&mut self, site: Site, transfer: &Transfer) -> Result<()> {
+        let Transfer { address, element_bytes, signed, ref elements } = *transfer;
+        let length = element_bytes * elements.len();
+        if address.is_uniform(&self.warps[site.warp].registers, site.lanes) {
+            let place = self.place(site, address, length)?;
+            let bytes = site.blame(self.memory.bytes(place, length))?;
+            let registers = &mut self.warps[site.warp].registers;
+            for (element, bytes) in elements.iter().zip(bytes.chunks(element_bytes)) {
+                element.fill(registers, extend(bytes, signed), site.lanes);
+            }
+            return Ok(());
+        }
+        for lane in lanes_of(site.lanes) {
+            let place = self.place(site.lane(lane), address, length)?;
+            let bytes = site.lane(lane).blame(self.memory.bytes(place, length))?;
+            let registers = &mut self.warps[site.warp].registers;
+            for (element, bytes) in elements.iter().zip(bytes.chunks(element_bytes)) {
+                element.set_lane(registers, lane, extend(bytes, signed));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn store(&mut self, site: Site, transfer: &Transfer) -> Result<()> {
+        let Transfer { address, element_bytes, ref elements, .. } = *transfer;
+        let length = element_bytes * elements.len();
+        for lane in lanes_of(site.lanes) {
+            let place = self.place_to_write(site.lane(lane), address, length)?;
+            let bytes = site.lane(lane).blame(self.memory.bytes_mut(place, length))?;
+            let registers = &self.warps[site.warp].registers;
+            for (element, bytes) in elements.iter().zip(bytes.chunks_mut(element_bytes)) {
+                truncate(element.in_lane(registers, lane), bytes);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn atomic(&mut self, site: Site, atomic: &Atomic) -> Result<()> {
+        for lane in lanes_of(site.lanes) {
+            let place = self.place_to_write(site.lane(lane), atomic.address, size_of::<u32>())?;
+            let bytes = site.lane(lane).blame(self.memory.bytes_mut(place, size_of::<u32>()))?;
+            let registers = &mut self.warps[site.warp].registers;
+            let old = extend(bytes, false) as u32;
+            truncate((atomic.update)(old, registers.words(atomic.operand)[lane]).into(), bytes);
+            if let Some(row) = atomic.old_value {
+                registers.words_mut(row)[lane] = old;
+            }
+        }
+        Ok(())
+    }
+
+    /// Where an address points in the first lane of `site`.
+    #[inline(always)]
+    pub(super) fn place(&self, site: Site, address: Address, alignment: usize) -> Result<Place> {
+        let warp = &self.warps[site.warp];
+        let value = address.in_lane(&warp.registers, first_lane(site.lanes));
+        site.blame(self.memory.locate(warp.block, address.space, value, alignment))
+    }
+
+    #[inline(always)]
+    fn place_to_write(&self, site: Site, address: Address, alignment: usize) -> Result<Place> {
+        let place = self.place(site, address, alignment)?;
+        if let Place::Global(_) = place {
+            self.require_prior_grid_ended(site)?;
+        }
+        Ok(place)
+    }
+
+    #[inline(always)]
+    pub(super) fn require_prior_grid_ended(&self, site: Site) -> Result<()> {
+        let block = &self.blocks[self.warps[site.warp].block];
+        if self.launch.early_start && !block.waited_for_prior_grid {
+            return site.fault("global memory is used before griddepcontrol.wait");
+        }
+        Ok(())
+    }
+}
+
+/// The value of 1, 2, 4 or 8 bytes.
+#[inline(always)]
+fn extend(bytes: &[u8], signed: bool) -> u64 {
+    let value = match *bytes {
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+        _ => bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)),
+    };
+    let unused = 64 - 8 * bytes.len();
+    if signed { ((value << unused) as i64 >> unused) as u64 } else { value }
+}
+
+#[inline(always)]
+fn truncate(value: u64, bytes: &mut [u8]) {
+    // The common size apart, as a copy of known length is a single move.
+    match bytes.len() {
+        4 => bytes.copy_from_slice(&value.to_le_bytes()[..4]),
+        length => bytes.copy_from_slice(&value.to_le_bytes()[..length]),
+    }
+}

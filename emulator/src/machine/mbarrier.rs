@@ -1,0 +1,71 @@
+//! The mbarrier instructions.
+
+use super::Cluster;
+use super::fault::{Result, Site};
+use super::warp::Wait;
+use crate::memory::{Mbarrier, SharedPlace};
+use crate::program::{Address, MbarrierAction};
+use crate::registers::{LANES, Row, first_lane, lanes_of};
+
+impl Cluster<'_> {
+    pub(super) fn mbarrier(
+        &mut self,
+        site: Site,
+        address: Address,
+        action: MbarrierAction,
+    ) -> Result<()> {
+        for lane in lanes_of(site.lanes) {
+            let site = site.lane(lane);
+            let place = self.shared_place(site, address, Mbarrier::BYTES)?;
+            let operand = |row| self.warps[site.warp].registers.words(row)[lane];
+            site.blame(match action {
+                MbarrierAction::Init { count } => Mbarrier::new(operand(count))
+                    .and_then(|mbarrier| self.memory.set_mbarrier(place, &mbarrier)),
+                MbarrierAction::Update { bytes, count } => {
+                    self.memory.update_mbarrier(place, operand(count).into(), operand(bytes).into())
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// `try_wait` may block for as long as it likes, so here it never has to be tried again.
+    pub(super) fn wait_for_mbarrier(
+        &mut self,
+        site: Site,
+        address: Address,
+        parity: Row,
+        done: Row,
+    ) -> Result<()> {
+        let registers = &self.warps[site.warp].registers;
+        let together = address.is_uniform(registers, site.lanes)
+            && registers.uniform::<u32>(parity, site.lanes).is_some();
+        let mut rest = site.lanes;
+        while rest != 0 {
+            let leader = first_lane(rest);
+            let site = if together { site } else { site.lane(leader) };
+            let parity = self.warps[site.warp].registers.words(parity)[leader];
+            let place = self.shared_place(site, address, Mbarrier::BYTES)?;
+            site.blame(self.memory.mbarrier(place))?;
+            if place.block != self.warps[site.warp].block {
+                return site.fault("a thread cannot wait for an mbarrier in another block");
+            }
+            self.warps[site.warp].registers.write(done, [true; LANES], site.lanes);
+            self.go_on(site, Wait::Mbarrier { place, parity });
+            rest &= !site.lanes;
+        }
+        Ok(())
+    }
+
+    /// Where a shared address points in the first lane of `site`.
+    pub(super) fn shared_place(
+        &self,
+        site: Site,
+        address: Address,
+        alignment: usize,
+    ) -> Result<SharedPlace> {
+        let warp = &self.warps[site.warp];
+        let value = address.in_lane(&warp.registers, first_lane(site.lanes));
+        site.blame(self.memory.locate_shared(warp.block, address.space, value, alignment))
+    }
+}

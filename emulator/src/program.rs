@@ -1,0 +1,307 @@
+//! A decoded kernel: every name resolved, every modifier checked.
+
+use std::ops::Range;
+
+use crate::numeric::Half;
+use crate::registers::{LANES, Mask, Registers, Row, lanes_where, per_lane};
+use crate::simd::vectorized;
+
+pub struct Program {
+    pub name: String,
+    /// Where each parameter lies in parameter space.
+    pub params: Vec<Range<usize>>,
+    pub max_threads: Option<u64>,
+    /// The last one is an exit, so no thread runs off the end.
+    pub instructions: Vec<Instruction>,
+    /// The size of a warp's register file.
+    pub rows: usize,
+    pub constants: Vec<(Row, u32)>,
+    pub specials: Vec<(Row, Special)>,
+}
+
+/// A value that depends on where a thread is in the launch.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Special {
+    Thread,
+    Lane,
+    Threads,
+    Block,
+    Blocks,
+    Cluster,
+    Clusters,
+    RankInCluster,
+    BlocksInCluster,
+    SharedAddress,
+    SharedBytes,
+}
+
+pub struct Instruction {
+    pub line: u32,
+    pub guard: Option<Predicate>,
+    pub operation: Operation,
+    /// Those of its operands that some wgmma also uses, and may therefore have in flight.
+    pub mma_hazards: Box<[Use]>,
+}
+
+impl Instruction {
+    pub fn as_mma(&self) -> Option<&Mma> {
+        let Operation::Synchronize(how) = &self.operation else { return None };
+        match &**how {
+            Synchronize::Collective { action: Collective::Mma(mma), .. } => Some(mma),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Use {
+    pub row: Row,
+    pub written: bool,
+}
+
+/// Does an instruction's arithmetic in the lanes of a mask.
+pub type Arithmetic = Box<dyn Fn(&mut Registers, Mask) + Send + Sync>;
+
+pub enum Operation {
+    Arithmetic(Arithmetic),
+    /// A hint, or a fence that sequential execution always satisfies.
+    Nothing,
+    Branch(usize),
+    Trap,
+    Load(Box<Transfer>),
+    Store(Box<Transfer>),
+    Atomic(Box<Atomic>),
+    TensorCopy(Box<TensorCopy>),
+    AsyncCopy(Box<AsyncCopy>),
+    ProxyFence,
+    WaitForPriorGrid,
+    Synchronize(Box<Synchronize>),
+}
+
+/// An operation that may have to wait, or may let other threads go on.
+pub enum Synchronize {
+    Exit,
+    Mbarrier(Address, MbarrierAction),
+    MbarrierWait {
+        address: Address,
+        parity: Row,
+        done: Row,
+    },
+    /// `cp.async.mbarrier.arrive`
+    AsyncArrive {
+        mbarrier: Address,
+        increment: bool,
+    },
+    AsyncWaitAll,
+    /// Runs once the lanes in `members`, or else the whole warp, have all reached it.
+    Collective {
+        members: Option<Row>,
+        action: Collective,
+    },
+}
+
+impl From<Synchronize> for Operation {
+    fn from(how: Synchronize) -> Self {
+        Self::Synchronize(Box::new(how))
+    }
+}
+
+pub enum Collective {
+    /// Nothing but the meeting itself.
+    Meet,
+    /// Arithmetic across lanes.
+    Exchange(Arithmetic),
+    Barrier(Barrier),
+    ClusterArrive,
+    ClusterWait,
+    Mma(Mma),
+    MmaCommit,
+    MmaWait {
+        pending_groups: usize,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Predicate {
+    pub row: Row,
+    pub negated: bool,
+}
+
+impl Predicate {
+    pub fn lanes(self, registers: &Registers) -> Mask {
+        let words = registers.words(self.row);
+        let set = vectorized(
+            #[inline(always)]
+            || lanes_where(|lane| words[lane] != 0),
+        );
+        if self.negated { !set } else { set }
+    }
+}
+
+/// An operand that may have either 32 or 64 bits.
+#[derive(Clone, Copy)]
+pub struct Register {
+    pub row: Row,
+    pub wide: bool,
+}
+
+impl Register {
+    #[inline(always)]
+    pub fn read(self, registers: &Registers) -> [u64; LANES] {
+        if self.wide { registers.read(self.row) } else { registers.words(self.row).map(u64::from) }
+    }
+
+    #[inline(always)]
+    pub fn in_lane(self, registers: &Registers, lane: usize) -> u64 {
+        let high = if self.wide { registers.words(self.row.high())[lane] } else { 0 };
+        u64::from(high) << 32 | u64::from(registers.words(self.row)[lane])
+    }
+
+    #[inline(always)]
+    pub fn set_lane(self, registers: &mut Registers, lane: usize, value: u64) {
+        registers.words_mut(self.row)[lane] = value as u32;
+        if self.wide {
+            registers.words_mut(self.row.high())[lane] = (value >> 32) as u32;
+        }
+    }
+
+    pub fn fill(self, registers: &mut Registers, value: u64, mask: Mask) {
+        registers.write(self.row, [value as u32; LANES], mask);
+        if self.wide {
+            registers.write(self.row.high(), [(value >> 32) as u32; LANES], mask);
+        }
+    }
+
+    #[inline(always)]
+    pub fn write(self, registers: &mut Registers, values: &[u64; LANES], mask: Mask) {
+        if self.wide {
+            registers.write(self.row, *values, mask);
+        } else {
+            registers.write(self.row, per_lane(|lane| values[lane] as u32), mask);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Space {
+    Generic,
+    Global,
+    Param,
+    /// The block's own shared memory.
+    Shared,
+    /// The shared memory of any block in the cluster.
+    Cluster,
+}
+
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub space: Space,
+    pub base: Register,
+    pub offset: u64,
+}
+
+impl Address {
+    #[inline(always)]
+    pub fn in_lane(self, registers: &Registers, lane: usize) -> u64 {
+        let sum = self.base.in_lane(registers, lane).wrapping_add(self.offset);
+        if self.base.wide { sum } else { (sum as u32).into() }
+    }
+
+    pub fn is_uniform(self, registers: &Registers, mask: Mask) -> bool {
+        let is_uniform = |row| registers.uniform::<u32>(row, mask).is_some();
+        is_uniform(self.base.row) && (!self.base.wide || is_uniform(self.base.row.high()))
+    }
+}
+
+/// A load or a store of one to four adjacent elements.
+pub struct Transfer {
+    pub address: Address,
+    pub element_bytes: usize,
+    pub signed: bool,
+    pub elements: Box<[Register]>,
+}
+
+/// A read-modify-write of 32 bits.
+pub struct Atomic {
+    pub address: Address,
+    /// From the old value and the operand.
+    pub update: fn(u32, u32) -> u32,
+    pub operand: Row,
+    pub old_value: Option<Row>,
+}
+
+#[derive(Clone, Copy)]
+pub enum MbarrierAction {
+    Init {
+        count: Row,
+    },
+    /// Expects `bytes` more and then arrives `count` times. Either may be zero.
+    Update {
+        bytes: Row,
+        count: Row,
+    },
+}
+
+/// A TMA load of one box.
+pub struct TensorCopy {
+    pub destination: Address,
+    pub map: Address,
+    pub coordinates: Vec<Row>,
+    pub mbarrier: Address,
+}
+
+/// A `cp.async`.
+pub struct AsyncCopy {
+    pub destination: Address,
+    pub source: Address,
+    pub bytes: usize,
+    /// How many of the bytes are read. The rest are zero.
+    pub source_bytes: Row,
+}
+
+pub struct Barrier {
+    pub id: Row,
+    /// `None` for the whole block.
+    pub threads: Option<Row>,
+    pub waits: bool,
+    pub reduction: Option<BarrierReduction>,
+}
+
+#[derive(Clone, Copy)]
+pub struct BarrierReduction {
+    pub vote: Predicate,
+    pub result: Row,
+    /// From the number of threads that voted for and against.
+    pub outcome: fn(u32, u32) -> u32,
+}
+
+/// A `wgmma.mma_async` of shape m64nNk16, where N is twice the number of accumulators.
+pub struct Mma {
+    pub format: Half,
+    pub accumulators: Vec<Row>,
+    pub a: MmaInput,
+    pub b: SharedMatrix,
+    pub accumulate: Row,
+}
+
+impl Mma {
+    /// The registers that hold A, if any do.
+    pub fn a_registers(&self) -> &[Row] {
+        match &self.a {
+            MmaInput::Registers(rows) => rows,
+            MmaInput::Shared(_) => &[],
+        }
+    }
+}
+
+pub enum MmaInput {
+    Registers([Row; 4]),
+    Shared(SharedMatrix),
+}
+
+#[derive(Clone, Copy)]
+pub struct SharedMatrix {
+    pub descriptor: Row,
+    /// M or N runs along memory, instead of K.
+    pub transposed: bool,
+}
