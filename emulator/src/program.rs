@@ -70,6 +70,8 @@ pub enum Operation {
     Trap,
     Load(Box<Transfer>),
     Store(Box<Transfer>),
+    /// `st.async`, with its mbarrier.
+    AsyncStore(Box<Transfer>, Address),
     Atomic(Box<Atomic>),
     TensorCopy(Box<TensorCopy>),
     AsyncCopy(Box<AsyncCopy>),
@@ -219,6 +221,13 @@ pub struct Transfer {
     pub element_bytes: usize,
     pub signed: bool,
     pub elements: Box<[Register]>,
+}
+
+impl Transfer {
+    /// A power of two, 16 at most.
+    pub fn bytes(&self) -> usize {
+        self.element_bytes * self.elements.len()
+    }
 }
 
 /// A read-modify-write of 32 bits.

@@ -21,7 +21,12 @@ impl Decoder<'_, '_> {
         let elements = self.elements()?.iter();
         let elements = elements.map(|element| self.as_source(element, ty.bits == 64));
         let elements = elements.collect::<Result<_>>()?;
-        Ok(Operation::Store(self.transfer(address, ty, elements)?))
+        let transfer = self.transfer(address, ty, elements)?;
+        if self.modifiers.take("async") {
+            self.modifiers.require(&["mbarrier::complete_tx::bytes"])?;
+            return Ok(Operation::AsyncStore(transfer, self.address(space)?));
+        }
+        Ok(Operation::Store(transfer))
     }
 
     fn access_modifiers(&mut self) -> Result<(Space, Integer)> {

@@ -1,15 +1,16 @@
 //! Loads, stores and atomics.
 
 use super::Cluster;
+use super::delivery::Payload;
 use super::fault::{Result, Site};
-use crate::memory::Place;
+use crate::memory::{CHUNK_BYTES, Place};
 use crate::program::{Address, Atomic, Transfer};
-use crate::registers::{first_lane, lanes_of};
+use crate::registers::{Registers, first_lane, lanes_of};
 
 impl Cluster<'_> {
     pub(super) fn load(&mut self, site: Site, transfer: &Transfer) -> Result<()> {
         let Transfer { address, element_bytes, signed, ref elements } = *transfer;
-        let length = element_bytes * elements.len();
+        let length = transfer.bytes();
         if address.is_uniform(&self.warps[site.warp].registers, site.lanes) {
             let place = self.place(site, address, length)?;
             let bytes = site.blame(self.memory.bytes(place, length))?;
@@ -31,15 +32,26 @@ impl Cluster<'_> {
     }
 
     pub(super) fn store(&mut self, site: Site, transfer: &Transfer) -> Result<()> {
-        let Transfer { address, element_bytes, ref elements, .. } = *transfer;
-        let length = element_bytes * elements.len();
+        let length = transfer.bytes();
         for lane in lanes_of(site.lanes) {
-            let place = self.place_to_write(site.lane(lane), address, length)?;
+            let place = self.place_to_write(site.lane(lane), transfer.address, length)?;
             let bytes = site.lane(lane).blame(self.memory.bytes_mut(place, length))?;
-            let registers = &self.warps[site.warp].registers;
-            for (element, bytes) in elements.iter().zip(bytes.chunks_mut(element_bytes)) {
-                truncate(element.in_lane(registers, lane), bytes);
-            }
+            gather(transfer, &self.warps[site.warp].registers, lane, bytes);
+        }
+        Ok(())
+    }
+
+    pub(super) fn store_async(
+        &mut self,
+        site: Site,
+        transfer: &Transfer,
+        mbarrier: Address,
+    ) -> Result<()> {
+        for lane in lanes_of(site.lanes) {
+            let mut bytes = [0; CHUNK_BYTES];
+            gather(transfer, &self.warps[site.warp].registers, lane, &mut bytes);
+            let payload = Payload::Stored { bytes, length: transfer.bytes() };
+            self.send(site.lane(lane), payload, transfer.address, mbarrier)?;
         }
         Ok(())
     }
@@ -82,6 +94,14 @@ impl Cluster<'_> {
             return site.fault("global memory is used before griddepcontrol.wait");
         }
         Ok(())
+    }
+}
+
+/// Lays out what one lane stores.
+#[inline(always)]
+fn gather(transfer: &Transfer, registers: &Registers, lane: usize, bytes: &mut [u8]) {
+    for (element, bytes) in transfer.elements.iter().zip(bytes.chunks_mut(transfer.element_bytes)) {
+        truncate(element.in_lane(registers, lane), bytes);
     }
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod async_copy;
 mod barrier;
 mod collective;
+mod delivery;
 mod fault;
 mod gemm;
 mod mbarrier;
@@ -22,8 +23,8 @@ use crate::program::{Program, Special};
 use crate::random::Random;
 use crate::registers::{ALL_LANES, LANES, per_lane};
 use barrier::NamedBarrier;
+use delivery::Delivery;
 use schedule::Habits;
-use tma::PendingBox;
 use warp::Warp;
 use wgmma::{WARPGROUP_WARPS, Warpgroup};
 
@@ -75,7 +76,7 @@ impl Machine {
                 memory: Memory { global, params: &job.params, shared: &mut self.shared },
                 warps: &mut self.warps,
                 blocks: (0..blocks).map(|rank| Block::new(rank, warps_per_block)).collect(),
-                boxes: Vec::new(),
+                deliveries: Vec::new(),
                 gemm: &mut self.gemm,
                 habits: Habits::choose(&mut random),
                 random: &mut random,
@@ -97,8 +98,8 @@ struct Cluster<'a> {
     /// Block after block.
     warps: &'a mut [Warp],
     blocks: Vec<Block>,
-    /// The TMA loads in flight.
-    boxes: Vec<PendingBox>,
+    /// Those in flight.
+    deliveries: Vec<Delivery>,
     gemm: &'a mut gemm::Gemm,
     habits: Habits,
     random: &'a mut Random,

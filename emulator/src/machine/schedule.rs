@@ -77,7 +77,7 @@ impl Cluster<'_> {
             for strand in 0..self.warps[warp].strands.len() {
                 let progressed = match self.warps[warp].strands[strand].wait {
                     Wait::Mbarrier { place, .. } => {
-                        self.land_box_for(place)? || self.finish_copies_for(place)?
+                        self.deliver_to(place)? || self.finish_copies_for(place)?
                     }
                     Wait::AsyncCopies => self.finish_copies(warp, usize::MAX).map(|()| true)?,
                     Wait::Products => self.finish_product(warp)?,
@@ -94,9 +94,9 @@ impl Cluster<'_> {
     fn scatter_work(&mut self) -> Result<()> {
         let warp = self.random.below(self.warps.len());
         if self.habits.copies == Timing::Scattered {
-            while !self.boxes.is_empty() && !self.random.one_in(3) {
-                let chosen = self.random.below(self.boxes.len());
-                self.land_box(chosen)?;
+            while !self.deliveries.is_empty() && !self.random.one_in(3) {
+                let chosen = self.random.below(self.deliveries.len());
+                self.deliver(chosen)?;
             }
             let count = self.random.below(self.warps[warp].async_work.len() + 1);
             self.finish_copies(warp, count)?;

@@ -65,6 +65,9 @@ impl Cluster<'_> {
                 Operation::Trap => return site.fault("trap"),
                 Operation::Load(transfer) => self.load(site, transfer)?,
                 Operation::Store(transfer) => self.store(site, transfer)?,
+                Operation::AsyncStore(transfer, mbarrier) => {
+                    self.store_async(site, transfer, *mbarrier)?
+                }
                 Operation::Atomic(atomic) => self.atomic(site, atomic)?,
                 Operation::TensorCopy(copy) => self.issue_boxes(site, copy)?,
                 Operation::AsyncCopy(copy) => self.issue_copy(site, copy)?,
@@ -122,7 +125,7 @@ impl Cluster<'_> {
         self.release_barriers(block);
         if self.warps[warps.clone()].iter().all(|warp| warp.live == 0) {
             warps.into_iter().try_for_each(|warp| self.finish_copies(warp, usize::MAX))?;
-            self.require_no_boxes_for(block)?;
+            self.require_no_deliveries_to(block)?;
             self.memory.shared[block].release();
         }
         Ok(())

@@ -1,40 +1,33 @@
-//! TMA loads. Boxes land whole, and in any order.
+//! TMA loads: which box of a tensor an instruction names, and how it is laid out in shared memory.
 
 use fmha_driver::TensorMap;
 
 use super::Cluster;
 use super::async_copy::copy_and_pad;
+use super::delivery::Payload;
 use super::fault::{Result, Site};
-use super::schedule::Timing;
-use crate::memory::{CHUNK_BYTES, Mbarrier, SharedPlace, swizzle};
+use crate::memory::{CHUNK_BYTES, GlobalMemory, SharedMemory, swizzle};
 use crate::program::TensorCopy;
 use crate::registers::lanes_of;
 use crate::tensor_map::Tensor;
 
-const DESTINATION_ALIGNMENT: usize = 128;
-
-pub struct PendingBox {
-    site: Site,
+pub struct TensorBox {
     tensor: Tensor,
     corner: [i64; 5],
-    destination: SharedPlace,
-    mbarrier: SharedPlace,
 }
 
 impl Cluster<'_> {
     pub(super) fn issue_boxes(&mut self, site: Site, copy: &TensorCopy) -> Result<()> {
         self.require_prior_grid_ended(site)?;
         for lane in lanes_of(site.lanes) {
-            let pending = self.describe_box(site.lane(lane), lane, copy)?;
-            self.boxes.push(pending);
-            if self.habits.copies == Timing::Earliest {
-                self.land_box(0)?;
-            }
+            let site = site.lane(lane);
+            let payload = Payload::Box(Box::new(self.name_box(site, lane, copy)?));
+            self.send(site, payload, copy.destination, copy.mbarrier)?;
         }
         Ok(())
     }
 
-    fn describe_box(&self, site: Site, lane: usize, copy: &TensorCopy) -> Result<PendingBox> {
+    fn name_box(&self, site: Site, lane: usize, copy: &TensorCopy) -> Result<TensorBox> {
         let map = self.place(site, copy.map, align_of::<TensorMap>())?;
         let map = self.memory.bytes(map, size_of::<TensorMap>());
         let tensor = site.blame(map.and_then(Tensor::decode))?;
@@ -50,27 +43,22 @@ impl Cluster<'_> {
             return site
                 .fault(format!("misaligned access: a box starts {first_byte} bytes into a row"));
         }
-        let destination = self.shared_place(site, copy.destination, DESTINATION_ALIGNMENT)?;
-        let mbarrier = self.shared_place(site, copy.mbarrier, Mbarrier::BYTES)?;
-        if mbarrier.block != destination.block {
-            return site.fault("the mbarrier is not in the same block as the destination");
-        }
-        Ok(PendingBox { site, tensor, corner, destination, mbarrier })
+        Ok(TensorBox { tensor, corner })
     }
+}
 
-    /// Lands one box that `mbarrier` is told of, and says whether there was any.
-    pub(super) fn land_box_for(&mut self, mbarrier: SharedPlace) -> Result<bool> {
-        let (count, first) = (self.boxes.len(), self.random.below(self.boxes.len()));
-        match (first..count).chain(0..first).find(|&at| self.boxes[at].mbarrier == mbarrier) {
-            Some(index) => self.land_box(index).map(|()| true),
-            None => Ok(false),
-        }
-    }
+impl TensorBox {
+    /// Of its place in shared memory.
+    pub const ALIGNMENT: usize = 128;
 
-    pub(super) fn land_box(&mut self, index: usize) -> Result<()> {
-        let PendingBox { site, tensor, corner, destination, mbarrier } =
-            self.boxes.swap_remove(index);
-        let shared = &mut self.memory.shared[destination.block];
+    /// Says how many bytes it wrote, zeros included.
+    pub fn copy(
+        &self,
+        global: &GlobalMemory,
+        shared: &mut SharedMemory,
+        destination: usize,
+    ) -> std::result::Result<usize, String> {
+        let Self { tensor, corner } = self;
         let (row_bytes, width) = (tensor.box_row_bytes(), tensor.swizzle_bytes as usize);
 
         // Every row is cut off at the same columns.
@@ -82,37 +70,29 @@ impl Cluster<'_> {
         let leading_zeros = (-first_byte).max(0) as usize;
 
         let mut position = [0; 5];
-        for row in 0..tensor.box_bytes() as usize / row_bytes {
-            let source = match row_address(&tensor, &corner, &position) {
-                Some(address) if length != 0 => site
-                    .blame(self.memory.global.bytes(address.wrapping_add(start as u64), length))?,
-                _ => &[],
+        let box_bytes = tensor.box_bytes() as usize;
+        for row in (destination..destination + box_bytes).step_by(row_bytes) {
+            let source = match self.row_address(&position).filter(|_| length != 0) {
+                Some(address) => global.bytes(address.wrapping_add(start as u64), length)?,
+                None => &[],
             };
             for column in (0..row_bytes).step_by(CHUNK_BYTES) {
-                let address = swizzle(destination.address + row * row_bytes + column, width);
                 let from = source.get(column.wrapping_sub(leading_zeros)..).unwrap_or_default();
-                copy_and_pad(site.blame(shared.async_write(address, CHUNK_BYTES))?, from);
+                copy_and_pad(shared.async_write(swizzle(row + column, width), CHUNK_BYTES)?, from);
             }
             advance(&mut position, &tensor.box_extents);
         }
-        site.blame(self.memory.update_mbarrier(mbarrier, 0, -(tensor.box_bytes() as i64)))
+        Ok(box_bytes)
     }
 
-    pub(super) fn require_no_boxes_for(&self, block: usize) -> Result<()> {
-        match self.boxes.iter().find(|pending| pending.destination.block == block) {
-            Some(pending) => pending.site.fault("the block exited without waiting for this copy"),
-            None => Ok(()),
-        }
+    /// The start of the tensor's row at `position` in the box, unless that lies outside the tensor.
+    fn row_address(&self, position: &[u32; 5]) -> Option<u64> {
+        (1..5).try_fold(self.tensor.address, |address, axis| {
+            let index = (self.corner[axis] + i64::from(position[axis])) as u64;
+            let offset = index.wrapping_mul(self.tensor.strides[axis - 1]);
+            (index < self.tensor.extents[axis]).then_some(address.wrapping_add(offset))
+        })
     }
-}
-
-/// The start of the tensor's row at `position` in the box, unless that lies outside the tensor.
-fn row_address(tensor: &Tensor, corner: &[i64; 5], position: &[u32; 5]) -> Option<u64> {
-    (1..5).try_fold(tensor.address, |address, axis| {
-        let index = (corner[axis] + i64::from(position[axis])) as u64;
-        let offset = index.wrapping_mul(tensor.strides[axis - 1]);
-        (index < tensor.extents[axis]).then_some(address.wrapping_add(offset))
-    })
 }
 
 /// Steps to the next row of a box.
