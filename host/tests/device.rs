@@ -74,5 +74,5 @@ fn a_failed_recording_ends_its_capture() {
     let stream = emulator().stream().unwrap();
     let failed = stream.capture(|| Err::<(), Box<dyn std::error::Error>>("gave up".into()));
     assert_eq!(failed.unwrap_err().to_string(), "gave up");
-    assert!(stream.capture(|| fmha::Result::Ok(())).is_ok());
+    assert!(stream.capture(|| Ok::<(), Error>(())).is_ok());
 }

@@ -30,7 +30,7 @@ macro_rules! functions {
             unsafe fn find(library: &Library) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: each signature is the one in `cuda.h`.
                 unsafe {
-                    Ok(Self { $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?,)* })
+                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* })
                 }
             }
         }

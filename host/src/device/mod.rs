@@ -194,10 +194,11 @@ impl Device {
                 matches!(self.backend(), Backend::Cuda(cuda) if cuda.owns_memory(address)?)
             }
             #[cfg(feature = "cust")]
-            Origin::ForeignStream(stream) => {
+            Origin::ForeignStream(stream) => match self.backend() {
                 // SAFETY: this origin comes from a `StreamRef`, which borrows the stream.
-                matches!(self.backend(), Backend::Cuda(cuda) if unsafe { cuda.owns_stream(stream) }?)
-            }
+                Backend::Cuda(cuda) => unsafe { cuda.owns_stream(stream) }?,
+                _ => false,
+            },
         };
         if owned { Ok(()) } else { Err(Error::WrongDevice { argument }) }
     }

@@ -137,7 +137,7 @@ pub fn load_kernel(device: &Device, name: &str) -> Result<LoadedKernel> {
 /// speed. The first call loads that kernel, so make it outside any timing or capture.
 ///
 /// # Safety
-/// The range is memory of `device`, aligned to 16 bytes, and stays allocated until the work is done.
+/// The range is memory of `device`, aligned to 16 bytes, and outlives the work.
 pub unsafe fn read_only(
     device: &Device,
     stream: &Stream,

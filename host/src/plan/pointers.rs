@@ -6,8 +6,8 @@ use crate::{Error, Result};
 /// What `cuMemAlloc` guarantees.
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
-/// The `CUdeviceptr` of each tensor, for [`Plan::run_raw`](crate::Plan::run_raw). Zero means absent,
-/// and an empty tensor may always be absent.
+/// The `CUdeviceptr` of each tensor, for [`Plan::run_raw`](crate::Plan::run_raw). Zero means
+/// absent, and an empty tensor may always be absent.
 ///
 /// ```
 /// # let (q, k, v, out, kv_lens, workspace) = (256, 512, 768, 1024, 1280, 1536);

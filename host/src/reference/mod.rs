@@ -1,8 +1,8 @@
 //! Attention in f64 on the host: the definition that the kernels are tested against.
 //!
-//! It takes the same [`Problem`] and the same memory as a plan, and shares no code with the kernels.
-//! Like them, it clamps lengths, reads a page outside the pool as zeros, and is not affected by
-//! slots or page ids that no query sees.
+//! It takes the same [`Problem`] and the same memory as a plan, and shares no code with the
+//! kernels. Like them, it clamps lengths, reads a page outside the pool as zeros, and is not
+//! affected by slots or page ids that no query sees.
 //!
 //! ```
 //! use fmha::reference::{self, Inputs};
