@@ -1,0 +1,108 @@
+//! The `--device` option.
+
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use fmha::{Device, EmulatorOptions};
+
+use crate::progress;
+
+/// Where a command was asked to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    /// A supported GPU, or else the emulator.
+    Auto,
+    /// The first supported GPU.
+    AnyGpu,
+    Gpu(usize),
+    Emulator,
+    /// The f64 reference, which runs no kernels.
+    Reference,
+}
+
+impl FromStr for Choice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cuda" => Ok(Self::AnyGpu),
+            "emu-sm90" => Ok(Self::Emulator),
+            "emu-sm100" => Err("not supported, since there are no Blackwell kernels yet"),
+            "reference" => Ok(Self::Reference),
+            _ => (text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()))
+                .map(Self::Gpu)
+                .ok_or("expected auto, cuda, cuda:N, emu-sm90 or reference"),
+        }
+    }
+}
+
+/// An open device, and how it came to be picked.
+pub struct Opened {
+    pub device: Device,
+    /// Its name as `--device` takes it.
+    pub name: String,
+    /// Why `auto` passed over the GPUs.
+    no_gpu: Option<fmha::Error>,
+}
+
+impl Choice {
+    pub fn open(self) -> Result<Opened> {
+        Ok(match self {
+            Self::Auto => first_supported_gpu().or_else(|no_gpu| Opened::emulator(Some(no_gpu)))?,
+            Self::AnyGpu => first_supported_gpu()?,
+            Self::Gpu(ordinal) => Opened::gpu(ordinal)?,
+            Self::Emulator => Opened::emulator(None)?,
+            Self::Reference => bail!("--device reference runs no kernels, and is for `fmha run`"),
+        })
+    }
+}
+
+impl Opened {
+    fn gpu(ordinal: usize) -> fmha::Result<Self> {
+        let device = Device::cuda(ordinal)?;
+        // The least of problems is refused only by a GPU with no kernels, in the library's words.
+        device.supports(&fmha::Problem::new(fmha::DType::Bf16, 1, 64, fmha::Cache::dense(1)))?;
+        Ok(Self { device, name: format!("cuda:{ordinal}"), no_gpu: None })
+    }
+
+    fn emulator(no_gpu: Option<fmha::Error>) -> fmha::Result<Self> {
+        let device = Device::emulator(EmulatorOptions::default())?;
+        Ok(Self { device, name: "emu-sm90".to_owned(), no_gpu })
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.device.info().cuda_version.is_some()
+    }
+
+    /// Says which device this is. It waits until the input has been accepted, so that a refusal
+    /// is the only line on standard error.
+    pub fn announce(&self) {
+        let Self { name, device, no_gpu } = self;
+        match no_gpu {
+            None => progress::note(format_args!("using {name} ({})", device.info().name)),
+            Some(why) => progress::note(format_args!("using {name}, the CPU emulator: {why}")),
+        }
+    }
+}
+
+/// The first GPU that has kernels, or else what is wrong with GPU 0.
+fn first_supported_gpu() -> fmha::Result<Opened> {
+    Opened::gpu(0).or_else(|first_error| {
+        (1..Device::cuda_count()?).find_map(|ordinal| Opened::gpu(ordinal).ok()).ok_or(first_error)
+    })
+}
+
+/// A device's size and driver, in a line.
+pub fn describe(device: &Device) -> String {
+    let info = device.info();
+    let (major, minor) = info.capability;
+    let line = format!("{}, compute capability {major}.{minor}, {} SMs", info.name, info.sm_count);
+    match info.cuda_version {
+        Some((major, minor)) => {
+            let memory = crate::limits::size(info.memory_bytes);
+            format!("{line}, {memory}, driver for CUDA {major}.{minor}")
+        }
+        None => line,
+    }
+}

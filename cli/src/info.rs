@@ -1,0 +1,54 @@
+//! `fmha info`: the devices, the kernels and what they support.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use fmha::{Device, internal};
+
+use crate::device::{self, Choice};
+
+const SUPPORT: &str = "\
+every decode kernel supports
+  heads      any number of query heads on each KV head
+  dims       multiples of 8, up to the kernel's own
+  caches     dense or paged, BSHD or BHSD, any page size, a length for each sequence
+  rules      causal, window, chunk, prefix
+  scores     scale, softcap, sinks, ALiBi
+  splitting  balanced, fixed or batch-invariant";
+
+pub fn main() -> Result<()> {
+    let out = &mut io::stdout();
+    writeln!(out, "fmha {}\n\ndevices", env!("CARGO_PKG_VERSION"))?;
+    for (name, description) in devices()? {
+        writeln!(out, "  {name:9}  {description}")?;
+    }
+    writeln!(out, "  {:9}  picks {}", "auto", Choice::Auto.open()?.name)?;
+
+    writeln!(out, "\nkernels")?;
+    let kernels = internal::kernels();
+    let width = kernels.iter().map(|kernel| kernel.name.len()).fold(0, usize::max);
+    for internal::KernelInfo { name, capability: (major, minor), summary, .. } in kernels {
+        writeln!(out, "  {name:width$}  sm_{major}{minor}  {summary}")?;
+    }
+    Ok(writeln!(out, "\n{SUPPORT}")?)
+}
+
+/// Each device's name for `--device`, and a line about it.
+fn devices() -> Result<Vec<(String, String)>> {
+    let gpu = |ordinal| match Device::cuda(ordinal) {
+        Ok(gpu) if gpu.info().supported => device::describe(&gpu),
+        Ok(gpu) => format!("{}: no kernels for it", device::describe(&gpu)),
+        Err(error) => error.to_string(),
+    };
+    let mut devices = match Device::cuda_count() {
+        Ok(0) => vec![("cuda".to_owned(), "none: the driver sees no GPU".to_owned())],
+        Ok(count) => (0..count).map(|ordinal| (format!("cuda:{ordinal}"), gpu(ordinal))).collect(),
+        Err(error) => vec![("cuda".to_owned(), format!("none: {error}"))],
+    };
+    let emulator = Choice::Emulator.open()?;
+    let description =
+        format!("{}: the same kernels on the CPU", device::describe(&emulator.device));
+    devices.push((emulator.name, description));
+    devices.push(("reference".to_owned(), "f64 on the CPU, for `fmha run`".to_owned()));
+    Ok(devices)
+}

@@ -1,1 +1,0 @@
-//! The fmha command line.

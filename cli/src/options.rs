@@ -1,0 +1,87 @@
+//! Values that both command-line options and the shapes file take.
+
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use serde::Deserialize;
+
+/// The type of Q, K, V and the output.
+#[derive(Clone, Copy, Debug, Default, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum DType {
+    #[default]
+    Bf16,
+    F16,
+}
+
+impl From<DType> for fmha::DType {
+    fn from(dtype: DType) -> Self {
+        match dtype {
+            DType::Bf16 => Self::Bf16,
+            DType::F16 => Self::F16,
+        }
+    }
+}
+
+/// The order of the token and head axes. Pages go by the names NHD and HND.
+#[derive(Clone, Copy, Debug, Default, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Layout {
+    #[default]
+    #[serde(alias = "nhd")]
+    #[value(alias = "nhd")]
+    Bshd,
+    #[serde(alias = "hnd")]
+    #[value(alias = "hnd")]
+    Bhsd,
+}
+
+impl Layout {
+    /// Puts batch, token, head and dim in this layout's order. It is its own inverse.
+    pub fn arrange<T>(self, [batch, token, head, dim]: [T; 4]) -> [T; 4] {
+        match self {
+            Self::Bshd => [batch, token, head, dim],
+            Self::Bhsd => [batch, head, token, dim],
+        }
+    }
+}
+
+impl From<Layout> for fmha::Layout {
+    fn from(layout: Layout) -> Self {
+        match layout {
+            Layout::Bshd => Self::Bshd,
+            Layout::Bhsd => Self::Bhsd,
+        }
+    }
+}
+
+/// How far a query sees to each side. It is written as two numbers, where -1 is unbounded.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(try_from = "[i64; 2]")]
+pub struct Window {
+    pub left: Option<usize>,
+    pub right: Option<usize>,
+}
+
+impl TryFrom<[i64; 2]> for Window {
+    type Error = &'static str;
+
+    fn try_from([left, right]: [i64; 2]) -> Result<Self, Self::Error> {
+        let reach = |keys: i64| match keys {
+            -1 => Ok(None),
+            _ => usize::try_from(keys).map(Some).or(Err("a window's edge is -1 or more")),
+        };
+        Ok(Self { left: reach(left)?, right: reach(right)? })
+    }
+}
+
+impl FromStr for Window {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORM: &str = "expected two integers, as in 127,0 or -1,0";
+        let (left, right) = text.split_once(',').ok_or(FORM)?;
+        let parse = |edge: &str| edge.trim().parse::<i64>().or(Err(FORM));
+        [parse(left)?, parse(right)?].try_into()
+    }
+}

@@ -1,0 +1,112 @@
+//! The generated data. It is the same on every run.
+
+use std::f64::consts::TAU;
+use std::sync::LazyLock;
+
+use fmha::{Buffer, DType, Device, internal};
+
+use crate::half_float;
+
+/// Eight times a prime: copies stay aligned to 16 bytes, and no nearby rows or pages are equal.
+const PERIOD: usize = 8 * 131_071;
+/// Enough periods for one copy on the device to run at full speed.
+const PERIODS_PER_COPY: usize = 16;
+
+/// One period of normal values. Zeros would flatter the timings, since they draw less power.
+static NORMALS: LazyLock<Vec<f64>> = LazyLock::new(|| {
+    let mut generator = Generator::new();
+    let box_muller = |_| (-2.0 * generator.unit().ln()).sqrt() * (TAU * generator.unit()).cos();
+    (0..PERIOD).map(box_muller).collect()
+});
+
+/// Knuth's MMIX generator: simple enough for `bench/shapes.py` to repeat exactly.
+struct Generator(u64);
+
+impl Generator {
+    fn new() -> Self {
+        Self(1)
+    }
+
+    /// The top 31 bits of the next state.
+    fn draw(&mut self) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 33) as usize
+    }
+
+    /// Above zero and at most one.
+    fn unit(&mut self) -> f64 {
+        (self.draw() + 1) as f64 / f64::from(1u32 << 31)
+    }
+}
+
+/// The page ids below `count`, after a Fisher-Yates shuffle. The peers get the same order.
+pub fn shuffled_pages(count: usize) -> Vec<i32> {
+    let mut pages: Vec<i32> = (0..).take(count).collect();
+    let mut generator = Generator::new();
+    for last in (1..count).rev() {
+        pages.swap(last, generator.draw() % (last + 1));
+    }
+    pages
+}
+
+/// An endless, periodic run of normal values. The device fills gigabytes with it in milliseconds,
+/// and the host still knows every element.
+pub struct Noise {
+    period: Vec<u16>,
+}
+
+impl Noise {
+    pub fn new(dtype: DType) -> Self {
+        Self { period: NORMALS.iter().map(|&value| half_float::round(dtype, value)).collect() }
+    }
+
+    /// Fills `elements` with the run from `start` on.
+    pub fn read(&self, start: usize, elements: &mut [u16]) {
+        let rest_of_period = &self.period[start % PERIOD..];
+        let (first, later) = elements.split_at_mut(rest_of_period.len().min(elements.len()));
+        first.copy_from_slice(&rest_of_period[..first.len()]);
+        for chunk in later.chunks_mut(PERIOD) {
+            chunk.copy_from_slice(&self.period[..chunk.len()]);
+        }
+    }
+
+    /// The first `len` elements, on `device`.
+    pub fn upload(&self, device: &Device, len: usize) -> fmha::Result<Buffer<u16>> {
+        let mut first = vec![0; len.min(PERIODS_PER_COPY * PERIOD)];
+        self.read(0, &mut first);
+        let source = device.upload(&first)?;
+        if len == source.len() {
+            return Ok(source);
+        }
+        let mut buffer = device.zeros(len)?;
+        for start in (0..len).step_by(source.len()) {
+            internal::copy(&mut buffer, start, &source, 0, source.len().min(len - start))?;
+        }
+        Ok(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_come_in_the_order_that_the_peers_get() {
+        // The doctest in bench/shapes.py has the same list.
+        assert_eq!(shuffled_pages(8), [7, 4, 3, 2, 5, 0, 1, 6]);
+    }
+
+    #[test]
+    fn the_host_knows_what_the_device_holds_across_a_copy_boundary() {
+        let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
+        let noise = Noise::new(DType::F16);
+        let start = PERIODS_PER_COPY * PERIOD - 100;
+        let buffer = noise.upload(&device, start + 300).unwrap();
+
+        let (mut on_device, mut on_host) = ([0; 300], [0; 300]);
+        buffer.read_at(start, &mut on_device).unwrap();
+        noise.read(start, &mut on_host);
+        assert_eq!(on_device, on_host);
+        assert!(!on_host.contains(&0));
+    }
+}

@@ -1,0 +1,115 @@
+//! Times a workload the way `bench/peers.py` times other libraries.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fmha::{Device, Stream, internal};
+
+use super::{Shape, Workload};
+use crate::exit::WrongResult;
+use crate::{half_float, limits, progress};
+
+/// This much is read before any of it is read again, so that none of it is still in L2.
+const ROTATED_BYTES: usize = 400_000_000;
+/// Keeps the graph of a tiny shape to a size that builds quickly.
+const MAX_COPIES: usize = 4096;
+const MIN_CALLS_PER_GRAPH: usize = 8;
+const REPLAYS: usize = 15;
+/// Launches between waits: far too few to fill the driver's queue and block the host.
+const LAUNCHES_PER_BURST: usize = 8;
+const BURSTS: usize = 5;
+
+/// How many copies of the cache to time `shape` on: enough to pass L2, if half of memory allows.
+pub fn rotated_copies(device: &Device, shape: &Shape) -> Result<usize> {
+    Workload::check_fits(device, shape, 1)?;
+    let problem = shape.problem()?;
+    let copy_bytes = 2 * problem.sizes()?.k * problem.dtype().bytes();
+    let wanted = ROTATED_BYTES.div_ceil(shape.visible_bytes().max(1));
+    let affordable = device.info().memory_bytes / 2 / copy_bytes.max(1);
+    let copies = wanted.min(affordable).clamp(2, MAX_COPIES);
+    Workload::check_fits(device, shape, copies)?;
+    Ok(copies)
+}
+
+impl Workload {
+    /// The device's time for one step, in a graph that rotates over the caches.
+    ///
+    /// It follows [`Workload::verify`], and requires the graph to give the bits checked there.
+    pub fn time_on_device(&mut self) -> Result<Duration> {
+        let rotated_bytes = self.copies * self.shape.visible_bytes();
+        if rotated_bytes < ROTATED_BYTES {
+            let (name, rotated) = (&self.shape.name, limits::size(rotated_bytes));
+            progress::note(format_args!("{name} rotates over only {rotated}, so L2 may help it"));
+        }
+        let verified = self.buffers.out.to_vec()?;
+        self.buffers.out.fill(.., half_float::NAN)?;
+
+        let calls = self.calls();
+        let Self { plan, stream, buffers, .. } = self;
+        let time = time_graph(stream, &calls, |starts| buffers.launch(plan, stream, starts))?;
+        ensure!(
+            buffers.out.to_vec()? == verified,
+            WrongResult("wrong result: the graph gave other bits than a single run".to_owned())
+        );
+        Ok(time)
+    }
+
+    /// The device's time for a kernel that only reads as many bytes, rotating likewise.
+    pub fn time_reading_alone(&self) -> Result<Duration> {
+        let (caches, bytes) = (&self.buffers.caches, self.shape.visible_bytes());
+        let read = |[k_start, _]: [usize; 2]| {
+            let address = caches.address() + (k_start * size_of::<u16>()) as u64;
+            // SAFETY: a copy's K and V are adjacent and aligned, and hold at least the visible
+            // bytes. Freeing their buffer waits for the device.
+            unsafe { internal::read_only(caches.device(), &self.stream, address, bytes) }
+        };
+        // The first call loads the kernel, which a capture does not allow.
+        read(self.cache_starts(0))?;
+        Ok(time_graph(&self.stream, &self.calls(), read)?)
+    }
+
+    /// The host's time to queue one step at the safe level, with no graph.
+    pub fn time_on_host(&mut self) -> Result<Duration> {
+        let mut times = Vec::new();
+        for _ in 0..BURSTS {
+            for launch in 0..LAUNCHES_PER_BURST {
+                // A server's layers each have their own cache, too.
+                let starts = self.cache_starts(launch % self.copies);
+                let start = Instant::now();
+                self.buffers.launch(&self.plan, &self.stream, starts)?;
+                times.push(start.elapsed());
+            }
+            self.stream.synchronize()?;
+        }
+        Ok(median(times))
+    }
+
+    /// The caches of each call in a graph: whole rotations, so the last is the one verified.
+    fn calls(&self) -> Vec<[usize; 2]> {
+        let calls = MIN_CALLS_PER_GRAPH.next_multiple_of(self.copies);
+        (0..calls).map(|call| self.cache_starts(call % self.copies)).collect()
+    }
+}
+
+/// Captures `queue` for each of `calls` into one graph, and gives the median time of one call.
+fn time_graph(
+    stream: &Stream,
+    calls: &[[usize; 2]],
+    mut queue: impl FnMut([usize; 2]) -> fmha::Result<()>,
+) -> fmha::Result<Duration> {
+    let graph = stream.capture(|| calls.iter().copied().try_for_each(&mut queue))?;
+    // SAFETY: `queue` borrows all that the graph uses, and lives until this function returns.
+    let replay = || unsafe { graph.replay(stream) };
+    let timed_replay = |_| {
+        // The first replay keeps the GPU busy while the host queues the timed one.
+        replay()?;
+        internal::time(stream, replay)
+    };
+    let times = (0..REPLAYS).map(timed_replay).collect::<fmha::Result<_>>()?;
+    Ok(median(times) / calls.len() as u32)
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times[times.len() / 2]
+}
