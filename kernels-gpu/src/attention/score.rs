@@ -43,17 +43,14 @@ impl Scorer {
             tile.update(half, |product, _| product * p.scale);
         }
         if p.softcap != 0.0 {
-            let inverse = reciprocal(p.softcap);
-            for half in 0..2 {
-                tile.update(half, |score, _| soft_cap(score, p.softcap, inverse));
-            }
+            soft_cap(tile, p.softcap);
         }
         let own_key = first_key + fragment::first_column(fragment::place());
         if p.slopes.address != 0 {
             for (half, row) in self.0.iter().enumerate() {
-                let lead = row.position - own_key as i32;
+                let lead = (row.position - own_key as i32) as f32;
                 tile.update(half, |score, offset| {
-                    fma(-row.slope, ((lead - offset as i32) as f32).abs(), score)
+                    fma(-row.slope, (lead - offset as f32).abs(), score)
                 });
             }
         }
@@ -71,15 +68,28 @@ impl Scorer {
     }
 }
 
-/// `cap * tanh(score / cap)`. The hardware's tanh keeps 11 bits, which a cap of 50 would turn into
-/// weights that are 2% off.
+/// Replaces each score by `cap * tanh(score / cap)`. The hardware's tanh keeps 11 bits, which a cap
+/// of 50 would turn into weights that are 2% off, so this builds its own from an exponential.
 #[inline(always)]
-fn soft_cap(score: f32, cap: f32, inverse_cap: f32) -> f32 {
-    let x = score * inverse_cap;
-    let far = cap * fma(-2.0, reciprocal(1.0 + exp2(x * (2.0 * LOG2_E))), 1.0);
-    // That form cancels near zero, where the Taylor series is exact.
-    let square = x * x;
-    let near =
-        score * fma(square, fma(square, fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0);
-    if square < 0.04 { near } else { far }
+fn soft_cap<const STEPS: usize>(tile: &mut Fragment<STEPS>, cap: f32) {
+    // The exponential form is off by about 2e-7 of the cap. Up to this cap, that does not show.
+    const SMALL_CAP: f32 = 256.0;
+    let inverse = reciprocal(cap);
+    let capped =
+        |score: f32| fma(-2.0, reciprocal(1.0 + exp2(score * (inverse * 2.0 * LOG2_E))), 1.0) * cap;
+    if cap <= SMALL_CAP {
+        for half in 0..2 {
+            tile.update(half, |score, _| capped(score));
+        }
+        return;
+    }
+    for half in 0..2 {
+        tile.update(half, |score, _| {
+            // Near zero, the Taylor series has no such error.
+            let square = (score * inverse) * (score * inverse);
+            let series =
+                fma(square, fma(square, fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0);
+            if square < 0.04 { score * series } else { capped(score) }
+        });
+    }
 }

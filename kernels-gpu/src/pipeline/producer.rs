@@ -51,24 +51,38 @@ pub fn produce(
     let mut loader = Loader { p, tiling, cache, map, policy, ring };
 
     block::await_earlier_kernels();
-    let mut tiles_to_skip = turn / 2;
-    for piece in Schedule::new(p, tiling.keys) {
-        let mut index = piece.tiles.start + tiles_to_skip;
-        while index < piece.tiles.end {
-            let (first_key, visible) =
-                (piece.sequence.tiles.first_key(index), piece.sequence.visible);
-            if v_transposed && values {
-                loader.load_transposed(piece.rows, first_key, visible);
-            } else if !is_gathered(&cache, tiling, visible, first_key) {
-                loader.load_boxes(piece.rows, first_key);
+    if v_transposed && values {
+        for_every_other_tile(p, tiling, turn / 2, |rows, first_key, visible| {
+            loader.load_transposed(rows, first_key, visible);
+        });
+    } else {
+        for_every_other_tile(p, tiling, turn / 2, |rows, first_key, visible| {
+            if is_gathered(&cache, tiling, visible, first_key) {
+                loader.load_rows(rows, first_key, visible);
             } else {
-                loader.load_rows(piece.rows, first_key, visible);
+                loader.load_boxes(rows, first_key);
             }
-            index += 2;
-        }
-        tiles_to_skip = index - piece.tiles.end;
+        });
     }
     shared::await_copies();
+}
+
+/// Walks the block's tiles two at a time, after the first `skipped`.
+#[inline(always)]
+fn for_every_other_tile(
+    p: &DecodeParams,
+    tiling: Tiling,
+    mut skipped: u32,
+    mut load: impl FnMut(Rows, u32, Visible),
+) {
+    for piece in Schedule::new(p, tiling.keys) {
+        let mut index = piece.tiles.start + skipped;
+        while index < piece.tiles.end {
+            load(piece.rows, piece.sequence.tiles.first_key(index), piece.sequence.visible);
+            index += 2;
+        }
+        skipped = index - piece.tiles.end;
+    }
 }
 
 struct Loader<'a> {

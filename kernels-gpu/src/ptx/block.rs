@@ -26,10 +26,15 @@ unsafe extern "unadjusted" {
 }
 
 /// This thread's index in its block.
+///
+/// It is read anew each time. Left to itself, LLVM works out every address that follows from it at
+/// the top of the kernel, and they spill.
 #[inline(always)]
 pub fn thread() -> u32 {
+    let index;
     // SAFETY: reads a special register.
-    unsafe { nvptx::_thread_idx_x() as u32 }
+    unsafe { asm!("mov.u32 {}, %tid.x;", out(reg32) index, options(nomem)) };
+    index
 }
 
 /// This block's index in the grid.

@@ -25,7 +25,7 @@ instruction! {
 }
 instruction! {
     /// `1 / x`, to one unit in the last place.
-    reciprocal(x) -> f32 = "rcp.approx.f32 {}, {};"
+    reciprocal(x) -> f32 = "rcp.approx.ftz.f32 {}, {};"
 }
 instruction! {
     /// `a * b + c`, rounded once.
@@ -44,10 +44,11 @@ instruction! {
     pack_f16(low, high) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
 }
 
-/// Hides a value from LLVM, so that it does not unroll a loop that runs up to it.
+/// Hides a value from LLVM, which then neither unrolls a loop that runs up to it nor lifts what
+/// follows from it out of a loop. Both cost registers.
 #[inline(always)]
 pub fn opaque(mut value: u32) -> u32 {
     // SAFETY: assembles to nothing.
-    unsafe { asm!("/* {} */", inout(reg32) value, options(pure, nomem)) };
+    unsafe { asm!("/* {} */", inout(reg32) value, options(nomem)) };
     value
 }

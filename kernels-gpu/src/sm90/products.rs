@@ -4,6 +4,7 @@ use crate::attention::element::Element;
 use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
 use crate::pipeline::ring::Stage;
 use crate::pipeline::tile::Tile;
+use crate::ptx::math;
 use crate::ptx::wgmma::{self, Accumulator, Descriptor};
 
 #[inline(always)]
@@ -19,6 +20,7 @@ where
 {
     let keys =
         Tile { address: k.address, rows: KEY_STEPS as u32 * STEP_COLUMNS, columns: q.columns };
+    let q = Tile { address: math::opaque(q.address), ..q };
     let mut products = Fragment::ZERO;
     wgmma::pin(products.0.as_flattened_mut());
     wgmma::fence();
