@@ -90,6 +90,16 @@ pub fn lanes_where(test: impl Fn(usize) -> bool) -> Mask {
     mask
 }
 
+/// `==`, without the call to `memcmp`.
+#[inline(always)]
+pub fn same_words(one: &[u32; LANES], other: &[u32; LANES]) -> bool {
+    let mut differences = 0;
+    for lane in 0..LANES {
+        differences |= one[lane] ^ other[lane];
+    }
+    differences == 0
+}
+
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 struct Words([u32; LANES]);
@@ -145,7 +155,7 @@ impl Registers {
             let words = self.words(row);
             let first = words[first_lane(mask)];
             let same = if mask == ALL_LANES {
-                words.iter().fold(0, |differences, word| differences | (word ^ first)) == 0
+                same_words(words, &[first; LANES])
             } else {
                 lanes_of(mask).all(|lane| words[lane] == first)
             };

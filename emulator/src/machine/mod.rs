@@ -7,6 +7,7 @@ mod collective;
 mod delivery;
 mod fault;
 mod gemm;
+mod matrix;
 mod mbarrier;
 mod schedule;
 mod step;
