@@ -1,1 +1,91 @@
-//! The conformance suite of fmha.
+//! The conformance suite of `fmha`: one list of checks, for a GPU or the emulator.
+//!
+//! `fmha check` and `cargo test` both run [`checks()`]. Two environment variables steer them:
+//!
+//! | variable | sets |
+//! |---|---|
+//! | `FMHA_SEED` | the seed of the random cases |
+//! | `FMHA_CASES` | how many cases each random check tries |
+//!
+//! This crate is a part of `fmha` and changes with it.
+
+mod case;
+mod checks;
+mod harness;
+mod outputs;
+mod run;
+mod sample;
+mod spy;
+mod strategies;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{PoisonError, RwLock};
+
+use fmha::Device;
+
+use harness::{Harness, Skip, is_emulated};
+
+/// Every check, the simplest first.
+pub fn checks() -> Vec<Check> {
+    checks::GROUPS.concat()
+}
+
+/// One claim about `fmha`, and the means to test it.
+#[derive(Clone, Copy, Debug)]
+pub struct Check {
+    /// Its group and what it claims, as `group::claim`.
+    pub name: &'static str,
+    needs: Needs,
+    body: fn(&Harness) -> anyhow::Result<()>,
+}
+
+/// How a [`Check`] ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The claim held.
+    Passed,
+    /// It cannot be tested on this device, for this reason.
+    Skipped(String),
+    /// It did not hold. The text gives the case and what differed.
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Needs {
+    AnyDevice,
+    Gpu,
+    Emulator,
+    /// Either device, but a GPU to itself: a copy or a free on another thread fails a capture.
+    Capture,
+}
+
+impl Check {
+    /// Why this check does not apply to a kind of device, if it does not.
+    pub fn skip_reason(&self, device: &Device) -> Option<&'static str> {
+        match (self.needs, is_emulated(device)) {
+            (Needs::Gpu, true) => Some("needs a GPU"),
+            (Needs::Emulator, false) => Some("needs the emulator"),
+            _ => None,
+        }
+    }
+
+    /// Runs the check. Several threads may run checks at once.
+    pub fn run(&self, device: &Device) -> Outcome {
+        static GPU: RwLock<()> = RwLock::new(());
+
+        if let Some(reason) = self.skip_reason(device) {
+            return Outcome::Skipped(reason.to_owned());
+        }
+        let alone = self.needs == Needs::Capture && !is_emulated(device);
+        let _exclusive = alone.then(|| GPU.write().unwrap_or_else(PoisonError::into_inner));
+        let _shared = (!alone).then(|| GPU.read().unwrap_or_else(PoisonError::into_inner));
+
+        let body = AssertUnwindSafe(|| (self.body)(&Harness::new(device, self.name)?));
+        match panic::catch_unwind(body) {
+            Ok(Ok(())) => Outcome::Passed,
+            Ok(Err(error)) if error.is::<Skip>() => Outcome::Skipped(error.to_string()),
+            Ok(Err(error)) => Outcome::Failed(format!("{error:#}")),
+            Err(_) => Outcome::Failed("panicked; the message is on standard error".to_owned()),
+        }
+    }
+}

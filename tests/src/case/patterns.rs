@@ -1,0 +1,102 @@
+//! What the tensors hold. Normal data alone hides faults: it gives every key about the same weight.
+
+use fastrand::Rng;
+use fmha::HeadValues;
+
+/// The largest value in a [`Values::Index`] ramp, which f16 can hold.
+const RAMP_TOP: f32 = 32768.0;
+
+/// The contents of Q and K. The last five put `q.k` in one column, so that it is exact.
+#[derive(Clone, Copy, Debug)]
+pub enum Scores {
+    Normal,
+    /// Normal, and eight times as large, so that a few keys take all the weight.
+    Peaked,
+    /// Q is zero.
+    Equal,
+    /// `q.k` grows with the key, so that every tile brings a new maximum.
+    Rising,
+    /// `q.k` falls with the key.
+    Falling,
+    /// `q.k` is 1/4, 1/2, 3/4 or 1 at random, so that the maximum is tied.
+    Levels,
+    /// `q.k` is minus one of those.
+    NegativeLevels,
+    /// `q.k` is zero for one key and -1 for the rest.
+    OneAboveRest {
+        key: usize,
+    },
+}
+
+/// The contents of V.
+#[derive(Clone, Copy, Debug)]
+pub enum Values {
+    Normal,
+    /// The output is 1 exactly when the weights add up.
+    Ones,
+    /// `V[j] = j`, scaled down in long sequences. The output is the mean position attended to.
+    Index,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Sinks {
+    /// Some negligible, some dominant and some absent.
+    Random(HeadValues),
+    Constant(f32),
+}
+
+impl Scores {
+    pub fn query(self, column: usize, rng: &mut Rng) -> f32 {
+        match self {
+            Self::Normal => normal(rng),
+            Self::Peaked => 8.0 * normal(rng),
+            Self::Equal => 0.0,
+            _ => f32::from(column == 0),
+        }
+    }
+
+    pub fn key(self, key: usize, column: usize, rng: &mut Rng) -> f32 {
+        match (self, column) {
+            (Self::Rising, 0) => (key as f32).sqrt() * 8.0,
+            (Self::Falling, 0) => (key as f32).sqrt() * -8.0,
+            (Self::Levels, 0) => f32::from(rng.u8(1..=4)) / 4.0,
+            (Self::NegativeLevels, 0) => f32::from(rng.u8(1..=4)) / -4.0,
+            (Self::OneAboveRest { key: peak }, 0) => -f32::from(key != peak),
+            _ => normal(rng),
+        }
+    }
+}
+
+impl Values {
+    pub fn value(self, key: usize, length: usize, rng: &mut Rng) -> f32 {
+        match self {
+            Self::Normal => normal(rng),
+            Self::Ones => 1.0,
+            Self::Index => key as f32 * (RAMP_TOP / length as f32).min(1.0),
+        }
+    }
+}
+
+impl Sinks {
+    pub fn shape(self) -> HeadValues {
+        match self {
+            Self::Random(shape) => shape,
+            Self::Constant(_) => HeadValues::PerHead,
+        }
+    }
+
+    pub fn value(self, rng: &mut Rng) -> f32 {
+        match self {
+            Self::Random(_) if rng.u8(..8) == 0 => f32::NEG_INFINITY,
+            Self::Random(_) => 2.0 + 3.0 * normal(rng),
+            Self::Constant(sink) => sink,
+        }
+    }
+}
+
+/// Close to a standard normal, and cheap enough for millions of keys: a sum of four uniforms.
+fn normal(rng: &mut Rng) -> f32 {
+    let bits = rng.u64(..);
+    let sum: f32 = (0..4).map(|part| f32::from((bits >> (16 * part)) as u16)).sum();
+    (sum / f32::from(u16::MAX) - 2.0) * 3f32.sqrt()
+}

@@ -1,0 +1,114 @@
+//! Each shipped kernel, as this device compiles and runs it.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use fmha::internal::{kernel_name, kernels, load_kernel};
+use fmha::{DType, HeadValues, bf16, f16};
+
+use crate::case::{Case, Rules, Scores, Sinks, Storage};
+use crate::harness::{Harness, describe, emulator};
+use crate::outputs::Outputs;
+use crate::run::Run;
+use crate::sample::Sample;
+
+checks! { "kernels":
+    one_tile,
+    each_decode_kernel_runs,
+    none_uses_local_memory: Gpu,
+    emulator_agrees_with_gpu: Gpu,
+}
+
+/// The two round `exp2` and long sums differently, which rarely reaches the output's last bit.
+const MIN_IDENTICAL_SHARE: f64 = 0.9;
+const MAX_LSE_DIFFERENCE: f32 = 1e-4;
+
+/// A few tiles in each type, width and way to fetch keys.
+fn variants() -> impl Iterator<Item = Case> {
+    let shapes = [64, 128, 192, 256].into_iter().flat_map(|dim| Storage::EACH.map(|s| (dim, s)));
+    shapes.flat_map(|(dim, storage)| {
+        [DType::Bf16, DType::F16].map(|dtype| Case {
+            dtype,
+            storage,
+            q_len: 3,
+            kv_heads: 2,
+            rules: Rules::causal(),
+            lengths: vec![301, 70],
+            ..Case::of_dim(dim)
+        })
+    })
+}
+
+/// When this fails, look no further.
+fn one_tile(harness: &Harness) -> Result<()> {
+    harness.verify(&Case { lengths: vec![64], ..Case::of_dim(128) }).map(drop)
+}
+
+fn each_decode_kernel_runs(harness: &Harness) -> Result<()> {
+    let device = harness.device();
+    let mut unused: BTreeSet<_> = kernels()
+        .into_iter()
+        .filter(|kernel| kernel.capability == device.info().capability)
+        .map(|kernel| kernel.name)
+        .filter(|name| name.starts_with("decode"))
+        .collect();
+    for case in variants() {
+        Run::verified(device, &Sample::new(&case)?).with_context(|| describe(&case))?;
+        unused.remove(kernel_name(&device.plan(&case.problem())?));
+    }
+    ensure!(unused.is_empty(), "no case ran {unused:?}");
+    Ok(())
+}
+
+/// The user's driver does the real compiling, and may spill where the pinned ptxas did not.
+fn none_uses_local_memory(harness: &Harness) -> Result<()> {
+    let device = harness.device();
+    for kernel in kernels().iter().filter(|kernel| kernel.capability == device.info().capability) {
+        let bytes = load_kernel(device, kernel.name)?.local_bytes;
+        ensure!(bytes == 0, "{} uses {bytes} bytes of local memory", kernel.name);
+    }
+    Ok(())
+}
+
+/// Machines without a GPU rely on the emulator, so it must give what the hardware gives.
+fn emulator_agrees_with_gpu(harness: &Harness) -> Result<()> {
+    let gpu = harness.device();
+    let twin = emulator(gpu.info().sm_count)?;
+    let with_options = Case {
+        scores: Scores::Peaked,
+        sinks: Some(Sinks::Random(HeadValues::PerHead)),
+        slopes: Some(HeadValues::PerHead),
+        lengths: vec![3000, 0, 129],
+        ..Case::of_dim(128)
+    };
+    for case in variants().chain([with_options]) {
+        let sample = Sample::new(&case)?;
+        let (real, emulated) = (Run::new(gpu, &sample)?.once()?, Run::new(&twin, &sample)?.once()?);
+        expect_nearly_same_bits(&real, &emulated).with_context(|| describe(&case))?;
+    }
+    Ok(())
+}
+
+fn expect_nearly_same_bits(real: &Outputs, emulated: &Outputs) -> Result<()> {
+    let epsilon = match real.problem.dtype() {
+        DType::F16 => f16::EPSILON.to_f32(),
+        _ => bf16::EPSILON.to_f32(),
+    };
+    let largest = real.rows().flat_map(|row| real.values(row)).fold(0.0, |max, x| x.abs().max(max));
+    let (mut identical, mut total) = (0u32, 0u32);
+    for (gpu_row, emulated_row) in real.rows().zip(emulated.rows()) {
+        let at = gpu_row.at;
+        for (a, b) in real.values(gpu_row).zip(emulated.values(emulated_row)) {
+            ensure!((a - b).abs() <= epsilon * largest, "row {at:?}: GPU {a}, emulator {b}");
+            identical += u32::from(a == b);
+            total += 1;
+        }
+        if let (Some(a), Some(b)) = (gpu_row.lse, emulated_row.lse) {
+            let close = a == b || (a - b).abs() <= MAX_LSE_DIFFERENCE;
+            ensure!(close, "LSE of row {at:?}: GPU {a}, emulator {b}");
+        }
+    }
+    let share = f64::from(identical) / f64::from(total);
+    ensure!(share >= MIN_IDENTICAL_SHARE, "only {identical} of {total} elements are identical");
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! The checks, one group to a file.
+
+/// Lists a group's functions as its `CHECKS`. `name: Need` restricts where one runs.
+macro_rules! checks {
+    ($group:literal: $($body:ident $(: $needs:ident)?),* $(,)?) => {
+        pub(super) const CHECKS: &[crate::Check] = &[$(crate::Check {
+            name: concat!($group, "::", stringify!($body)),
+            needs: checks!(@needs $($needs)?),
+            body: $body,
+        }),*];
+    };
+    (@needs) => { crate::Needs::AnyDevice };
+    (@needs $needs:ident) => { crate::Needs::$needs };
+}
+
+mod bits;
+mod contexts;
+mod invalid;
+mod kernels;
+mod large;
+mod numerics;
+mod random;
+mod reads;
+mod semantics;
+mod streams;
+mod untrusted;
+
+pub const GROUPS: &[&[crate::Check]] = &[
+    kernels::CHECKS,
+    semantics::CHECKS,
+    random::CHECKS,
+    numerics::CHECKS,
+    bits::CHECKS,
+    invalid::CHECKS,
+    untrusted::CHECKS,
+    reads::CHECKS,
+    streams::CHECKS,
+    contexts::CHECKS,
+    large::CHECKS,
+];

@@ -1,0 +1,109 @@
+//! Scores and weights at the ends of their ranges.
+
+use anyhow::Result;
+use fmha::{DType, Splits};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::case::{Case, Scores, Sinks, Values};
+use crate::harness::Harness;
+use crate::strategies::{cases, masked, split};
+
+checks! { "numerics":
+    huge_and_very_negative_scores,
+    scores_at_the_edge_of_f32,
+    huge_scores_under_a_softcap,
+    sinks_far_from_the_scores,
+    many_tiny_weights_add_up,
+    long_sums_keep_their_bits,
+}
+
+/// Each type, whole and split.
+fn variants(case: &Case) -> impl Iterator<Item = Case> {
+    [DType::Bf16, DType::F16].into_iter().flat_map(move |dtype| {
+        [Splits::Fixed(1), Splits::Fixed(3), Splits::Balanced].map(|splits| Case {
+            dtype,
+            splits,
+            ..case.clone()
+        })
+    })
+}
+
+fn verify_variants(harness: &Harness, case: &Case) -> Result<()> {
+    variants(case).try_for_each(|case| harness.verify(&case).map(drop))
+}
+
+/// These catch a finite stand-in for minus infinity, and a maximum that is rounded differently
+/// from the scores that it is taken from.
+fn huge_and_very_negative_scores(harness: &Harness) -> Result<()> {
+    let scores = select(&[Scores::Levels, Scores::NegativeLevels][..]);
+    let scale = select(&[1e3, 7e4, 3e9, 1e20, 1e30, -1e30][..]);
+    let inputs = (cases(&[masked, split]), scores, scale);
+    harness.verify_all(inputs.prop_map(|(case, scores, scale)| Case {
+        scores,
+        scale: Some(scale),
+        ..case
+    }))
+}
+
+/// Such a score overflows if it is multiplied by log2(e) before the maximum is taken off.
+fn scores_at_the_edge_of_f32(harness: &Harness) -> Result<()> {
+    for scores in [Scores::Levels, Scores::NegativeLevels] {
+        let case = Case { scores, scale: Some(3e38), lengths: vec![400, 1, 2], ..Case::default() };
+        verify_variants(harness, &case)?;
+    }
+    Ok(())
+}
+
+fn huge_scores_under_a_softcap(harness: &Harness) -> Result<()> {
+    for scores in [Scores::Normal, Scores::NegativeLevels] {
+        let case = Case { scores, scale: Some(1e30), softcap: Some(30.0), ..Case::default() };
+        verify_variants(harness, &case)?;
+    }
+    Ok(())
+}
+
+fn sinks_far_from_the_scores(harness: &Harness) -> Result<()> {
+    for sink in [1e30, 200.0, -200.0, -1e30] {
+        let sinks = Some(Sinks::Constant(sink));
+        verify_variants(harness, &Case { sinks, lengths: vec![400, 0], ..Case::default() })?;
+    }
+    Ok(())
+}
+
+/// A weight of `exp(-15)` is subnormal in f16 and `exp(-18)` rounds to zero, yet enough of them
+/// move the result.
+fn many_tiny_weights_add_up(harness: &Harness) -> Result<()> {
+    for (gap, keys) in [(8.0, 4097), (15.0, 20_000), (18.0, harness.sized(20_000, 500_000))] {
+        for key in [0, keys - 1] {
+            let case = Case {
+                dtype: DType::F16,
+                group: 1,
+                scale: Some(gap),
+                scores: Scores::OneAboveRest { key },
+                splits: Splits::Fixed(1),
+                lengths: vec![keys],
+                ..Case::of_dim(8)
+            };
+            harness.verify(&Case { values: Values::Ones, ..case.clone() })?;
+            harness.verify(&Case { values: Values::Index, ..case })?;
+        }
+    }
+    Ok(())
+}
+
+fn long_sums_keep_their_bits(harness: &Harness) -> Result<()> {
+    for dtype in [DType::Bf16, DType::F16] {
+        let case = Case {
+            dtype,
+            group: 1,
+            scores: Scores::Equal,
+            values: Values::Ones,
+            splits: Splits::Fixed(1),
+            lengths: vec![131_072],
+            ..Case::of_dim(8)
+        };
+        harness.verify(&case)?.expect_all(1.0)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! Runs among other work: graphs, shared workspaces, busy streams and threads.
+
+use std::rc::Rc;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use fmha::{Graph, Splits};
+
+use crate::case::{Case, Rules, Scores, Storage};
+use crate::harness::{Harness, describe};
+use crate::outputs::{Outputs, expect_same_bits};
+use crate::run::{Buffers, Run, expect_zero_header, spoilt_workspace};
+use crate::sample::{POISON, Sample};
+
+checks! { "streams":
+    graph_follows_changed_lengths: Capture,
+    graph_follows_changed_queries: Capture,
+    each_output_feeds_the_next_run: Capture,
+    two_kinds_of_call_share_a_workspace,
+    planning_does_not_race_with_running,
+    two_threads_on_two_streams,
+}
+
+/// Long enough that several blocks share a sequence, and so use the workspace.
+fn split_case(harness: &Harness, seed: u64) -> Case {
+    Case {
+        kv_heads: 2,
+        storage: Storage::paged(16),
+        seed,
+        lengths: vec![harness.sized(900, 9000), 70],
+        ..Case::of_dim(128)
+    }
+}
+
+fn replay(run: &mut Run, graph: &Graph) -> Result<Outputs> {
+    // SAFETY: the graph was captured from `run`, which owns all that it uses.
+    unsafe { graph.replay(&*run.stream) }?;
+    run.finish()
+}
+
+/// The page table changes with the lengths.
+fn graph_follows_changed_lengths(harness: &Harness) -> Result<()> {
+    for storage in Storage::EACH {
+        for splits in [Splits::Balanced, Splits::Fixed(3), Splits::BatchInvariant] {
+            let rules = Rules::causal();
+            let case =
+                Case { q_len: 2, storage, splits, rules, min_capacity: 4096, ..Case::default() };
+            let short = Sample::new(&Case { lengths: vec![16, 16], ..case.clone() })?;
+            let mut run = Run::new(harness.device(), &short)?;
+            let graph = run.capture()?;
+            for (seed, lengths) in (1..).zip([[4096, 1], [0, 1500], [16, 16]]) {
+                let case = Case { seed, lengths: lengths.into(), ..case.clone() };
+                let sample = Sample::new(&case)?;
+                run.buffers.refill(&sample)?;
+                replay(&mut run, &graph)?.judge(&sample).with_context(|| describe(&case))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A launch on any stream but the caller's would run at once, and be missing from the graph.
+fn graph_follows_changed_queries(harness: &Harness) -> Result<()> {
+    let mut sample = Sample::new(&split_case(harness, 1))?;
+    let mut run = Run::new(harness.device(), &sample)?;
+    let graph = run.capture()?;
+    let untouched = run.finish()?.out.iter().all(|&bits| bits == POISON);
+    ensure!(untouched, "the kernel ran during the capture");
+
+    sample.q = Sample::new(&split_case(harness, 2))?.q;
+    run.buffers.refill(&sample)?;
+    let replayed = replay(&mut run, &graph)?;
+    replayed.judge(&sample)?;
+    expect_same_bits(replayed.rows(), run.once()?.rows())
+}
+
+/// A kernel may start before the one ahead of it ends, but must wait before it touches memory.
+fn each_output_feeds_the_next_run(harness: &Harness) -> Result<()> {
+    // Sharp scores keep each output about as large as V, and sensitive to its query.
+    let case = Case { scores: Scores::Peaked, scale: Some(1.0), ..split_case(harness, 0) };
+    let sample = Sample::new(&case)?;
+    let (device, layers) = (harness.device(), harness.sized(4, 200));
+    let start = || -> Result<Run> {
+        let mut run = Run::new(device, &sample)?;
+        // Q and the output will trade places, so both need the output's guard.
+        run.buffers.q.buffer = device.zeros(run.buffers.out.buffer.len())?;
+        run.buffers.q.buffer.write_at(0, &sample.q.buffer)?;
+        Ok(run)
+    };
+    let queue = |run: &mut Run, wait: bool| -> Result<()> {
+        for _ in 0..layers {
+            run.launch()?;
+            std::mem::swap(&mut run.buffers.q, &mut run.buffers.out);
+            if wait {
+                run.stream.synchronize()?;
+            }
+        }
+        Ok(run.launch()?)
+    };
+
+    let mut stepwise = start()?;
+    queue(&mut stepwise, true)?;
+    let expected = stepwise.finish()?;
+    let mut values = expected.rows().flat_map(|row| expected.values(row));
+    ensure!(values.all(f32::is_finite), "the chain gave a value that is not finite");
+
+    let mut queued = start()?;
+    queue(&mut queued, false)?;
+    expect_same_bits(expected.rows(), queued.finish()?.rows()).context("back to back")?;
+
+    let mut captured = start()?;
+    let graph = Rc::clone(&captured.stream).capture(|| queue(&mut captured, false))?;
+    expect_same_bits(expected.rows(), replay(&mut captured, &graph)?.rows()).context("in a graph")
+}
+
+/// Two samples that lay the workspace out differently.
+fn unlike_samples(harness: &Harness) -> Result<[Sample; 2]> {
+    let other =
+        Case { q_len: 5, splits: Splits::Fixed(5), lengths: vec![30, 700, 400], ..Case::default() };
+    Ok([Sample::new(&split_case(harness, 0))?, Sample::new(&other)?])
+}
+
+fn two_kinds_of_call_share_a_workspace(harness: &Harness) -> Result<()> {
+    let (device, samples) = (harness.device(), unlike_samples(harness)?);
+    let mut runs = [Run::new(device, &samples[0])?, Run::new(device, &samples[1])?];
+    let bytes = runs.iter().map(|run| run.plan.workspace_bytes()).fold(0, usize::max);
+    let (stream, mut workspace) = (device.stream()?, spoilt_workspace(device, bytes)?);
+    for _ in 0..harness.sized(3, 50) {
+        for run in &mut runs {
+            run.plan.run(&stream, run.buffers.tensors(), &mut workspace)?;
+        }
+    }
+    stream.synchronize()?;
+    expect_zero_header(&mut workspace)?;
+    runs.iter_mut().zip(&samples).try_for_each(|(run, sample)| run.finish()?.judge(sample))
+}
+
+/// A plan made, or dropped, while another's runs are queued changes nothing that they read.
+fn planning_does_not_race_with_running(harness: &Harness) -> Result<()> {
+    let (device, samples) = (harness.device(), unlike_samples(harness)?);
+    let stream = device.stream()?;
+    let stage = |sample: &Sample| -> Result<_> {
+        let bytes = device.plan(&sample.problem)?.workspace_bytes();
+        Ok((Buffers::new(device, sample)?, spoilt_workspace(device, bytes)?))
+    };
+    let mut staged = [stage(&samples[0])?, stage(&samples[1])?];
+    for ((buffers, workspace), sample) in staged.iter_mut().zip(&samples) {
+        let plan = device.plan(&sample.problem)?;
+        for _ in 0..harness.sized(2, 200) {
+            plan.run(&stream, buffers.tensors(), workspace)?;
+        }
+    }
+    stream.synchronize()?;
+    for ((buffers, _), sample) in staged.iter_mut().zip(&samples) {
+        buffers.take_outputs(&sample.problem)?.judge(sample)?;
+    }
+    Ok(())
+}
+
+/// The threads share one plan. Each has its own data, stream and workspace.
+fn two_threads_on_two_streams(harness: &Harness) -> Result<()> {
+    let device = harness.device();
+    let samples = [Sample::new(&split_case(harness, 1))?, Sample::new(&split_case(harness, 2))?];
+    let plan = device.plan(&samples[0].problem)?;
+    let (rounds, burst) = harness.sized((2, 1), (20, 25));
+    let work = |sample: &Sample| -> Result<()> {
+        let mut run = Run::new(device, sample)?;
+        let first = run.once()?;
+        first.judge(sample)?;
+        for _ in 0..rounds {
+            for _ in 0..burst {
+                plan.run(&*run.stream, run.buffers.tensors(), &mut run.workspace)?;
+            }
+            expect_same_bits(first.rows(), run.finish()?.rows())?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let other = scope.spawn(|| work(&samples[1]));
+        work(&samples[0])?;
+        other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

@@ -1,0 +1,150 @@
+//! What a check runs with: devices, seeds and the search for a failing case.
+
+use std::cell::{Cell, OnceCell};
+use std::env;
+use std::fmt::Debug;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail};
+use fmha::{Device, EmulatorOptions, Error};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
+
+use crate::case::Case;
+use crate::outputs::Outputs;
+use crate::run::Run;
+use crate::sample::Sample;
+
+/// From a single SM, through counts that divide nothing evenly, to a whole H100.
+const SM_COUNTS: [u32; 6] = [1, 2, 3, 7, 20, 132];
+const DEFAULT_CASES: u32 = 64;
+const MAX_SHRINK_STEPS: u32 = 400;
+/// A batch of thousands of lengths would bury the rest of a message.
+const MAX_CASE_CHARS: usize = 2000;
+
+/// The error with which a check says that it cannot run here.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skip(pub String);
+
+pub fn is_emulated(device: &Device) -> bool {
+    device.info().cuda_version.is_none()
+}
+
+pub fn emulator(sm_count: u32) -> Result<Device> {
+    Ok(Device::emulator(EmulatorOptions::default().with_sm_count(sm_count))?)
+}
+
+/// The surroundings of one check.
+pub struct Harness {
+    /// The GPU under test, or else emulators that no other check reseeds.
+    devices: Vec<Device>,
+    /// `FMHA_SEED`.
+    seed: u64,
+    /// Sets this check's cases apart from those of the others.
+    salt: u64,
+    cases: u32,
+    /// Counts the calls of [`Harness::device`].
+    turn: Cell<u64>,
+}
+
+impl Harness {
+    pub fn new(device: &Device, check: &str) -> Result<Self> {
+        let devices = if is_emulated(device) {
+            SM_COUNTS.into_iter().map(emulator).collect::<Result<_>>()?
+        } else {
+            vec![device.clone()]
+        };
+        Ok(Self {
+            devices,
+            seed: setting("FMHA_SEED")?.unwrap_or(0),
+            salt: check.bytes().fold(0, |salt, byte| salt.rotate_left(7) ^ u64::from(byte)),
+            cases: setting("FMHA_CASES")?.map_or(DEFAULT_CASES, std::num::NonZero::get),
+            turn: Cell::new(0),
+        })
+    }
+
+    /// Picks a size: the emulator is many thousands of times slower than a GPU.
+    pub fn sized<T>(&self, emulated: T, on_gpu: T) -> T {
+        if is_emulated(&self.devices[0]) { emulated } else { on_gpu }
+    }
+
+    /// The GPU, or an emulator whose SM count and thread order follow from `seed`.
+    pub fn device_for(&self, seed: u64) -> &Device {
+        let device = &self.devices[(seed % self.devices.len() as u64) as usize];
+        fmha::internal::set_emulator_seed(device, seed);
+        device
+    }
+
+    /// The GPU, or at each call the next emulator.
+    pub fn device(&self) -> &Device {
+        let count = self.turn.replace(self.turn.get() + 1);
+        self.device_for((self.seed ^ self.salt).wrapping_add(count))
+    }
+
+    /// The GPU, or the emulator with the most SMs.
+    pub fn widest_device(&self) -> &Device {
+        &self.devices[self.devices.len() - 1]
+    }
+
+    /// Runs a fixed case, holds it to the accuracy rule, and returns what it gave.
+    pub fn verify(&self, case: &Case) -> Result<Outputs> {
+        let sample = Sample::new(case)?;
+        Run::verified(self.device(), &sample).with_context(|| describe(case))
+    }
+
+    /// Holds random cases to the accuracy rule.
+    pub fn verify_all(&self, cases: impl Strategy<Value = Case>) -> Result<()> {
+        self.for_all(cases, |case| {
+            Run::verified(self.device_for(case.seed), &Sample::new(case)?).map(drop)
+        })
+    }
+
+    /// Tests a property on random inputs, and shrinks the first that fails.
+    pub fn for_all<T: Debug>(
+        &self,
+        inputs: impl Strategy<Value = T>,
+        property: impl Fn(&T) -> Result<()>,
+    ) -> Result<()> {
+        let mut runner = TestRunner::new(Config {
+            cases: self.cases,
+            max_shrink_iters: MAX_SHRINK_STEPS,
+            rng_seed: RngSeed::Fixed(self.seed ^ self.salt),
+            failure_persistence: None,
+            ..Config::default()
+        });
+        // A fault on a GPU breaks the context. Every later input would fail, however innocent.
+        let fatal = OnceCell::new();
+        let result = runner.run(&inputs, |input| {
+            if fatal.get().is_some() {
+                return Ok(());
+            }
+            property(&input).map_err(|error| {
+                if matches!(error.downcast_ref(), Some(Error::Driver { .. })) {
+                    fatal.get_or_init(|| format!("{error:#}\ninput: {}", describe(&input)));
+                }
+                TestCaseError::fail(format!("{error:#}"))
+            })
+        });
+        let account = match (fatal.into_inner(), result) {
+            (None, Ok(())) => return Ok(()),
+            (Some(account), _) => account,
+            (None, Err(TestError::Abort(why))) => why.to_string(),
+            (None, Err(TestError::Fail(why, input))) => {
+                format!("{why}\nminimal input: {}", describe(&input))
+            }
+        };
+        bail!("{account}\nto repeat: FMHA_SEED={} FMHA_CASES={}", self.seed, self.cases)
+    }
+}
+
+/// An input, for a failure message.
+pub fn describe(input: &impl Debug) -> String {
+    format!("{input:?}").chars().take(MAX_CASE_CHARS).collect()
+}
+
+fn setting<T: FromStr<Err: std::fmt::Display>>(variable: &str) -> Result<Option<T>> {
+    let Some(text) = env::var_os(variable) else { return Ok(None) };
+    let text = text.to_string_lossy();
+    text.parse().map(Some).map_err(|error| anyhow!("{variable} is {text}: {error}"))
+}

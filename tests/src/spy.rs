@@ -1,0 +1,74 @@
+//! A driver that notes each call on its way to the emulator.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use fmha_driver::{
+    DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Result, Stream, TensorMap, TensorMapSpec,
+};
+use fmha_emulator::{Config, Emulator};
+
+pub struct Spy {
+    emulator: Emulator,
+    calls: Mutex<Vec<&'static str>>,
+}
+
+impl Spy {
+    pub fn new() -> Self {
+        Self { emulator: Emulator::new(Config::default()), calls: Mutex::default() }
+    }
+
+    /// The names of the calls made since this was last asked.
+    pub fn take_calls(&self) -> Vec<&'static str> {
+        std::mem::take(&mut self.calls())
+    }
+
+    fn calls(&self) -> MutexGuard<'_, Vec<&'static str>> {
+        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        fn $name(&self, $($argument: $type),*) -> Result<$output> {
+            self.calls().push(stringify!($name));
+            self.emulator.$name($($argument),*)
+        }
+    )*};
+    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> Result<$output> {
+            self.calls().push(stringify!($name));
+            // SAFETY: the same call, under the same promises.
+            unsafe { self.emulator.$name($($argument),*) }
+        }
+    )*};
+}
+
+impl Driver for Spy {
+    fn info(&self) -> &DeviceInfo {
+        self.emulator.info()
+    }
+
+    forward! {
+        fn alloc(bytes: usize) -> DevicePtr;
+        fn load(ptx: &str, entry: &str) -> Kernel;
+        fn encode_tensor_map(spec: &TensorMapSpec) -> TensorMap;
+        fn create_stream() -> Stream;
+    }
+
+    forward! {
+        unsafe fn free(address: DevicePtr) -> ();
+        unsafe fn write(to: DevicePtr, from: &[u8]) -> ();
+        unsafe fn read(from: DevicePtr, to: &mut [u8]) -> ();
+        unsafe fn copy(to: DevicePtr, from: DevicePtr, bytes: usize) -> ();
+        unsafe fn fill(to: DevicePtr, value: u8, bytes: usize) -> ();
+        unsafe fn launch(kernel: Kernel, launch: &Launch, stream: Stream, params: &[&[u8]]) -> ();
+        unsafe fn destroy_stream(stream: Stream) -> ();
+        unsafe fn synchronize(stream: Stream) -> ();
+        unsafe fn begin_capture(stream: Stream) -> ();
+        unsafe fn end_capture(stream: Stream) -> Graph;
+        unsafe fn replay(graph: Graph, stream: Stream) -> ();
+        unsafe fn destroy_graph(graph: Graph) -> ();
+        unsafe fn time(stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Duration;
+    }
+}
