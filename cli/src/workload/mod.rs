@@ -111,3 +111,36 @@ impl Buffers {
         plan.run(stream, tensors, &mut self.workspace)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::exit::WrongResult;
+
+    fn workload(copies: usize) -> Workload {
+        let shape = r#"{"name": "s", "lens": [150, 0, 33], "batch": 3, "heads": 6, "kv_heads": 2,
+            "dim": 64}"#;
+        let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
+        Workload::new(&device, &serde_json::from_str(shape).unwrap(), copies).unwrap()
+    }
+
+    #[test]
+    fn a_graph_over_rotated_caches_ends_with_the_verified_bits() {
+        let mut workload = workload(3);
+        assert_eq!(workload.verify(Coverage::Sample).unwrap().rows, 6);
+        let verified = workload.buffers.out.to_vec().unwrap();
+        workload.time_on_device().unwrap();
+        workload.time_reading_alone().unwrap();
+        assert_eq!(workload.buffers.out.to_vec().unwrap(), verified);
+    }
+
+    #[test]
+    fn reading_one_wrong_page_fails_even_the_sampled_check() {
+        let mut workload = workload(1);
+        let spare_page = workload.page_table[15];
+        workload.buffers.page_table.as_mut().unwrap().write_at(4, &[spare_page]).unwrap();
+        let error = workload.verify(Coverage::Sample).unwrap_err();
+        assert!(error.is::<WrongResult>());
+        assert!(error.to_string().starts_with("wrong result in sequence 0"), "{error}");
+    }
+}

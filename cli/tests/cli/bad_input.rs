@@ -1,0 +1,168 @@
+//! Bad input to `fmha run` gives status 2 and one line, and leaves the output as it was.
+
+use std::fs;
+
+use safetensors::Dtype;
+
+use crate::harness::*;
+
+#[track_caller]
+fn assert_bytes_refused(bytes: &[u8], options: &str, cause: &str) {
+    let directory = directory_with(bytes);
+    let earlier_output = directory.path().join(OUTPUT);
+    fs::write(&earlier_output, "earlier").unwrap();
+    assert_refused(&fmha_in(&directory, &format!("run {INPUT} --out {OUTPUT} {options}")), cause);
+    assert_eq!(fs::read_to_string(earlier_output).unwrap(), "earlier");
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 2);
+}
+
+#[track_caller]
+fn refused(input: &Input, options: &str, cause: &str) {
+    assert_bytes_refused(&input.to_bytes(), options, cause);
+}
+
+fn good() -> Input {
+    Input::ramp(2, 1, 8)
+}
+
+fn with_zeros(name: &'static str, dtype: Dtype, shape: &[usize]) -> Input {
+    good().with(name, Tensor::zeros(dtype, shape))
+}
+
+fn with_header(json: &str) -> Vec<u8> {
+    [&(json.len() as u64).to_le_bytes(), json.as_bytes()].concat()
+}
+
+#[test]
+fn a_file_cut_anywhere_is_called_truncated() {
+    let bytes = good().to_bytes();
+    for len in [0, 7, 8, 30, bytes.len() / 2, bytes.len() - 1] {
+        assert_bytes_refused(&bytes[..len], "", "in.safetensors: truncated");
+    }
+}
+
+#[test]
+fn a_file_of_another_kind_is_refused() {
+    assert_bytes_refused(b"\x93NUMPY\x01\x00v\x00{'descr': '<f2'}", "", "not a safetensors file");
+    assert_bytes_refused(&with_header("[1, 2]"), "", "bad safetensors header");
+    assert_bytes_refused(&[good().to_bytes(), vec![0; 3]].concat(), "", "3 stray bytes");
+    let overflowing =
+        r#"{"q":{"dtype":"F16","shape":[4294967296,4294967296],"data_offsets":[0,0]}}"#;
+    assert_bytes_refused(&with_header(overflowing), "", "overflow");
+    assert_refused(&fmha("run missing.safetensors --out x"), "missing.safetensors: No such file");
+    assert_refused(&fmha("run . --out x"), "not a regular file");
+}
+
+#[test]
+fn a_file_past_the_limit_is_refused_unread() {
+    let (keys, k_bytes) = (1u64 << 26, 1u64 << 35);
+    let header = with_header(&format!(
+        r#"{{"q":{{"dtype":"F16","shape":[1,1,1,256],"data_offsets":[0,512]}},
+            "k":{{"dtype":"F16","shape":[1,{keys},1,256],"data_offsets":[512,{}]}}}}"#,
+        512 + k_bytes
+    ));
+    let directory = directory_with(&header);
+    // A hole in the file stands for the data, so it takes no disk.
+    let file = fs::File::options().write(true).open(directory.path().join(INPUT)).unwrap();
+    file.set_len(header.len() as u64 + 512 + k_bytes).unwrap();
+    let output = fmha_in(&directory, &format!("run {INPUT} --out {OUTPUT}"));
+    assert_refused(&output, "would take 32.0 GiB, and the limit is 16.0 GiB");
+}
+
+#[test]
+fn tensors_must_have_known_names() {
+    refused(&with_zeros("sink", Dtype::F32, &[1]), "", "unknown tensor `sink`");
+    refused(&with_zeros("two\nlines", Dtype::F32, &[1]), "", "unknown tensor `two lines`");
+    refused(&good().without("q"), "", "`q` is missing");
+    refused(&good().without("k"), "", "`k` is missing");
+}
+
+#[test]
+fn what_has_no_kernels_is_refused_by_name() {
+    let scales = ["q_scale", "k_scale", "v_scale"];
+    for name in ["cu_seqlens_q", "cu_seqlens_k", "bias", "mask", "indices"].iter().chain(&scales) {
+        refused(&with_zeros(name, Dtype::F32, &[1]), "", &format!("`{name}` is not supported"));
+    }
+    refused(&good().retyped(&["k", "v"], Dtype::F8_E4M3), "", "e4m3, which is not supported");
+    refused(&good(), "--sage", "--sage is not supported");
+    refused(&good(), "--skip-softmax 0.5", "--skip-softmax is not supported");
+    refused(&good(), "--device emu-sm100", "'emu-sm100' for '--device <DEVICE>': not supported");
+}
+
+#[test]
+fn types_must_fit() {
+    refused(&good().retyped(&["q", "k", "v"], Dtype::F32), "", "`q` has type f32");
+    refused(&good().retyped(&["v"], Dtype::F16), "", "`v` has type f16, and must be q's bf16");
+    refused(&with_zeros("kv_lens", Dtype::F32, &[2]), "", "`kv_lens` has type f32");
+    refused(&with_zeros("sinks", Dtype::BF16, &[1]), "", "`sinks` has type bf16");
+    let paged = Input::paged(1.0, [0.0; 3]);
+    refused(&paged.retyped(&["page_table"], Dtype::U32), "", "`page_table` has type u32");
+}
+
+#[test]
+fn shapes_must_agree() {
+    let cases: [(_, _, &[usize], _); 8] = [
+        ("q", Dtype::BF16, &[2, 1, 8], "`q` has shape [2, 1, 8], and must be [B,Sq,H,D]"),
+        ("k", Dtype::BF16, &[2, 8, 1, 16], "with q's D = 8"),
+        ("k", Dtype::BF16, &[3, 8, 1, 8], "with q's B = 2"),
+        ("v", Dtype::BF16, &[2, 9, 1, 8], "must be [2, 8, 1, DV], to match `k`"),
+        ("v", Dtype::BF16, &[2, 8, 1, 12], "value_dim is 12, but must be a multiple of 8"),
+        ("kv_lens", Dtype::I32, &[3], "`kv_lens` has shape [3], and must be [B] = [2]"),
+        ("alibi_slopes", Dtype::F32, &[2], "must be [H] = [1] or [B,H] = [2, 1]"),
+        ("page_table", Dtype::I32, &[1, 4], "must be [B,n] with q's B = 2"),
+    ];
+    for (name, dtype, shape, cause) in cases {
+        refused(&with_zeros(name, dtype, shape), "", cause);
+    }
+    refused(&good(), "--layout bhsd", "kv_heads is 8, but must be a divisor of heads (1)");
+    refused(&good(), "--v-transposed", "must be [2, 1, DV, 8], to match `k`");
+}
+
+#[test]
+fn lengths_and_visible_page_ids_must_be_in_range() {
+    // Its low 32 bits would be a valid length or page id.
+    let past_i32 = 2f64.powi(32) + 1.0;
+    let cases = [
+        (Input::paged(49.0, [0.0; 3]), "kv_lens[0] is 49, but must be from 0 to 48"),
+        (Input::paged(-1.0, [0.0; 3]), "kv_lens[0] is -1"),
+        (Input::paged(past_i32, [0.0; 3]), "kv_lens[0] is 4294967297"),
+        (Input::paged(17.0, [0.0, 4.0, 0.0]), "page_table[0][1] is 4, but the pool has 4 pages"),
+        (Input::paged(1.0, [-1.0, 0.0, 0.0]), "page_table[0][0] is -1"),
+        (Input::paged(33.0, [0.0, 0.0, past_i32]), "page_table[0][2] is 4294967297"),
+        (good().with("kv_lens", Tensor::new(Dtype::I32, &[2], &[8.0, 9.0])), "kv_lens[1] is 9"),
+    ];
+    for (input, cause) in cases {
+        refused(&input, "", cause);
+        refused(&input, "--device reference", cause);
+    }
+}
+
+#[test]
+fn options_must_suit_the_tensors() {
+    let paged = Input::paged(1.0, [0.0; 3]);
+    refused(&paged, "--v-transposed", "--v-transposed is for a dense cache");
+    refused(&paged.without("kv_lens"), "", "`kv_lens` is missing");
+    refused(&good().without("v"), "--v-transposed", "`v` is missing");
+    refused(&good().without("v"), "--value-dim 16", "--value-dim is 16, but `k` has 8");
+    refused(&good(), "--value-dim 16", "--value-dim is 16, but `v` has 8");
+}
+
+#[test]
+fn options_must_be_well_formed() {
+    for (options, cause) in [
+        ("--casual", "a similar argument exists: '--causal'"),
+        ("--layout sbhd", "[possible values: bshd, bhsd]"),
+        ("--window 3", "expected two integers"),
+        ("--window=-2,0", "-1 or more"),
+        ("--chunk 0", "chunk is 0"),
+        ("--prefix -1", "invalid value '-1' for '--prefix <N>'"),
+        ("--scale nan", "scale is NaN"),
+        ("--softcap -3", "softcap is -3"),
+        ("--splits 0", "splits is 0"),
+        ("--splits 2 --batch-invariant", "cannot be used with '--batch-invariant'"),
+        ("--device cuda:x", "expected auto, cuda, cuda:N"),
+        ("--device cuda", "CUDA"),
+    ] {
+        refused(&good(), options, cause);
+    }
+}

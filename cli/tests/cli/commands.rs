@@ -1,0 +1,102 @@
+//! The commands other than `run`, and what all of them share.
+
+use std::{fs, io};
+
+use crate::harness::*;
+
+#[test]
+fn auto_says_that_it_took_the_emulator() {
+    let directory = directory_with(&Input::ramp(1, 1, 8).to_bytes());
+    let output = fmha_in(&directory, &format!("run {INPUT} --out {OUTPUT}"));
+    assert_eq!(success(&output), "");
+    assert!(output.stderr.starts_with(b"fmha: using emu-sm90"));
+    assert_eq!(read_output(&directory.path().join(OUTPUT)).0.values, [3.5; 8]);
+}
+
+#[test]
+fn decode_checks_every_row_and_gives_no_speed_for_the_emulator() {
+    let report = success(&fmha("decode"));
+    assert!(report.contains("377 keys in shuffled 16-token pages"), "{report}");
+    assert!(report.contains("passed: 64 of 64 rows"), "{report}");
+    assert!(!report.contains("speed"), "{report}");
+}
+
+#[test]
+fn decode_passes_with_each_option() {
+    for (options, expected) in [
+        ("--lens 0", "0 keys"),
+        ("--lens 70,0 --batch 3", "140 keys"),
+        ("--page 0 --layout bhsd", "a dense cache"),
+        ("--page 5 --layout hnd", "5-token pages"),
+        ("--dtype f16 --dim 72", "decode_sm90_f16_d128"),
+        ("--q-len 3 --window=40,0 --softcap 2", "passed: 36 of 36 rows"),
+        ("--batch-invariant", "passed: 12 of 12 rows"),
+    ] {
+        let report = success(&fmha(&format!("decode --heads 6 --kv-heads 2 {options}")));
+        assert!(report.contains(expected), "{options}: {report}");
+    }
+}
+
+#[test]
+fn decode_refuses_bad_and_oversized_shapes() {
+    assert_refused(&fmha("decode --dim 100"), "head_dim is 100");
+    assert_refused(&fmha("decode --kv-heads 5"), "kv_heads is 5");
+    assert_refused(&fmha("decode --batch 0"), "batch is 0");
+    assert_refused(&fmha("decode --lens 18446744073709551615"), "must be below 2^31");
+    assert_refused(&fmha("decode --lens 100000000"), "would take 381.5 GiB");
+    assert_refused(&fmha("decode --device reference"), "runs no kernels");
+}
+
+#[test]
+fn bench_needs_a_gpu_and_has_no_prefill() {
+    assert_refused(&fmha("bench decode"), "bench needs a GPU");
+    assert_refused(&fmha("bench decode --json --device emu-sm90"), "bench needs a GPU");
+    assert_refused(&fmha("bench prefill"), "prefill is not supported");
+    assert_refused(&fmha("bench decode --only b1-1k,b2"), "no shape `b2` among b1-1k, b1-8k");
+}
+
+#[test]
+fn bench_names_the_fault_in_a_shapes_file() {
+    let shape = r#"{"name": "s", "lens": [9], "batch": 1, "heads": 4, "kv_heads": 2, "dim": 64"#;
+    let directory = tempfile::tempdir().unwrap();
+    for (shapes, cause) in [
+        (format!(r#"{shape}, "qlen": 2}}"#), "unknown field `qlen`"),
+        (format!(r#"{shape}, "softcap": 0}}"#), "shapes.json: shape `s`: softcap is 0"),
+        (format!(r#"{shape}, "window": [-2, 0]}}"#), "-1 or more"),
+        (format!("{shape}}}, {shape}}}"), "two shapes are named `s`"),
+        (shape.to_owned(), "at line 1 column"),
+        (String::new(), "is empty"),
+    ] {
+        let text = format!(r#"{{"decode": [{shapes}]}}"#);
+        fs::write(directory.path().join("shapes.json"), text).unwrap();
+        assert_refused(&fmha_in(&directory, "bench decode --shapes shapes.json"), cause);
+    }
+}
+
+#[test]
+fn info_lists_the_devices_and_every_kernel() {
+    let info = success(&fmha("info"));
+    assert!(info.contains("picks emu-sm90"), "{info}");
+    for kernel in fmha::internal::kernels() {
+        assert!(info.contains(&format!("  {} ", kernel.name)), "{info}");
+    }
+}
+
+#[test]
+fn help_and_version_succeed_and_a_missing_command_does_not() {
+    assert!(success(&fmha("run --help")).contains("alibi_slopes"));
+    assert_eq!(success(&fmha("--version")), format!("fmha {}\n", env!("CARGO_PKG_VERSION")));
+    assert_refused(&fmha(""), "requires a subcommand");
+    assert_refused(&fmha("run"), "--out <OUT.safetensors>");
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_without_a_panic() {
+    for (arguments, status) in [("info", 141), ("decode", 141), ("--help", 141), ("nonsense", 2)] {
+        let (reader, writer) = io::pipe().unwrap();
+        drop(reader);
+        let mut command = command(arguments);
+        command.stdout(writer.try_clone().unwrap()).stderr(writer);
+        assert_eq!(command.status().unwrap().code(), Some(status), "{arguments}");
+    }
+}
