@@ -1,6 +1,7 @@
 //! The `fmha` command line. `docs/cli.md` is its manual.
 
 mod bench;
+mod check;
 mod decode;
 mod device;
 mod exit;
@@ -25,6 +26,8 @@ enum Command {
     Run(run::Args),
     /// Run a decode step on generated data, check it, and time it on a GPU
     Decode(decode::Args),
+    /// Run the conformance suite on this machine's device
+    Check(check::Args),
     /// Time the benchmark shapes on a GPU
     Bench(bench::Args),
     /// List the devices, the kernels and what they support
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     exit::after_running(match command {
         Command::Run(args) => run::main(&args),
         Command::Decode(args) => decode::main(&args),
+        Command::Check(args) => check::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Info => info::main(),
     })

@@ -48,6 +48,25 @@ fn decode_refuses_bad_and_oversized_shapes() {
 }
 
 #[test]
+fn check_ends_in_a_report() {
+    let output = success(&fmha("check --only kernels::one_tile,kernels::none_uses_local_memory"));
+    assert!(output.contains("ok       kernels::one_tile"), "{output}");
+    assert!(output.contains("device   emu-sm90"), "{output}");
+    assert!(output.lines().last().unwrap().contains("1 passed, 1 skipped, 0 failed"), "{output}");
+    assert_refused(&fmha("check --only nonsense"), "no check has `nonsense`");
+}
+
+#[test]
+fn a_failed_check_gives_status_1_and_its_account() {
+    // No check can start with this seed.
+    let output = command("check --only kernels::one_tile").env("FMHA_SEED", "x").output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    let stdout = String::from_utf8(output.stdout).unwrap();
+    let (_, report) = stdout.split_once("\nreport").unwrap();
+    assert!(report.contains("failed   kernels::one_tile") && report.contains("FMHA_SEED is x"));
+}
+
+#[test]
 fn bench_needs_a_gpu_and_has_no_prefill() {
     assert_refused(&fmha("bench decode"), "bench needs a GPU");
     assert_refused(&fmha("bench decode --json --device emu-sm90"), "bench needs a GPU");
