@@ -3,6 +3,7 @@
 mod assemble;
 mod build_ptx;
 mod kernel_crate;
+mod packages;
 mod process;
 mod ptx;
 mod rustc_wrapper;
@@ -22,6 +23,8 @@ enum Task {
     BuildPtx(build_ptx::Options),
     /// Runs rustfmt and clippy on the kernels.
     LintKernels,
+    /// Packages the published crates, and runs programs built from those packages.
+    CheckPackages,
 }
 
 fn main() -> ExitCode {
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
         match Task::parse() {
             Task::BuildPtx(options) => build_ptx::run(&options),
             Task::LintKernels => kernel_crate::lint(),
+            Task::CheckPackages => packages::check(),
         }
         .map(|()| ExitCode::SUCCESS)
     };
