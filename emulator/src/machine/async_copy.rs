@@ -1,5 +1,7 @@
 //! `cp.async`. A warp's copies are done in the order of their issue.
 
+use std::collections::VecDeque;
+
 use super::Cluster;
 use super::fault::{Result, Site};
 use super::schedule::Timing;
@@ -7,9 +9,52 @@ use crate::memory::{CHUNK_BYTES, Mbarrier, SharedPlace};
 use crate::program::{Address, AsyncCopy};
 use crate::registers::lanes_of;
 
+/// What a warp's `cp.async` instructions have yet to do, oldest first.
+#[derive(Default)]
+pub struct AsyncQueue {
+    work: VecDeque<AsyncWork>,
+    /// The mbarriers of the arrivals among them, to save searching through thousands of copies.
+    mbarriers: VecDeque<SharedPlace>,
+}
+
+impl AsyncQueue {
+    pub fn remaining(&self) -> usize {
+        self.work.len()
+    }
+
+    pub fn clear(&mut self) {
+        self.work.clear();
+        self.mbarriers.clear();
+    }
+
+    #[inline(always)]
+    fn push(&mut self, work: AsyncWork) {
+        if let Kind::Arrive = work.kind {
+            self.mbarriers.push_back(work.place);
+        }
+        self.work.push_back(work);
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<AsyncWork> {
+        let work = self.work.pop_front()?;
+        if let Kind::Arrive = work.kind {
+            self.mbarriers.pop_front();
+        }
+        Some(work)
+    }
+
+    /// How much has to be done for the first arrival at `mbarrier`, if there is one.
+    fn work_until(&self, mbarrier: SharedPlace) -> Option<usize> {
+        let arrives =
+            |work: &AsyncWork| matches!(work.kind, Kind::Arrive) && work.place == mbarrier;
+        self.mbarriers.contains(&mbarrier).then(|| Some(self.work.iter().position(arrives)? + 1))?
+    }
+}
+
 /// One thread's share of an instruction.
 #[derive(Clone, Copy)]
-pub struct AsyncWork {
+struct AsyncWork {
     site: Site,
     /// The destination or the mbarrier.
     place: SharedPlace,
@@ -69,26 +114,24 @@ impl Cluster<'_> {
         if self.habits.copies == Timing::Earliest {
             return self.finish(work);
         }
-        self.warps[work.site.warp].async_work.push_back(work);
+        self.warps[work.site.warp].async_work.push(work);
         Ok(())
     }
 
     /// Does up to `count` of a warp's oldest pieces of work.
     pub(super) fn finish_copies(&mut self, warp: usize, count: usize) -> Result<()> {
         for _ in 0..count {
-            let Some(work) = self.warps[warp].async_work.pop_front() else { break };
+            let Some(work) = self.warps[warp].async_work.pop() else { break };
             self.finish(work)?;
         }
         Ok(())
     }
 
-    /// Does one warp's work up to its last arrival at `mbarrier`, and says whether there was any.
+    /// Does one warp's work up to its first arrival at `mbarrier`, and says whether there was any.
     pub(super) fn finish_copies_for(&mut self, mbarrier: SharedPlace) -> Result<bool> {
-        let arrives =
-            |work: &AsyncWork| matches!(work.kind, Kind::Arrive) && work.place == mbarrier;
         for warp in 0..self.warps.len() {
-            if let Some(last) = self.warps[warp].async_work.iter().rposition(arrives) {
-                self.finish_copies(warp, last + 1)?;
+            if let Some(count) = self.warps[warp].async_work.work_until(mbarrier) {
+                self.finish_copies(warp, count)?;
                 return Ok(true);
             }
         }

@@ -58,6 +58,7 @@ impl Cluster<'_> {
     }
 
     /// Where a shared address points in the first lane of `site`.
+    #[inline(always)]
     pub(super) fn shared_place(
         &self,
         site: Site,

@@ -66,7 +66,7 @@ impl Cluster<'_> {
                 self.memory.mbarrier(place).is_ok_and(|mbarrier| mbarrier.has_completed(parity))
             }
             Wait::ClusterBarrier => self.cluster_has_arrived(warp),
-            Wait::AsyncCopies => self.warps[warp].async_work.is_empty(),
+            Wait::AsyncCopies => self.warps[warp].async_work.remaining() == 0,
             Wait::Products => self.awaited_products_are_done(warp),
         }
     }
@@ -98,7 +98,7 @@ impl Cluster<'_> {
                 let chosen = self.random.below(self.deliveries.len());
                 self.deliver(chosen)?;
             }
-            let count = self.random.below(self.warps[warp].async_work.len() + 1);
+            let count = self.random.below(self.warps[warp].async_work.remaining() + 1);
             self.finish_copies(warp, count)?;
         }
         if self.habits.products == Timing::Scattered {

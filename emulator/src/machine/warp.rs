@@ -1,8 +1,6 @@
 //! A warp: its registers, and where each of its lanes is.
 
-use std::collections::VecDeque;
-
-use super::async_copy::AsyncWork;
+use super::async_copy::AsyncQueue;
 use super::wgmma::IssuedProducts;
 use crate::memory::SharedPlace;
 use crate::program::Program;
@@ -20,8 +18,7 @@ pub struct Warp {
     /// Every live lane is in exactly one, except for the lanes that are running.
     pub strands: Vec<Strand>,
     pub products: IssuedProducts,
-    /// What `cp.async` has yet to do, oldest first.
-    pub async_work: VecDeque<AsyncWork>,
+    pub async_work: AsyncQueue,
     pub cluster_arrivals: u64,
 }
 

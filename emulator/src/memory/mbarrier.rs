@@ -76,6 +76,7 @@ impl std::fmt::Display for Mbarrier {
 }
 
 impl Memory<'_> {
+    #[inline(always)]
     pub fn mbarrier(&self, place: SharedPlace) -> Result<Mbarrier> {
         let bytes = self.shared[place.block].bytes(place.address, Mbarrier::BYTES)?;
         Mbarrier::unpack(bytemuck::pod_read_unaligned(bytes))

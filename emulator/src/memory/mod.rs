@@ -79,6 +79,7 @@ impl Memory<'_> {
         }
     }
 
+    #[inline(always)]
     pub fn locate_shared(
         &self,
         block: usize,

@@ -144,7 +144,10 @@ impl<'a> Parser<'a> {
             return self.scalar();
         }
         let base = Box::new(self.scalar()?);
-        let offset = if self.accept("+") { self.number()? } else { 0 };
+        let mut offset = 0u64;
+        while self.accept("+") {
+            offset = offset.wrapping_add(self.number()?);
+        }
         let mut coordinates = Vec::new();
         if self.accept(",") {
             self.expect("{")?;

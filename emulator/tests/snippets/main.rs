@@ -1,0 +1,9 @@
+//! Tests of the emulator on a few lines of PTX at a time.
+
+mod arithmetic;
+mod copies;
+mod driver;
+mod harness;
+mod memory;
+mod products;
+mod threads;
