@@ -11,6 +11,7 @@ mod modifiers;
 mod names;
 mod operands;
 mod sync;
+mod temporaries;
 mod warp;
 
 use std::collections::HashSet;
@@ -37,7 +38,8 @@ pub fn decode(ptx: &str, entry_name: &str, chip: Chip) -> std::result::Result<Pr
     }
     let mut names = Names::new(&entry);
     let mut instructions = Vec::with_capacity(entry.statements.len() + 1);
-    for statement in &entry.statements {
+    for (index, statement) in entry.statements.iter().enumerate() {
+        names.statement = index;
         instructions.push(decode_statement(statement, &mut names).map_err(|reason| Refusal {
             line: statement.line,
             reason: format!("`{}`: {reason}", statement.opcode),

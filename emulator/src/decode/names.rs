@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::iter::successors;
+use std::ops::RangeInclusive;
 
 use super::Result;
+use super::temporaries::lifetimes;
 use crate::program::{Register, Special};
 use crate::registers::Row;
 use crate::syntax::{Entry, Scope};
@@ -13,6 +15,11 @@ pub struct Names<'a> {
     /// By declaring scope and name. Rows are handed out on first use, so that the file is dense.
     registers: HashMap<(usize, &'a str), Row>,
     constant_rows: HashMap<(u64, bool), Row>,
+    lifetimes: HashMap<&'a str, RangeInclusive<usize>>,
+    /// Rows that serve short-lived registers, each with the last statement that needs it so far.
+    temporaries: Vec<(Register, usize)>,
+    /// The index of the statement being decoded.
+    pub statement: usize,
     pub constants: Vec<(Row, u32)>,
     pub specials: HashMap<Special, Row>,
     pub rows: u32,
@@ -24,6 +31,9 @@ impl<'a> Names<'a> {
             entry,
             registers: HashMap::new(),
             constant_rows: HashMap::new(),
+            lifetimes: lifetimes(entry),
+            temporaries: Vec::new(),
+            statement: 0,
             constants: Vec::new(),
             specials: HashMap::new(),
             rows: 0,
@@ -35,17 +45,38 @@ impl<'a> Names<'a> {
         found.copied().ok_or_else(|| format!("there is no label `{name}`"))
     }
 
-    pub fn register(&mut self, scope: usize, name: &'a str) -> Option<Register> {
+    pub fn register(&mut self, scope: usize, name: &'a str, written: bool) -> Option<Register> {
         let (scope, wide) = self.enclosing(scope).find_map(|(index, scope)| {
             Some((index, scope.registers.iter().find(|declared| declared.declares(name))?.wide))
         })?;
-        let entry = self.registers.entry((scope, name));
-        Some(Register { row: *entry.or_insert_with(|| allocate(&mut self.rows, wide)), wide })
+        if let Some(&row) = self.registers.get(&(scope, name)) {
+            return Some(Register { row, wide });
+        }
+        let register = match self.lifetimes.get(name) {
+            Some(lifetime) if written && *lifetime.start() == self.statement => {
+                self.temporary(wide, *lifetime.end())
+            }
+            _ => Register { row: allocate(&mut self.rows, wide), wide },
+        };
+        self.registers.insert((scope, name), register.row);
+        Some(register)
+    }
+
+    /// A register that is the caller's from this statement to `last`.
+    fn temporary(&mut self, wide: bool, last: usize) -> Register {
+        let free = (self.temporaries.iter())
+            .position(|&(register, needed)| register.wide == wide && needed < self.statement);
+        let register = match free {
+            Some(index) => self.temporaries.swap_remove(index).0,
+            None => Register { row: allocate(&mut self.rows, wide), wide },
+        };
+        self.temporaries.push((register, last));
+        register
     }
 
     /// Anything that can be read by name.
     pub fn value(&mut self, scope: usize, name: &'a str) -> Result<Register> {
-        if let Some(register) = self.register(scope, name) {
+        if let Some(register) = self.register(scope, name, false) {
             return Ok(register);
         }
         if let Some(param) = self.entry.params.iter().find(|param| param.name == name) {
@@ -89,7 +120,7 @@ impl<'a> Names<'a> {
 
     /// Somewhere to put a result that nothing reads.
     pub fn sink(&mut self, wide: bool) -> Register {
-        Register { row: allocate(&mut self.rows, wide), wide }
+        self.temporary(wide, self.statement)
     }
 
     fn enclosing(&self, scope: usize) -> impl Iterator<Item = (usize, &'a Scope<'a>)> + use<'a> {

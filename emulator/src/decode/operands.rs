@@ -112,7 +112,7 @@ impl<'a> Decoder<'a, '_> {
     pub(super) fn as_destination(&mut self, operand: &Operand<'a>, wide: bool) -> Result<Register> {
         let register = match operand {
             Operand::Name("_") => Some(self.names.sink(wide)),
-            Operand::Name(name) => self.names.register(self.statement.scope, name),
+            Operand::Name(name) => self.names.register(self.statement.scope, name, true),
             _ => None,
         };
         let register = register.ok_or_else(|| format!("{operand:?} is not a declared register"))?;

@@ -153,3 +153,18 @@ fn an_async_store_tells_the_peers_mbarrier() {
         .cluster(2)
         .assert_faults("exited without waiting");
 }
+
+#[test]
+fn a_register_keeps_its_value_from_one_round_of_a_loop_to_the_next() {
+    // `%r1` is named only inside the loop, with short-lived registers on either side of it.
+    let count = |carry| {
+        Snippet::new(format!(
+            "mov.b32 %r0, 0;
+             LOOP: add.s32 %r2, %r0, 100; setp.eq.u32 %p0, %r2, 100; {carry}
+             add.s32 %r3, %r0, 1; mov.b32 %r0, %r3; setp.lt.u32 %p1, %r0, 3; @%p1 bra LOOP;"
+        ))
+    };
+    count("@%p0 mov.b32 %r1, 7; mov.b32 %result, %r1;").assert_gives(|_| 7);
+    count("selp.b32 %r1, 7, %r1, %p0; mov.b32 %result, %r1;").assert_gives(|_| 7);
+    count("mov.b32 %result, %r1; mov.b32 %r1, 7;").assert_gives(|_| 7);
+}
