@@ -17,7 +17,7 @@ use crate::sample::Sample;
 
 /// From a single SM, through counts that divide nothing evenly, to a whole H100.
 const SM_COUNTS: [u32; 6] = [1, 2, 3, 7, 20, 132];
-const DEFAULT_CASES: u32 = 64;
+const DEFAULT_CASES: u32 = 100;
 const MAX_SHRINK_STEPS: u32 = 400;
 /// A batch of thousands of lengths would bury the rest of a message.
 const MAX_CASE_CHARS: usize = 2000;

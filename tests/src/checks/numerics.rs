@@ -14,7 +14,9 @@ checks! { "numerics":
     scores_at_the_edge_of_f32,
     huge_scores_under_a_softcap,
     sinks_far_from_the_scores,
-    many_tiny_weights_add_up,
+    small_weights_do_not_vanish,
+    many_tiny_f16_weights_add_up,
+    tiny_terms_survive_a_large_sum: Gpu,
     long_sums_keep_their_bits,
 }
 
@@ -71,22 +73,41 @@ fn sinks_far_from_the_scores(harness: &Harness) -> Result<()> {
     Ok(())
 }
 
-/// A weight of `exp(-15)` is subnormal in f16 and `exp(-18)` rounds to zero, yet enough of them
-/// move the result.
-fn many_tiny_weights_add_up(harness: &Harness) -> Result<()> {
-    for (gap, keys) in [(8.0, 4097), (15.0, 20_000), (18.0, harness.sized(20_000, 500_000))] {
-        for key in [0, keys - 1] {
-            let case = Case {
-                dtype: DType::F16,
-                group: 1,
-                scale: Some(gap),
-                scores: Scores::OneAboveRest { key },
-                splits: Splits::Fixed(1),
-                lengths: vec![keys],
-                ..Case::of_dim(8)
-            };
-            harness.verify(&Case { values: Values::Ones, ..case.clone() })?;
-            harness.verify(&Case { values: Values::Index, ..case })?;
+/// One key whose score is `gap` above all the others.
+fn one_peak(peak: usize, gap: f32, keys: usize, values: Values) -> Case {
+    Case {
+        dtype: DType::F16,
+        group: 1,
+        scale: Some(gap),
+        scores: Scores::OneAboveRest { key: peak },
+        values,
+        splits: Splits::Fixed(1),
+        lengths: vec![keys],
+        ..Case::of_dim(8)
+    }
+}
+
+fn small_weights_do_not_vanish(harness: &Harness) -> Result<()> {
+    harness.verify(&one_peak(0, 8.0, 4097, Values::Ones))?.expect_all(1.0)
+}
+
+/// A weight of `exp(-15)` is subnormal in f16, and `exp(-18)` rounds to zero. With the peak on
+/// `V[0] = 0`, the output consists of nothing else.
+fn many_tiny_f16_weights_add_up(harness: &Harness) -> Result<()> {
+    let keys = harness.sized(20_000, 500_000);
+    for gap in [12.0, 15.0, 18.0] {
+        harness.verify(&one_peak(0, gap, keys, Values::Index))?;
+        harness.verify(&one_peak(keys - 1, gap, keys, Values::Ones))?;
+    }
+    Ok(())
+}
+
+/// Each product is near the last bit of the sum that it joins. PTX leaves that rounding to the
+/// hardware, and the emulator does not copy it.
+fn tiny_terms_survive_a_large_sum(harness: &Harness) -> Result<()> {
+    for (gap, keys) in [(15.0, 20_000), (18.0, 500_000)] {
+        for splits in [Splits::Balanced, Splits::Fixed(1)] {
+            harness.verify(&Case { splits, ..one_peak(0, gap, keys, Values::Ones) })?;
         }
     }
     Ok(())
