@@ -121,6 +121,11 @@ impl Case {
         Self { head_dim: dim, value_dim: dim, ..Self::default() }
     }
 
+    /// The case as it is, and with so many query heads that it takes a kernel for many rows.
+    pub fn narrow_and_wide(self) -> [Self; 2] {
+        [self.clone(), Self { group: self.group + 16, ..self }]
+    }
+
     pub fn heads(&self) -> usize {
         self.kv_heads * self.group
     }

@@ -23,10 +23,10 @@ checks! { "kernels":
 const MIN_IDENTICAL_SHARE: f64 = 0.9;
 const MAX_LSE_DIFFERENCE: f32 = 1e-4;
 
-/// A few tiles in each type, width and way to fetch keys.
+/// A few tiles in each type, width, row count and way to fetch keys.
 fn variants() -> impl Iterator<Item = Case> {
     let shapes = [64, 128, 192, 256].into_iter().flat_map(|dim| Storage::EACH.map(|s| (dim, s)));
-    shapes.flat_map(|(dim, storage)| {
+    let cases = shapes.flat_map(|(dim, storage)| {
         [DType::Bf16, DType::F16].map(|dtype| Case {
             dtype,
             storage,
@@ -36,7 +36,8 @@ fn variants() -> impl Iterator<Item = Case> {
             lengths: vec![301, 70],
             ..Case::of_dim(dim)
         })
-    })
+    });
+    cases.flat_map(Case::narrow_and_wide)
 }
 
 /// When this fails, look no further.

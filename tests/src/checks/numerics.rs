@@ -32,7 +32,9 @@ fn variants(case: &Case) -> impl Iterator<Item = Case> {
 }
 
 fn verify_variants(harness: &Harness, case: &Case) -> Result<()> {
-    variants(case).try_for_each(|case| harness.verify(&case).map(drop))
+    variants(case)
+        .flat_map(Case::narrow_and_wide)
+        .try_for_each(|case| harness.verify(&case).map(drop))
 }
 
 /// These catch a finite stand-in for minus infinity, and a maximum that is rounded differently

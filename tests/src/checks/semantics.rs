@@ -1,10 +1,10 @@
 //! Small inputs with known answers. Most are faults that some attention library once shipped.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fmha::{Align, Splits, Strides};
 
 use crate::case::{Case, Placement, Placements, Rules, Scores, Sinks, Storage, Values};
-use crate::harness::Harness;
+use crate::harness::{Harness, describe};
 use crate::outputs::{Outputs, Row};
 
 checks! { "semantics":
@@ -35,16 +35,15 @@ fn mean_position(keys: usize, rules: Rules) -> Case {
     }
 }
 
-/// Runs a case on each kind of cache.
+/// Runs a case on each kind of cache, with few rows and with many.
 fn on_each_storage(
     harness: &Harness,
     case: &Case,
     expect: impl Fn(&Outputs) -> Result<()>,
 ) -> Result<()> {
-    Storage::EACH.into_iter().try_for_each(|storage| {
-        let outputs = harness.verify(&Case { storage, ..case.clone() })?;
-        expect(&outputs).map_err(|error| error.context(format!("{storage:?}")))
-    })
+    let cases = Storage::EACH.map(|storage| Case { storage, ..case.clone() });
+    let mut cases = cases.into_iter().flat_map(Case::narrow_and_wide);
+    cases.try_for_each(|case| expect(&harness.verify(&case)?).with_context(|| describe(&case)))
 }
 
 fn expect_empty(outputs: &Outputs, row: Row<'_>, lse: f32) -> Result<()> {
