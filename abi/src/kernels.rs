@@ -23,8 +23,8 @@ pub enum Element {
 pub struct DecodeVariant {
     /// The type of Q, K, V and the output.
     pub element: Element,
-    /// The widest head that it serves.
-    pub dim: u32,
+    /// The sizes of its tiles.
+    pub tiling: Tiling,
     /// Whether V is stored with keys along its rows.
     pub v_transposed: bool,
 }
@@ -48,40 +48,56 @@ pub struct KernelSpec {
 
 impl KernelSpec {
     /// A line of the list of decode kernels.
-    pub const fn decode(name: &'static str, chip: Chip, element: Element, dim: u32, v_transposed: bool) -> Self {
-        let tiling = Tiling::of(dim);
+    pub const fn decode(name: &'static str, chip: Chip, element: Element, dim: u32, rows: u32, v_transposed: bool) -> Self {
+        let tiling = Tiling::of(dim, rows);
         Self {
             name,
             chip,
             threads: Tiling::THREADS,
             blocks_per_sm: tiling.blocks_per_sm,
             shared_bytes: tiling.shared_bytes(),
-            decode: Some(DecodeVariant { element, dim, v_transposed }),
+            decode: Some(DecodeVariant { element, tiling, v_transposed }),
         }
     }
 }
 
-/// Hands the decode kernels to the macro `$then`, as `name: chip, element, dim, v_transposed;`.
+/// Hands the decode kernels to the macro `$then`, as `name: chip, element, dim, rows, v_transposed;`.
 #[macro_export]
 macro_rules! with_decode_kernels {
     ($then:ident) => {
         $then! {
-            decode_sm90_bf16_d64: Sm90, Bf16, 64, false;
-            decode_sm90_bf16_d128: Sm90, Bf16, 128, false;
-            decode_sm90_bf16_d192: Sm90, Bf16, 192, false;
-            decode_sm90_bf16_d256: Sm90, Bf16, 256, false;
-            decode_sm90_bf16_d64_vt: Sm90, Bf16, 64, true;
-            decode_sm90_bf16_d128_vt: Sm90, Bf16, 128, true;
-            decode_sm90_bf16_d192_vt: Sm90, Bf16, 192, true;
-            decode_sm90_bf16_d256_vt: Sm90, Bf16, 256, true;
-            decode_sm90_f16_d64: Sm90, F16, 64, false;
-            decode_sm90_f16_d128: Sm90, F16, 128, false;
-            decode_sm90_f16_d192: Sm90, F16, 192, false;
-            decode_sm90_f16_d256: Sm90, F16, 256, false;
-            decode_sm90_f16_d64_vt: Sm90, F16, 64, true;
-            decode_sm90_f16_d128_vt: Sm90, F16, 128, true;
-            decode_sm90_f16_d192_vt: Sm90, F16, 192, true;
-            decode_sm90_f16_d256_vt: Sm90, F16, 256, true;
+            decode_sm90_bf16_d64_r16: Sm90, Bf16, 64, 16, false;
+            decode_sm90_bf16_d128_r16: Sm90, Bf16, 128, 16, false;
+            decode_sm90_bf16_d192_r16: Sm90, Bf16, 192, 16, false;
+            decode_sm90_bf16_d256_r16: Sm90, Bf16, 256, 16, false;
+            decode_sm90_bf16_d64_r64: Sm90, Bf16, 64, 64, false;
+            decode_sm90_bf16_d128_r64: Sm90, Bf16, 128, 64, false;
+            decode_sm90_bf16_d192_r64: Sm90, Bf16, 192, 64, false;
+            decode_sm90_bf16_d256_r64: Sm90, Bf16, 256, 64, false;
+            decode_sm90_bf16_d64_r16_vt: Sm90, Bf16, 64, 16, true;
+            decode_sm90_bf16_d128_r16_vt: Sm90, Bf16, 128, 16, true;
+            decode_sm90_bf16_d192_r16_vt: Sm90, Bf16, 192, 16, true;
+            decode_sm90_bf16_d256_r16_vt: Sm90, Bf16, 256, 16, true;
+            decode_sm90_bf16_d64_r64_vt: Sm90, Bf16, 64, 64, true;
+            decode_sm90_bf16_d128_r64_vt: Sm90, Bf16, 128, 64, true;
+            decode_sm90_bf16_d192_r64_vt: Sm90, Bf16, 192, 64, true;
+            decode_sm90_bf16_d256_r64_vt: Sm90, Bf16, 256, 64, true;
+            decode_sm90_f16_d64_r16: Sm90, F16, 64, 16, false;
+            decode_sm90_f16_d128_r16: Sm90, F16, 128, 16, false;
+            decode_sm90_f16_d192_r16: Sm90, F16, 192, 16, false;
+            decode_sm90_f16_d256_r16: Sm90, F16, 256, 16, false;
+            decode_sm90_f16_d64_r64: Sm90, F16, 64, 64, false;
+            decode_sm90_f16_d128_r64: Sm90, F16, 128, 64, false;
+            decode_sm90_f16_d192_r64: Sm90, F16, 192, 64, false;
+            decode_sm90_f16_d256_r64: Sm90, F16, 256, 64, false;
+            decode_sm90_f16_d64_r16_vt: Sm90, F16, 64, 16, true;
+            decode_sm90_f16_d128_r16_vt: Sm90, F16, 128, 16, true;
+            decode_sm90_f16_d192_r16_vt: Sm90, F16, 192, 16, true;
+            decode_sm90_f16_d256_r16_vt: Sm90, F16, 256, 16, true;
+            decode_sm90_f16_d64_r64_vt: Sm90, F16, 64, 64, true;
+            decode_sm90_f16_d128_r64_vt: Sm90, F16, 128, 64, true;
+            decode_sm90_f16_d192_r64_vt: Sm90, F16, 192, 64, true;
+            decode_sm90_f16_d256_r64_vt: Sm90, F16, 256, 64, true;
         }
     };
 }
@@ -97,9 +113,9 @@ pub const READ: KernelSpec = KernelSpec {
 };
 
 macro_rules! specs {
-    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $v_transposed:literal;)*) => {
+    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $rows:literal, $v_transposed:literal;)*) => {
         &[
-            $(KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $v_transposed),)*
+            $(KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $rows, $v_transposed),)*
             READ,
         ]
     };

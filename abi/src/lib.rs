@@ -13,5 +13,5 @@ mod workspace;
 pub use divisor::Divisor;
 pub use kernels::{Chip, DecodeVariant, Element, KERNELS, KernelSpec, READ};
 pub use params::{Cache, DecodeParams, PerHead, Rules, Sharing, Tensor, UNBOUNDED};
-pub use tiling::{BARRIER_BYTES, BLOCK_ROWS, MIN_BOX_KEYS, PANEL_COLUMNS, Tiling};
+pub use tiling::{BARRIER_BYTES, MIN_BOX_KEYS, PANEL_COLUMNS, Tiling, WARP_ROWS};
 pub use workspace::{WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes};

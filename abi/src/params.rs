@@ -87,8 +87,6 @@ pub struct Sharing {
     pub min_piece: u32,
     /// 1 when the workspace has slots for every pass of the batch, 0 when blocks reuse theirs.
     pub slots_per_pass: u32,
-    /// Rows in a workspace slot.
-    pub slot_rows: u32,
 }
 
 /// Everything that a decode kernel is told, beside the tensor maps of K and V.
@@ -129,6 +127,8 @@ pub struct DecodeParams {
     pub max_keys: u32,
     /// Query heads for each KV head.
     pub group: Divisor,
+    /// Rows in a block, and in a workspace slot.
+    pub block_rows: u32,
     /// Blocks of rows for each KV head.
     pub row_blocks: Divisor,
     /// Which keys a query sees.
@@ -143,6 +143,9 @@ pub struct DecodeParams {
     pub stages: u32,
     /// Where the ring starts in shared memory.
     pub ring_offset: u32,
+    /// Tiles that each block has L2 fetch before the previous kernel has ended.
+    pub prefetched_tiles: u32,
+    pub pad: u32,
     /// Tuning switches.
     pub flags: u32,
 }

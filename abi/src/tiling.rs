@@ -1,8 +1,8 @@
 //! Tile sizes, and the shared memory that follows from them.
 
-/// Rows that a block attends for at once. A row is one query token of one head, and the rows of a
-/// block share a KV head.
-pub const BLOCK_ROWS: u32 = 64;
+/// Rows that a warp holds. A row is one query token of one head, and the rows of a block share a
+/// KV head.
+pub const WARP_ROWS: u32 = 16;
 
 /// Columns in a panel: the 128 bytes that the swizzle permutes, and so the width of a TMA box.
 pub const PANEL_COLUMNS: u32 = 64;
@@ -18,6 +18,8 @@ pub const BARRIER_BYTES: u32 = 1024;
 pub struct Tiling {
     /// Columns of a Q, K or V tile. Narrower heads are filled with zeros as they are loaded.
     pub dim: u32,
+    /// Rows of the Q tile: 16, which the four consumer warps share, or 64, which they divide.
+    pub rows: u32,
     /// Keys in a tile.
     pub keys: u32,
     /// Blocks that fit on an SM.
@@ -31,17 +33,22 @@ impl Tiling {
     pub const THREADS: u32 = 256;
 
     /// The tiling for heads of up to `dim` columns, a multiple of [`PANEL_COLUMNS`].
-    pub const fn of(dim: u32) -> Self {
+    pub const fn of(dim: u32, rows: u32) -> Self {
         // A tile is 16 KiB or more, so that the fixed cost of a softmax step stays small beside it.
         let keys = if dim <= 64 { 128 } else { 64 };
         // Past 128 columns, the output alone takes most of the registers that two blocks would get.
         let blocks_per_sm = if dim <= 128 { 2 } else { 1 };
-        Self { dim, keys, blocks_per_sm, stages: 6 }
+        Self { dim, rows, keys, blocks_per_sm, stages: 6 }
+    }
+
+    /// How many warps hold the same rows, each for a part of every tile's keys.
+    pub const fn parts(self) -> u32 {
+        4 * WARP_ROWS / self.rows
     }
 
     /// The size of the Q tile.
     pub const fn query_bytes(self) -> u32 {
-        BLOCK_ROWS * self.dim * 2
+        self.rows * self.dim * 2
     }
 
     /// The size of a K or V tile.

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use fmha_abi::{Chip, DecodeVariant, Element, KernelSpec};
+use fmha_abi::{Chip, DecodeVariant, Element, KernelSpec, Tiling};
 
 /// One kernel's PTX.
 #[derive(Debug)]
@@ -26,20 +26,22 @@ impl Embedded {
         Self { name: spec.name, capability, summary, decode: spec.decode, gzip }
     }
 
-    /// The narrowest decode kernel that serves heads of `dim` columns, and its width.
+    /// The narrowest decode kernel that serves heads of `dim` columns, with the fewest rows that hold
+    /// `rows` or else the most.
     pub(crate) fn decode(
         capability: (u32, u32),
         element: Element,
         dim: u32,
+        rows: u32,
         v_transposed: bool,
-    ) -> Option<(&'static Self, u32)> {
+    ) -> Option<(&'static Self, Tiling)> {
         ALL.iter()
             .filter(|kernel| kernel.capability == capability)
             .filter_map(|&kernel| Some((kernel, kernel.decode?)))
             .filter(|(_, is)| is.element == element && is.v_transposed == v_transposed)
-            .map(|(kernel, is)| (kernel, is.dim))
-            .filter(|&(_, width)| width >= dim)
-            .min_by_key(|&(_, width)| width)
+            .map(|(kernel, is)| (kernel, is.tiling))
+            .filter(|(_, tiling)| tiling.dim >= dim)
+            .min_by_key(|(_, tiling)| (tiling.dim, rows.div_ceil(tiling.rows), tiling.rows))
     }
 
     pub(crate) fn ptx(&self) -> String {
@@ -57,11 +59,11 @@ macro_rules! summary {
 }
 
 macro_rules! embed {
-    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $v_transposed:tt;)*) => {
+    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $rows:literal, $v_transposed:tt;)*) => {
         &[
             $(&Embedded::new(
-                &KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $v_transposed),
-                concat!("decode, ", summary!($element), ", dims to ", $dim, ", ", summary!($v_transposed)),
+                &KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $rows, $v_transposed),
+                concat!("decode, ", summary!($element), ", dims to ", $dim, ", ", $rows, " rows a block, ", summary!($v_transposed)),
                 include_bytes!(concat!("../ptx/", stringify!($name), ".ptx.gz")),
             ),)*
             &READ,

@@ -10,6 +10,7 @@
 //! would put the accumulators in local memory.
 #![no_std]
 #![feature(abi_ptx, abi_unadjusted, asm_experimental_arch, link_llvm_intrinsics, stdarch_nvptx)]
+#![feature(stmt_expr_attributes)]
 #![allow(internal_features)]
 
 mod attention;
@@ -20,6 +21,7 @@ mod ptx;
 mod read;
 #[cfg(feature = "sm90")]
 mod sm90;
+mod variant;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

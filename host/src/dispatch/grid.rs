@@ -1,7 +1,7 @@
 //! The size and shape of the grid, from the bounds of a problem and a model of the GPU.
 
 use fmha_abi::{
-    BARRIER_BYTES, BLOCK_ROWS, Divisor, Sharing, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes,
+    BARRIER_BYTES, Divisor, Sharing, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes,
 };
 use fmha_driver::{DeviceInfo, Launch};
 
@@ -12,6 +12,7 @@ use crate::{Error, Result, Splits};
 pub(super) struct Grid {
     pub(super) launch: Launch,
     pub(super) sharing: Sharing,
+    pub(super) block_rows: u32,
     pub(super) row_blocks: u32,
     pub(super) stages: u32,
     pub(super) ring_offset: u32,
@@ -19,10 +20,9 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    pub(super) fn choose(device: &DeviceInfo, problem: &Checked, tiling: Tiling) -> Result<Self> {
-        let rows = (problem.q_len * (problem.heads / problem.kv_heads)).clamp(1, 1 << 31) as u32;
-        let row_blocks = rows.div_ceil(BLOCK_ROWS);
-        let slot_rows = rows.min(BLOCK_ROWS);
+    pub(super) fn choose(device: &DeviceInfo, problem: &Checked, tiling: Tiling, rows: u32) -> Result<Self> {
+        let row_blocks = rows.div_ceil(tiling.rows);
+        let slot_rows = rows.div_ceil(row_blocks);
         let units = (problem.kv_heads as u32).saturating_mul(row_blocks);
         let all_passes = (problem.batch as u32).saturating_mul(units).max(1);
         let tiles = (problem.max_len as u32).div_ceil(tiling.keys).max(1);
@@ -58,10 +58,11 @@ impl Grid {
             _ => all_passes.min(2 * clusters) * max_pieces,
         };
         let row_bytes = partial_row_bytes(tiling.dim);
-        let inbox_bytes = if cluster > 1 { slot_rows.next_multiple_of(cluster) * row_bytes } else { 0 };
+        let inbox_bytes = if cluster * tiling.parts() > 1 { slot_rows.next_multiple_of(cluster) * tiling.parts() * row_bytes } else { 0 };
         let ring_offset = BARRIER_BYTES + tiling.query_bytes().max(inbox_bytes).next_multiple_of(1024);
-        let fitting = (tiling.shared_bytes() - ring_offset) / tiling.tile_bytes();
-        let stages = tune("stages").unwrap_or(fitting).min((device.max_shared_bytes - ring_offset) / tiling.tile_bytes());
+        let room = (device.max_shared_bytes + 1024) / tiling.blocks_per_sm - 1024;
+        let fitting = ((room - ring_offset) / tiling.tile_bytes()).min(6);
+        let stages = tune("stages").unwrap_or(fitting).min((device.max_shared_bytes - ring_offset) / tiling.tile_bytes()) & !1;
         Ok(Self {
             launch: Launch {
                 blocks: clusters * cluster,
@@ -79,8 +80,8 @@ impl Grid {
                 max_pieces,
                 min_piece,
                 slots_per_pass: u32::from(slots_per_pass),
-                slot_rows,
             },
+            block_rows: slot_rows,
             row_blocks,
             stages,
             ring_offset,

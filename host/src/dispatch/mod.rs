@@ -5,7 +5,7 @@ mod grid;
 mod params;
 
 use bytemuck::bytes_of;
-use fmha_abi::{DecodeParams, Element, Tiling};
+use fmha_abi::{DecodeParams, Element};
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Stream};
 
 use self::cache::CacheAccess;
@@ -37,11 +37,12 @@ impl Decode {
         };
         let dim = problem.head_dim.max(problem.value_dim) as u32;
         let v_transposed = matches!(problem.v_strides, ValueStrides::Transposed(_));
-        let (kernel, width) = Embedded::decode(device.capability, element, dim, v_transposed)
+        let rows = (problem.q_len * (problem.heads / problem.kv_heads)).clamp(1, 1 << 31) as u32;
+ let (kernel, tiling) = Embedded::decode(device.capability, element, dim, tune("rows").unwrap_or(rows), v_transposed)
             .ok_or_else(|| Error::unsupported("head_dim", dim, "only narrower heads"))?;
 
-        let tiling = Tiling::of(width);
-        let grid = Grid::choose(device, problem, tiling)?;
+        
+        let grid = Grid::choose(device, problem, tiling, rows)?;
         let (k, v) = (CacheAccess::keys(problem, tiling), CacheAccess::values(problem, tiling));
         let params = params::without_addresses(problem, &grid, &k, &v);
         Ok(Self { kernel, launch: grid.launch, params, k, v, workspace_bytes: grid.workspace_bytes })

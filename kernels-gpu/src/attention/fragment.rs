@@ -1,10 +1,12 @@
-//! A thread's share of a 64-row matrix, laid out as the tensor cores deliver it.
+//! A thread's share of a matrix, laid out as the tensor cores deliver it.
 //!
 //! Each warp has 16 rows. A quad of four neighbouring lanes shares two of them, eight apart. In
 //! every step of 16 columns, a lane has two pairs of columns from each row, again eight apart: a
 //! *quartet*. The quartets of a row are numbered by step, and within a step by lane.
 
 use core::array;
+
+use fmha_abi::{Tiling, WARP_ROWS};
 
 use super::element::Element;
 use crate::ptx::{block, warp};
@@ -21,11 +23,17 @@ pub struct Fragment<const STEPS: usize>(pub [[f32; 8]; STEPS]);
 /// A fragment rounded to 16 bits, as the left operand of a product.
 pub struct Packed<const STEPS: usize>(pub [[u32; 4]; STEPS]);
 
-/// The row of the matrix that is this thread's `half`, 0 or 1.
+/// The row of the block that is this thread's `half`, 0 or 1.
 #[inline(always)]
-pub fn row(half: usize) -> u32 {
-    let warp = block::thread() % block::WARPGROUP / warp::LANES;
-    warp * 16 + warp::lane() / QUAD + half as u32 * 8
+pub fn row(tiling: Tiling, half: usize) -> u32 {
+    let thread = block::thread();
+    thread / warp::LANES * WARP_ROWS % tiling.rows + thread % warp::LANES / QUAD + half as u32 * 8
+}
+
+/// Which part of each tile's keys this warp takes, where the warps share their rows.
+#[inline(always)]
+pub fn part(tiling: Tiling) -> u32 {
+    block::thread() / warp::LANES % tiling.parts()
 }
 
 /// This thread's place in its quad.

@@ -1,10 +1,10 @@
 //! The rows of a block: query tokens and heads that share one KV head.
 
-use fmha_abi::{BLOCK_ROWS, DecodeParams, PerHead, Tensor};
+use fmha_abi::{DecodeParams, PerHead, Tensor};
 
 use crate::ptx::global;
 
-/// Up to [`BLOCK_ROWS`] rows. They run through the heads of a group, token by token.
+/// The rows of one block. They run through the heads of a group, token by token.
 #[derive(Clone, Copy)]
 pub struct Rows {
     /// The sequence that they belong to.
@@ -28,13 +28,13 @@ impl Rows {
     #[inline(always)]
     pub fn new(p: &DecodeParams, sequence: u32, unit: u32) -> Self {
         let (kv_head, row_block) = p.row_blocks.div_rem(unit);
-        Self { sequence, kv_head, first: row_block * BLOCK_ROWS }
+        Self { sequence, kv_head, first: row_block * p.block_rows }
     }
 
     /// How many rows exist. The tensor cores compute the rest too, and they are dropped.
     #[inline(always)]
     pub fn count(self, p: &DecodeParams) -> u32 {
-        (p.q_len * p.group.get() - self.first).min(BLOCK_ROWS)
+        (p.q_len * p.group.get() - self.first).min(p.block_rows)
     }
 
     /// Row `index`, or the last one that exists.

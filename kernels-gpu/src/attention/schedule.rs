@@ -9,7 +9,7 @@
 
 use core::ops::Range;
 
-use fmha_abi::DecodeParams;
+use fmha_abi::{DecodeParams, Sharing};
 
 use super::rows::Rows;
 use super::visible::{Tiles, Visible};
@@ -77,7 +77,7 @@ impl Sequence {
     fn load(p: &DecodeParams, index: u32, tile_keys: u32) -> Self {
         let mut keys = p.max_keys;
         if p.lengths != 0 {
-            // SAFETY: the line of tiles ends with the batch, so `index` is inside it.
+            // SAFETY: the schedule keeps `index` inside the batch.
             let length = unsafe { global::load_u32(p.lengths + u64::from(index) * 4) } as i32;
             keys = keys.min(length.max(0) as u32);
         }
@@ -113,16 +113,20 @@ pub struct Split {
     pub count: u32,
     /// The workspace counter of those that are done.
     pub counter: u32,
-    first_slot: u32,
-    slot_base: u32,
-    slot_stride: u32,
 }
 
 impl Split {
     /// The workspace slot of piece `index`.
     #[inline(always)]
-    pub fn slot(self, index: u32) -> u32 {
-        if index == 0 { self.first_slot } else { self.slot_base + index * self.slot_stride }
+    pub fn slot(self, sharing: &Sharing, index: u32) -> u32 {
+        let team_size = sharing.team_size.get();
+        let (first, stride) = match sharing.max_pieces {
+            // A cluster continues at most one pass and leaves at most one unfinished: two slots.
+            0 if index == 0 => (self.counter + sharing.teams.get() * team_size, 0),
+            0 => (self.counter, team_size),
+            pieces => (self.counter * pieces, 1),
+        };
+        first + index * stride
     }
 }
 
@@ -164,7 +168,7 @@ impl<'a> Schedule<'a> {
             let passed = warp::count(end <= schedule.left.start);
             schedule.sequence_start = warp::from_lane(end - length, passed % warp::LANES);
             schedule.sequence += passed * stretch;
-            if stretch == 1 || schedule.left.is_empty() {
+            if stretch == 1 || passed * stretch >= candidates {
                 return schedule;
             }
             candidates = stretch.min(candidates - passed * stretch);
@@ -176,16 +180,8 @@ impl<'a> Schedule<'a> {
     fn cut_by_share(&self, pass: Range<u32>, tile: u32, place: Place) -> (Range<u32>, Split) {
         let (sharing, share) = (&self.p.sharing, self.share.max(1));
         let (first_team, last_team) = (pass.start / share, (pass.end - 1) / share);
-        // A cluster continues at most one pass and leaves at most one unfinished, so two slots do.
-        let first_cluster = first_team * sharing.team_size.get() + place.member;
-        let split = Split {
-            index: place.team - first_team,
-            count: last_team - first_team + 1,
-            counter: first_cluster,
-            first_slot: sharing.teams.get() * sharing.team_size.get() + first_cluster,
-            slot_base: first_cluster,
-            slot_stride: sharing.team_size.get(),
-        };
+        let counter = first_team * sharing.team_size.get() + place.member;
+        let split = Split { index: place.team - first_team, count: last_team - first_team + 1, counter };
         (tile..pass.end.min(self.left.end) - pass.start, split)
     }
 
@@ -210,9 +206,7 @@ impl<'a> Schedule<'a> {
             let unfinished = pass.start + (count - 1) * period >= (first_team + 1) * self.share;
             2 * (first_team * sharing.team_size.get() + place.member) + u32::from(unfinished)
         };
-        let first_slot = counter * sharing.max_pieces;
-        let split =
-            Split { index, count, counter, first_slot, slot_base: first_slot, slot_stride: 1 };
+        let split = Split { index, count, counter };
         (index * period..((index + 1) * period).min(length), split)
     }
 }
@@ -223,7 +217,8 @@ impl Iterator for Schedule<'_> {
     #[inline(always)]
     fn next(&mut self) -> Option<Piece> {
         let (p, sharing, place) = (self.p, &self.p.sharing, Place::of_block(self.p));
-        while !self.left.is_empty() {
+        // Lengths that change meanwhile, as they may under a prefetch, must not lead past the batch.
+        while !self.left.is_empty() && self.sequence < p.batch {
             let sequence = Sequence::load(p, self.sequence, self.tile_keys);
             let length = sequence.pass_length();
             let offset = self.left.start - self.sequence_start;

@@ -1,17 +1,19 @@
 //! From q.k to a score: scale, soft cap, ALiBi and mask.
 
-use core::array;
 use core::f32::consts::LOG2_E;
 
-use fmha_abi::DecodeParams;
+use fmha_abi::{DecodeParams, Tiling};
 
 use super::fragment::{self, Fragment, STEP_COLUMNS};
-use super::rows::Rows;
+use super::schedule::Piece;
 use super::visible::{self, Visible};
 use crate::ptx::math::{exp2, fma, reciprocal};
 
 /// What a thread must know to score its two rows.
-pub struct Scorer([RowRules; 2]);
+pub struct Scorer<'a> {
+    p: &'a DecodeParams,
+    rows: [RowRules; 2],
+}
 
 struct RowRules {
     position: i32,
@@ -19,26 +21,25 @@ struct RowRules {
     visible: Visible,
 }
 
-impl Scorer {
-    /// For `rows` of a sequence with `keys` keys.
+impl<'a> Scorer<'a> {
+    /// For the rows of a piece.
     #[inline(always)]
-    pub fn new(p: &DecodeParams, rows: Rows, keys: u32) -> Self {
-        Self(array::from_fn(|half| {
-            let row = rows.get(p, fragment::row(half));
+    pub fn new(p: &'a DecodeParams, tiling: Tiling, piece: &Piece) -> Self {
+        let keys = piece.sequence.keys;
+        let rules = #[inline(always)]
+        |half| {
+            let row = piece.rows.get(p, fragment::row(tiling, half));
             let position = visible::position(&p.rules, row.token, p.q_len, keys);
             let visible = Visible::from_position(&p.rules, position, keys);
             RowRules { position, slope: row.lookup(&p.slopes, 0.0), visible }
-        }))
+        };
+        Self { p, rows: [rules(0), rules(1)] }
     }
 
     /// Turns the products with the tile at `first_key` into scores, -inf where a key is hidden.
     #[inline(always)]
-    pub fn apply<const STEPS: usize>(
-        &self,
-        p: &DecodeParams,
-        tile: &mut Fragment<STEPS>,
-        first_key: u32,
-    ) {
+    pub fn apply<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>, first_key: u32) {
+        let p = self.p;
         for half in 0..2 {
             tile.update(half, |product, _| product * p.scale);
         }
@@ -47,7 +48,7 @@ impl Scorer {
         }
         let own_key = first_key + fragment::first_column(fragment::place());
         if p.slopes.address != 0 {
-            for (half, row) in self.0.iter().enumerate() {
+            for (half, row) in self.rows.iter().enumerate() {
                 let lead = (row.position - own_key as i32) as f32;
                 tile.update(half, |score, offset| {
                     fma(-row.slope, (lead - offset as f32).abs(), score)
@@ -55,9 +56,10 @@ impl Scorer {
             }
         }
         let keys = STEPS as u32 * STEP_COLUMNS;
-        if !(self.0[0].visible.covers(first_key, keys) & self.0[1].visible.covers(first_key, keys))
+        if !(self.rows[0].visible.covers(first_key, keys)
+            & self.rows[1].visible.covers(first_key, keys))
         {
-            for (half, row) in self.0.iter().enumerate() {
+            for (half, row) in self.rows.iter().enumerate() {
                 let words = [0, 1, 2, 3].map(|word| row.visible.bits(own_key + word * 32));
                 tile.update(half, |score, offset| {
                     let seen = words[offset as usize / 32] & (1 << (offset % 32)) != 0;

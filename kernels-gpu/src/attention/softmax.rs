@@ -8,6 +8,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use super::element::Element;
 use super::fragment::{Fragment, across_quad};
 use crate::ptx::math::{exp2, fma, log2, max, reciprocal};
+use crate::ptx::warp;
 
 /// What the keys seen so far add up to, for one row.
 #[derive(Clone, Copy)]
@@ -60,12 +61,18 @@ impl Softmax {
     /// Before the first tile.
     pub const START: Self = Self([Mass::NONE; 2]);
 
-    /// Turns a tile's scores into weights. Returns each row's factor for the output so far.
+    /// Turns a tile's scores into weights. If any maximum in the warp grew, which soon becomes rare,
+    /// returns each row's factor for the sums so far.
     #[inline(always)]
-    pub fn step<E: Element, const STEPS: usize>(&mut self, tile: &mut Fragment<STEPS>) -> [f32; 2] {
-        let mut factors = [0.0; 2];
-        for (half, mass) in self.0.iter_mut().enumerate() {
-            factors[half] = mass.raise(across_quad(tile.reduce(half, max), max));
+    pub fn step<E: Element, const STEPS: usize>(
+        &mut self,
+        tile: &mut Fragment<STEPS>,
+    ) -> Option<[f32; 2]> {
+        let largest = [tile.reduce(0, max), tile.reduce(1, max)];
+        let mut factors = None;
+        if warp::any((largest[0] > self.0[0].max) | (largest[1] > self.0[1].max)) {
+            let largest = [across_quad(largest[0], max), across_quad(largest[1], max)];
+            factors = Some([self.0[0].raise(largest[0]), self.0[1].raise(largest[1])]);
         }
         for (half, mass) in self.0.iter_mut().enumerate() {
             tile.update(half, |score, _| mass.weight::<E>(score));
@@ -81,5 +88,15 @@ impl Softmax {
             mass.sum = across_quad(mass.sum, |a, b| a + b);
         }
         self.0
+    }
+}
+
+/// Applies the factors of a [`Softmax::step`].
+#[inline(always)]
+pub fn rescale<const STEPS: usize>(sums: &mut Fragment<STEPS>, factors: Option<[f32; 2]>) {
+    if let Some(factors) = factors {
+        for half in 0..2 {
+            sums.update(half, |sum, _| sum * factors[half]);
+        }
     }
 }

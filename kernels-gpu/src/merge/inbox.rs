@@ -1,7 +1,11 @@
-//! Where the blocks of a cluster meet. Each joins some of the rows, and the others send it theirs.
+//! Where the warps of a cluster meet. Each block joins some of the rows, and is sent all their parts.
 
-use super::partial::{Layout, QUARTET_BYTES};
-use crate::attention::fragment::{self, Fragment, QUAD};
+use core::array;
+
+use fmha_abi::Tiling;
+
+use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
+use crate::attention::fragment::{self, Fragment};
 use crate::attention::schedule::Place;
 use crate::attention::softmax::Mass;
 use crate::pipeline::memory::{self, WARPS};
@@ -30,70 +34,96 @@ impl Inbox {
     #[inline(always)]
     pub fn exchange<const STEPS: usize>(
         &mut self,
+        tiling: Tiling,
         place: Place,
         rows: u32,
         sums: &Fragment<STEPS>,
         masses: [Mass; 2],
     ) {
+        if tiling.parts() > 1 && place.ranks() == 1 {
+            block::sync_warpgroup();
+            // SAFETY: every warp is done with Q, and each has a place of its own.
+            send(tiling, place, rows, sums, masses, |_, to, four| unsafe {
+                shared::store_f32x4(to, four)
+            });
+            return block::sync_warpgroup();
+        }
         let (open, filled) = (memory::inboxes_open(), memory::inbox_filled());
         if warp::lane() < place.ranks() {
             // SAFETY: every block of the cluster makes this call, and waits below.
             unsafe { Peer(warp::lane()).arrive(open) };
         }
         if block::thread().is_multiple_of(block::WARPGROUP) {
-            let row_bytes = Layout::<STEPS>::MASS + QUARTET_BYTES;
-            filled.arrive_expecting(place.own_rows(rows) * place.ranks() * row_bytes);
+            filled.arrive_expecting(
+                place.own_rows(rows) * place.ranks() * tiling.parts() * Layout::<STEPS>::BYTES,
+            );
         }
         open.wait(self.parity);
-        for half in 0..2 {
-            let row = fragment::row(half);
-            if row < rows {
-                let owner = Peer(place.owner(row));
-                let (to, landed) = (
-                    owner.map(address::<STEPS>(place, place.rank, row)),
-                    owner.map(filled.address()),
-                );
-                // SAFETY: the owner has opened its inbox, and keeps this row for this rank.
-                unsafe {
-                    for step in 0..STEPS {
-                        let quartet = step as u32 * QUAD + fragment::place();
-                        cluster::send_f32x4(
-                            to + quartet * QUARTET_BYTES,
-                            sums.quartet(half, step),
-                            landed,
-                        );
-                    }
-                    if fragment::place() == 0 {
-                        let mass = [masses[half].max, masses[half].sum, 0.0, 0.0];
-                        cluster::send_f32x4(to + Layout::<STEPS>::MASS, mass, landed);
-                    }
-                }
-            }
-        }
+        send(tiling, place, rows, sums, masses, |owner, to, four| {
+            // SAFETY: the owner has opened its inbox, and each warp has a place of its own there.
+            unsafe { cluster::send_f32x4(owner.map(to), four, owner.map(filled.address())) }
+        });
         filled.wait(self.parity);
         self.parity ^= 1;
     }
 
-    /// A quartet of one of this block's rows, and its mass, as block `rank` sent them.
+    /// What `sender` sent of one of this block's rows, from quartet `first` on.
     #[inline(always)]
-    pub fn read<const STEPS: usize>(
+    pub fn read<const STEPS: usize, const COUNT: usize>(
         &self,
+        tiling: Tiling,
         place: Place,
-        rank: u32,
+        sender: u32,
         row: u32,
-        quartet: u32,
-    ) -> ([f32; 4], Mass) {
-        let start = address::<STEPS>(place, rank, row);
+        first: u32,
+    ) -> Partial<COUNT> {
+        let start = address::<STEPS>(tiling, place, sender, row);
         // SAFETY: no one writes here until this block opens its inbox again.
-        unsafe {
-            let [max, sum] = shared::load_f32x2(start + Layout::<STEPS>::MASS);
-            (shared::load_f32x4(start + quartet * QUARTET_BYTES), Mass { max, sum })
+        let load = |offset| unsafe { shared::load_f32x4(start + offset) };
+        let [max, sum, ..] = load(Layout::<STEPS>::MASS);
+        let quartets =
+            array::from_fn(|step| load(first * QUARTET_BYTES + step as u32 * STEP_BYTES));
+        Partial { quartets, mass: Mass { max, sum } }
+    }
+}
+
+/// Hands this thread's values to `store`, with the block and the address that they belong at.
+#[inline(always)]
+fn send<const STEPS: usize>(
+    tiling: Tiling,
+    place: Place,
+    rows: u32,
+    sums: &Fragment<STEPS>,
+    masses: [Mass; 2],
+    store: impl Fn(Peer, u32, [f32; 4]),
+) {
+    let (sender, quartet) =
+        (place.rank * tiling.parts() + fragment::part(tiling), fragment::place());
+    for half in 0..2 {
+        let row = fragment::row(tiling, half);
+        if row < rows {
+            let (owner, start) =
+                (Peer(place.owner(row)), address::<STEPS>(tiling, place, sender, row));
+            for step in 0..STEPS {
+                store(
+                    owner,
+                    start + quartet * QUARTET_BYTES + step as u32 * STEP_BYTES,
+                    sums.quartet(half, step),
+                );
+            }
+            if quartet == 0 {
+                store(
+                    owner,
+                    start + Layout::<STEPS>::MASS,
+                    [masses[half].max, masses[half].sum, 0.0, 0.0],
+                );
+            }
         }
     }
 }
 
-/// Where the owner of `row` keeps what block `rank` sends of it.
+/// Where the owner of `row` keeps what `sender` sends of it.
 #[inline(always)]
-fn address<const STEPS: usize>(place: Place, rank: u32, row: u32) -> u32 {
-    memory::query() + (row - place.owner(row) + rank) * Layout::<STEPS>::BYTES
+fn address<const STEPS: usize>(tiling: Tiling, place: Place, sender: u32, row: u32) -> u32 {
+    memory::query() + ((row - place.owner(row)) * tiling.parts() + sender) * Layout::<STEPS>::BYTES
 }

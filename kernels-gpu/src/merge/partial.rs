@@ -1,16 +1,18 @@
 //! Partial results: a row's weighted sums over some of its keys, and their mass.
 
+use core::array;
+
 use fmha_abi::partial_row_bytes;
 
-use crate::attention::fragment::{QUAD, STEP_COLUMNS};
+use crate::attention::fragment::{Fragment, QUAD, STEP_COLUMNS};
 use crate::attention::softmax::Mass;
 use crate::ptx::math::{fma, max};
 
-/// Parts whose loads are in flight together: a merge is bound by latency.
-const BATCH: usize = 8;
-
 /// Bytes in a quartet.
 pub const QUARTET_BYTES: u32 = 16;
+
+/// Bytes from a quartet to the one a step on.
+pub const STEP_BYTES: u32 = QUAD * QUARTET_BYTES;
 
 /// How a partial row is stored: its quartets in order, then its mass.
 pub struct Layout<const STEPS: usize>;
@@ -24,28 +26,51 @@ impl<const STEPS: usize> Layout<STEPS> {
     pub const BYTES: u32 = partial_row_bytes(STEPS as u32 * STEP_COLUMNS);
 }
 
-/// Adds up one quartet over `count` parts, which `read` fetches by their number.
-#[inline(always)]
-pub fn add_up(count: u32, read: impl Fn(u32) -> ([f32; 4], Mass)) -> ([f32; 4], Mass) {
-    let (mut sums, mut mass) = ([0.0; 4], Mass::NONE);
-    let mut first = 0;
-    while first < count {
-        let mut parts = [([0.0; 4], Mass::NONE); BATCH];
-        for (index, part) in (first..).zip(&mut parts) {
-            if index < count {
-                *part = read(index);
-            }
-        }
-        let factor = mass.raise(parts.iter().fold(f32::MIN, |top, part| max(top, part.1.max)));
-        sums = sums.map(|sum| sum * factor);
-        for (part_sums, part_mass) in &parts {
-            let factor = mass.relative(part_mass.max);
-            mass.sum = fma(part_mass.sum, factor, mass.sum);
-            for index in 0..4 {
-                sums[index] = fma(part_sums[index], factor, sums[index]);
-            }
-        }
-        first += BATCH as u32;
+/// What a thread holds of a partial row.
+#[derive(Clone, Copy)]
+pub struct Partial<const COUNT: usize> {
+    /// Sums that lie a step apart.
+    pub quartets: [[f32; 4]; COUNT],
+    /// The mass of the whole row.
+    pub mass: Mass,
+}
+
+impl<const COUNT: usize> Partial<COUNT> {
+    const NONE: Self = Self { quartets: [[0.0; 4]; COUNT], mass: Mass::NONE };
+
+    /// One of a thread's two rows, as the tensor cores left it.
+    #[inline(always)]
+    pub fn of_row(sums: &Fragment<COUNT>, masses: [Mass; 2], half: usize) -> Self {
+        Self { quartets: array::from_fn(|step| sums.quartet(half, step)), mass: masses[half] }
     }
-    (sums, mass)
+
+    /// Adds up `count` parts, which `read` fetches by their number, `BATCH` at a time.
+    #[inline(always)]
+    pub fn add_up<const BATCH: usize>(count: u32, read: impl Fn(u32) -> Self) -> Self {
+        let (mut total, mut first) = (Self::NONE, 0);
+        while first < count {
+            let mut parts = [Self::NONE; BATCH];
+            for index in 0..BATCH {
+                if first + (index as u32) < count {
+                    parts[index] = read(first + index as u32);
+                }
+            }
+            let factor =
+                total.mass.raise(parts.iter().fold(f32::MIN, |top, part| max(top, part.mass.max)));
+            for sum in total.quartets.as_flattened_mut() {
+                *sum *= factor;
+            }
+            for part in &parts {
+                let factor = total.mass.relative(part.mass.max);
+                total.mass.sum = fma(part.mass.sum, factor, total.mass.sum);
+                for (sum, &more) in
+                    total.quartets.as_flattened_mut().iter_mut().zip(part.quartets.as_flattened())
+                {
+                    *sum = fma(more, factor, *sum);
+                }
+            }
+            first += BATCH as u32;
+        }
+        total
+    }
 }

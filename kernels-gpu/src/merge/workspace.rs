@@ -1,9 +1,10 @@
 //! Where the pieces of a pass meet. No one waits: each leaves its result and counts itself done.
 
+use core::array;
+
 use fmha_abi::{DecodeParams, WORKSPACE_HEADER_BYTES};
 
-use super::partial::{Layout, QUARTET_BYTES};
-use crate::attention::fragment::QUAD;
+use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
 use crate::attention::schedule::{Place, Split};
 use crate::attention::softmax::Mass;
 use crate::ptx::{block, global};
@@ -16,40 +17,43 @@ impl<const STEPS: usize> SlotRow<STEPS> {
     /// Row `row` of a slot that the schedule gave out.
     #[inline(always)]
     pub fn new(p: &DecodeParams, slot: u32, row: u32) -> Self {
-        let offset =
-            u64::from(slot * p.sharing.slot_rows + row) * u64::from(Layout::<STEPS>::BYTES);
+        let offset = u64::from(slot * p.block_rows + row) * u64::from(Layout::<STEPS>::BYTES);
         Self(p.workspace + WORKSPACE_HEADER_BYTES as u64 + offset)
     }
 
-    /// Stores quartets that lie a step apart from `first` on. The mass goes with quartet 0.
+    /// Stores the quartets from `first` on. The mass goes with quartet 0.
     #[inline(always)]
-    pub fn write<const COUNT: usize>(self, first: u32, quartets: [[f32; 4]; COUNT], mass: Mass) {
-        let start = self.0 + u64::from(first * QUARTET_BYTES);
+    pub fn write<const COUNT: usize>(self, first: u32, partial: &Partial<COUNT>) {
         // SAFETY: the host sized the workspace for every slot, and a piece writes only its own.
         unsafe {
             for step in 0..COUNT {
-                global::store_f32x4(
-                    start + u64::from(step as u32 * QUAD * QUARTET_BYTES),
-                    quartets[step],
-                );
+                global::store_f32x4(self.quartet(first, step), partial.quartets[step]);
             }
             if first == 0 {
-                global::store_f32x2(
-                    self.0 + u64::from(Layout::<STEPS>::MASS),
-                    [mass.max, mass.sum],
-                );
+                global::store_f32x2(self.mass(), [partial.mass.max, partial.mass.sum]);
             }
         }
     }
 
-    /// Loads a quartet, and the mass.
+    /// Loads the quartets from `first` on, and the mass.
     #[inline(always)]
-    pub fn read(self, quartet: u32) -> ([f32; 4], Mass) {
+    pub fn read<const COUNT: usize>(self, first: u32) -> Partial<COUNT> {
         // SAFETY: the host sized the workspace for every slot.
         unsafe {
-            let [max, sum] = global::load_f32x2(self.0 + u64::from(Layout::<STEPS>::MASS));
-            (global::load_f32x4(self.0 + u64::from(quartet * QUARTET_BYTES)), Mass { max, sum })
+            let [max, sum] = global::load_f32x2(self.mass());
+            let quartets = array::from_fn(|step| global::load_f32x4(self.quartet(first, step)));
+            Partial { quartets, mass: Mass { max, sum } }
         }
+    }
+
+    #[inline(always)]
+    fn quartet(self, first: u32, step: usize) -> u64 {
+        self.0 + u64::from(first * QUARTET_BYTES) + u64::from(step as u32 * STEP_BYTES)
+    }
+
+    #[inline(always)]
+    fn mass(self) -> u64 {
+        self.0 + u64::from(Layout::<STEPS>::MASS)
     }
 }
 

@@ -16,16 +16,17 @@ const ROWS_AT_ONCE: u32 = warp::LANES / ROW_CHUNKS;
 /// The rows of the tile are this warp's to write, and each source holds `columns` values.
 #[inline(always)]
 pub unsafe fn rows(tile: Tile, first_row: u32, count: u32, source: u64, columns: u32) {
-    let chunk = warp::lane() % ROW_CHUNKS;
+    let lane = warp::lane();
+    let chunk = lane % ROW_CHUNKS;
     for group in 0..count / ROWS_AT_ONCE {
-        let row = group * ROWS_AT_ONCE + warp::lane() / ROW_CHUNKS;
+        let row = group * ROWS_AT_ONCE + lane / ROW_CHUNKS;
         let (low, high) =
             (warp::from_lane(source as u32, row), warp::from_lane((source >> 32) as u32, row));
         let source = (u64::from(high) << 32) | u64::from(low);
         for panel in 0..tile.panels() {
             let column = panel * PANEL_COLUMNS + chunk * CHUNK_COLUMNS;
             let bytes = if source != 0 && column < columns { 16 } else { 0 };
-            let to = tile.chunk_address(panel, first_row + row, chunk);
+            let to = tile.swizzled(first_row + row, column);
             // SAFETY: the caller's promise.
             unsafe { shared::copy_async(to, source + u64::from(column) * 2, bytes) };
         }
@@ -47,10 +48,10 @@ pub unsafe fn transposed(
 ) {
     // Rows may start at any even address, so values come one by one. Many loads in flight hide that.
     const IN_FLIGHT: u32 = 8;
-    let (chunk, within) = (warp::lane() * 2 / CHUNK_COLUMNS, warp::lane() * 2 % CHUNK_COLUMNS * 2);
     for panel in 0..math::opaque(tile.panels()) {
         // Each lane has one pair of keys in every row.
-        let key = first_key + panel * PANEL_COLUMNS + warp::lane() * 2;
+        let column = panel * PANEL_COLUMNS + warp::lane() * 2;
+        let key = first_key + column;
         let (mut from, mut first_row) = (source + u64::from(key) * 2, 0);
         while first_row < math::opaque(tile.rows) {
             let seen = if first_row < rows { visible.bits(key) } else { 0 };
@@ -65,7 +66,7 @@ pub unsafe fn transposed(
                 from += stride;
             }
             for (row, &[low, high]) in (first_row..).zip(&pairs) {
-                let to = tile.chunk_address(panel, row, chunk) + within;
+                let to = tile.swizzled(row, column);
                 // SAFETY: the caller's promise.
                 unsafe { shared::store(to, u32::from(low) | (u32::from(high) << 16)) };
             }

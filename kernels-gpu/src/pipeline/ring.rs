@@ -3,6 +3,7 @@
 use fmha_abi::{DecodeParams, Tiling};
 
 use super::memory::{self, WARPS};
+use crate::attention::schedule::Piece;
 use crate::ptx::mbarrier::Barrier;
 use crate::ptx::{block, shared, warp};
 
@@ -14,6 +15,7 @@ pub struct Ring<'a> {
     slot: u32,
     /// Flips with every lap.
     parity: u32,
+    first_lane: bool,
 }
 
 /// An empty slot. Its loads must end with one arrival on `filled`.
@@ -29,12 +31,13 @@ pub struct Stage {
     /// The slot's shared memory.
     pub address: u32,
     emptied: Barrier,
+    first_lane: bool,
 }
 
 impl Drop for Stage {
     #[inline(always)]
     fn drop(&mut self) {
-        self.emptied.arrive_if(warp::lane() == 0);
+        self.emptied.arrive_if(self.first_lane);
     }
 }
 
@@ -46,7 +49,7 @@ impl<'a> Ring<'a> {
             memory::slot_filled(block::thread()).init(1);
             memory::slot_emptied(block::thread()).init(WARPS);
         }
-        Self { p, tiling, slot: 0, parity: 0 }
+        Self { p, tiling, slot: 0, parity: 0, first_lane: warp::lane() == 0 }
     }
 
     /// Moves on by `slots`, at most one lap.
@@ -72,17 +75,27 @@ impl<'a> Ring<'a> {
         vacancy
     }
 
-    /// For the consumer: waits until the next slot is loaded. A `gathered` tile came by ordinary
-    /// writes, which the tensor cores see only after a fence.
+    /// Like [`Self::await_stage`], for tile `index` of a piece that the tensor cores read by
+    /// themselves. A gathered tile came by ordinary writes, which they see only after a fence.
     #[inline(always)]
-    pub fn await_stage(&mut self, gathered: bool) -> Stage {
-        memory::slot_filled(self.slot).wait(self.parity);
-        if gathered {
+    pub fn await_for_tensor_cores(&mut self, piece: &Piece, index: u32) -> Stage {
+        let stage = self.await_stage();
+        let whole =
+            piece.sequence.visible.covers(piece.sequence.tiles.first_key(index), self.tiling.keys);
+        if !whole | (self.p.k.box_keys == 0) | (self.p.v.box_keys == 0) {
             shared::fence_for_async_readers();
         }
+        stage
+    }
+
+    /// For the consumer: waits until the next slot is loaded.
+    #[inline(always)]
+    pub fn await_stage(&mut self) -> Stage {
+        memory::slot_filled(self.slot).wait(self.parity);
         let stage = Stage {
             address: memory::slot(self.p, self.tiling, self.slot),
             emptied: memory::slot_emptied(self.slot),
+            first_lane: self.first_lane,
         };
         self.skip(1);
         stage

@@ -50,9 +50,10 @@ impl Tile {
         column / PANEL_COLUMNS * self.panel_bytes() + row * ROW_BYTES + column % PANEL_COLUMNS * 2
     }
 
-    /// Where `chunk` of a `row` of a `panel` really lies.
+    /// Where an element really lies.
     #[inline(always)]
-    pub fn chunk_address(self, panel: u32, row: u32, chunk: u32) -> u32 {
-        self.address + panel * self.panel_bytes() + row * ROW_BYTES + (chunk ^ (row % 8)) * 16
+    pub fn swizzled(self, row: u32, column: u32) -> u32 {
+        let within_row = (column % PANEL_COLUMNS * 2) ^ (row % 8 * 16);
+        self.address + row * ROW_BYTES + within_row + column / PANEL_COLUMNS * self.panel_bytes()
     }
 }

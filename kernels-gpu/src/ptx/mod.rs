@@ -12,6 +12,8 @@ pub mod cluster;
 pub mod global;
 pub mod math;
 pub mod mbarrier;
+#[cfg(feature = "sm90")]
+pub mod mma;
 pub mod shared;
 pub mod tma;
 pub mod warp;

@@ -59,13 +59,14 @@ pub unsafe fn load_f32x4(address: u32) -> [f32; 4] {
     [a, b, c, d]
 }
 
-/// Loads two floats.
+/// Stores four floats.
 ///
 /// # Safety
-/// `address` is aligned to 8, and no one is writing there.
+/// `address` is aligned to 16, and no one else is using those bytes.
 #[inline(always)]
-pub unsafe fn load_f32x2(address: u32) -> [f32; 2] {
-    let (a, b);
-    asm!("ld.shared.v2.f32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg32) address);
-    [a, b]
+pub unsafe fn store_f32x4(address: u32, [a, b, c, d]: [f32; 4]) {
+    asm!(
+        "st.shared.v4.f32 [{}], {{{}, {}, {}, {}}};",
+        in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+    );
 }

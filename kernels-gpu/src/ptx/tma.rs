@@ -67,6 +67,18 @@ impl TensorMap {
         asm!("prefetch.tensormap [{}];", in(reg64) self.0);
     }
 
+    /// Asks L2 to fetch the box whose corner is `at`.
+    ///
+    /// # Safety
+    /// The host encoded this map.
+    #[inline(always)]
+    pub unsafe fn prefetch_box(self, at: [u32; 4]) {
+        asm!(
+            "cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
+            in(reg64) self.0, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
+        );
+    }
+
     /// Starts copying the box whose corner is `at`, innermost axis first. What lies outside the
     /// tensor arrives as zeros, and `landed` is told of the whole box.
     ///

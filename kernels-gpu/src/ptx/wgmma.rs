@@ -15,10 +15,10 @@ unsafe extern "unadjusted" {
     safe fn wait_group(pending: u64);
 }
 
-/// Waits for every committed product.
+/// Waits for every committed group but the `LATEST`.
 #[inline(always)]
-pub fn wait() {
-    wait_group(0);
+pub fn wait<const LATEST: u64>() {
+    wait_group(LATEST);
 }
 
 /// Keeps LLVM from moving accesses to these registers across a [`fence`] or [`wait`].

@@ -1,4 +1,5 @@
-//! Hopper.
+//! Hopper. Decode has two consumers: `narrow` for up to 16 rows, and `wide` for more.
 
 pub mod decode;
-mod products;
+mod narrow;
+mod wide;

@@ -1,0 +1,102 @@
+//! The consumer for up to 16 rows. Each warp takes a quarter of every tile's keys, on `mma.sync`.
+//!
+//! wgmma would pad the rows to 64, and one warp would do the whole softmax.
+
+use crate::attention::element::Element;
+use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
+use crate::attention::schedule::Piece;
+use crate::attention::score::Scorer;
+use crate::attention::softmax::{Mass, Softmax, rescale};
+use crate::pipeline::ring::{Ring, Stage};
+use crate::pipeline::tile::Tile;
+use crate::ptx::{mma, warp};
+use crate::variant::Variant;
+
+/// This warp's sums and masses over its keys of a piece. `KEY_STEPS` is its part of a tile.
+#[inline(always)]
+pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    piece: &Piece,
+    scorer: &Scorer,
+    q: Tile,
+    ring: &mut Ring,
+) -> (Fragment<DIM_STEPS>, [Mass; 2]) {
+    let own_keys = crate::attention::fragment::part(V::TILING) * KEY_STEPS as u32 * STEP_COLUMNS;
+    let (mut softmax, mut sums) = (Softmax::START, Fragment::ZERO);
+    for index in piece.tiles.clone() {
+        let mut tile = query_key::<V, KEY_STEPS>(q, ring.await_stage(), own_keys);
+        scorer.apply(&mut tile, piece.sequence.tiles.first_key(index) + own_keys);
+        rescale(&mut sums, softmax.step::<V::Element, _>(&mut tile));
+        add_values::<V, _, _>(&mut sums, tile.pack::<V::Element>(), ring.await_stage(), own_keys);
+    }
+    (sums, softmax.total())
+}
+
+/// The order in which the four 8 x 8 quarters of a 16 x 16 block are loaded.
+#[derive(Clone, Copy)]
+enum Order {
+    DownFirst,
+    AcrossFirst,
+}
+
+/// Loads the 16 x 16 block of a tile whose corner is `row`, `column`.
+#[inline(always)]
+fn block(tile: Tile, lane: u32, row: u32, column: u32, order: Order, transposed: bool) -> [u32; 4] {
+    let (down, across) = match order {
+        Order::DownFirst => (lane / 8 % 2, lane / 16),
+        Order::AcrossFirst => (lane / 16, lane / 8 % 2),
+    };
+    let address = tile.swizzled(row + down * 8 + lane % 8, column + across * 8);
+    // SAFETY: the block lies inside a tile that this warp holds.
+    unsafe { mma::load_matrices(address, transposed) }
+}
+
+/// `q * k^T`, for the keys from `first` on.
+#[inline(always)]
+fn query_key<V: Variant, const KEY_STEPS: usize>(
+    q: Tile,
+    k: Stage,
+    first: u32,
+) -> Fragment<KEY_STEPS> {
+    let (keys, lane) = (V::keys(k.address), warp::lane());
+    // Two sets of sums halve the chain of products that wait for each other.
+    let (mut even, mut odd) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<KEY_STEPS>::ZERO);
+    for dim_step in 0..V::TILING.dim / STEP_COLUMNS {
+        let column = dim_step * STEP_COLUMNS;
+        let queries = block(q, lane, 0, column, Order::DownFirst, false);
+        let products = if dim_step % 2 == 0 { &mut even } else { &mut odd };
+        for step in 0..KEY_STEPS {
+            let row = first + step as u32 * STEP_COLUMNS;
+            let keys = block(keys, lane, row, column, Order::AcrossFirst, false);
+            mma::multiply(V::Element::KIND, &mut products.0[step], queries, keys);
+        }
+    }
+    mma::end();
+    for (sum, other) in even.0.as_flattened_mut().iter_mut().zip(odd.0.as_flattened()) {
+        *sum += other;
+    }
+    even
+}
+
+/// `sums += weights * v`, for the keys from `first` on.
+#[inline(always)]
+fn add_values<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    sums: &mut Fragment<DIM_STEPS>,
+    weights: Packed<KEY_STEPS>,
+    v: Stage,
+    first: u32,
+) {
+    let (values, lane) = (V::values(v.address), warp::lane());
+    for step in 0..KEY_STEPS {
+        for dim_step in 0..DIM_STEPS {
+            let (key, column) =
+                (first + step as u32 * STEP_COLUMNS, dim_step as u32 * STEP_COLUMNS);
+            let values = if V::V_TRANSPOSED {
+                block(values, lane, column, key, Order::AcrossFirst, false)
+            } else {
+                block(values, lane, key, column, Order::DownFirst, true)
+            };
+            mma::multiply(V::Element::KIND, &mut sums.0[dim_step], weights.0[step], values);
+        }
+    }
+    mma::end();
+}

@@ -1,0 +1,135 @@
+//! The consumer for up to 64 rows. Each warp takes 16 of them, on wgmma, and the softmax of one tile
+//! runs while the tensor cores add the values of the one before.
+
+use crate::attention::element::Element;
+use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
+use crate::attention::schedule::Piece;
+use crate::attention::score::Scorer;
+use crate::attention::softmax::{Mass, Softmax, rescale};
+use crate::pipeline::ring::{Ring, Stage};
+use crate::pipeline::tile::Tile;
+use crate::ptx::math;
+use crate::ptx::wgmma::{self, Accumulator, Descriptor};
+use crate::variant::Variant;
+
+/// This warp's sums and masses over a piece.
+#[inline(always)]
+pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    piece: &Piece,
+    scorer: &Scorer,
+    q: Tile,
+    ring: &mut Ring,
+) -> (Fragment<DIM_STEPS>, [Mass; 2])
+where
+    [[f32; 8]; DIM_STEPS]: Accumulator,
+    [[f32; 8]; KEY_STEPS]: Accumulator,
+{
+    let (mut softmax, mut sums) = (Softmax::START, Fragment::ZERO);
+    if piece.tiles.is_empty() {
+        return (sums, softmax.total());
+    }
+    let first_key = |index| piece.sequence.tiles.first_key(index);
+    let mut tile = Fragment::<KEY_STEPS>::ZERO;
+
+    let k = ring.await_for_tensor_cores(piece, piece.tiles.start);
+    // SAFETY: here and below, a product is awaited before its registers or its stage are touched.
+    unsafe { start_query_key::<V, _>(&mut tile, q, &k) };
+    finish::<0, _>(&mut tile, k);
+    scorer.apply(&mut tile, first_key(piece.tiles.start));
+    softmax.step::<V::Element, _>(&mut tile);
+    let mut weights = tile.pack::<V::Element>();
+
+    for index in piece.tiles.start + 1..piece.tiles.end {
+        let v = ring.await_for_tensor_cores(piece, index - 1);
+        let k = ring.await_for_tensor_cores(piece, index);
+        // SAFETY: as above.
+        unsafe {
+            start_query_key::<V, _>(&mut tile, q, &k);
+            start_values::<V, _, _>(&mut sums, &mut weights, &v);
+        }
+        finish::<1, _>(&mut tile, k);
+        scorer.apply(&mut tile, first_key(index));
+        let factors = softmax.step::<V::Element, _>(&mut tile);
+        wgmma::pin(tile.0.as_flattened_mut());
+        finish::<0, _>(&mut sums, v);
+        rescale(&mut sums, factors);
+        weights = tile.pack::<V::Element>();
+    }
+
+    let v = ring.await_for_tensor_cores(piece, piece.tiles.end - 1);
+    // SAFETY: as above.
+    unsafe { start_values::<V, _, _>(&mut sums, &mut weights, &v) };
+    finish::<0, _>(&mut sums, v);
+    (sums, softmax.total())
+}
+
+#[inline(always)]
+fn descriptor(tile: Tile, row: u32, column: u32) -> Descriptor {
+    Descriptor::new(tile.address, tile.panel_bytes()).offset(tile.offset(row, column))
+}
+
+/// Starts `products = q * k^T`.
+///
+/// # Safety
+/// [`finish`] comes before any other use of `products` and `k`.
+#[inline(always)]
+unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
+    products: &mut Fragment<KEY_STEPS>,
+    q: Tile,
+    k: &Stage,
+) where
+    [[f32; 8]; KEY_STEPS]: Accumulator,
+{
+    let (q, k) = (Tile { address: math::opaque(q.address), ..q }, V::keys(k.address));
+    wgmma::pin(products.0.as_flattened_mut());
+    wgmma::fence();
+    for step in 0..V::TILING.dim / STEP_COLUMNS {
+        let (q, k) = (descriptor(q, 0, step * STEP_COLUMNS), descriptor(k, 0, step * STEP_COLUMNS));
+        // SAFETY: fenced above, and the caller waits.
+        unsafe {
+            match step {
+                0 => products.0.multiply_shared::<0>(V::Element::KIND, q, k),
+                _ => products.0.multiply_shared::<1>(V::Element::KIND, q, k),
+            }
+        }
+    }
+    wgmma::commit();
+}
+
+/// Starts `sums += weights * v`.
+///
+/// # Safety
+/// [`finish`] comes before any other use of `sums`, `weights` and `v`.
+#[inline(always)]
+unsafe fn start_values<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    sums: &mut Fragment<DIM_STEPS>,
+    weights: &mut Packed<KEY_STEPS>,
+    v: &Stage,
+) where
+    [[f32; 8]; DIM_STEPS]: Accumulator,
+{
+    let v = V::values(v.address);
+    wgmma::pin(sums.0.as_flattened_mut());
+    wgmma::pin_packed(weights.0.as_flattened_mut());
+    wgmma::fence();
+    for step in 0..KEY_STEPS {
+        let (weights, key) = (weights.0[step], step as u32 * STEP_COLUMNS);
+        // SAFETY: fenced above, and the caller waits.
+        unsafe {
+            if V::V_TRANSPOSED {
+                sums.0.multiply_registers::<0>(V::Element::KIND, weights, descriptor(v, 0, key));
+            } else {
+                sums.0.multiply_registers::<1>(V::Element::KIND, weights, descriptor(v, key, 0));
+            }
+        }
+    }
+    wgmma::commit();
+}
+
+/// Waits for the product in `result`, after which `LATER` others were started, and frees its stage.
+#[inline(always)]
+fn finish<const LATER: u64, const STEPS: usize>(result: &mut Fragment<STEPS>, operand: Stage) {
+    wgmma::wait::<LATER>();
+    wgmma::pin(result.0.as_flattened_mut());
+    drop(operand);
+}
