@@ -74,6 +74,10 @@ pub enum Operation {
     AsyncStore(Box<Transfer>, Address),
     Atomic(Box<Atomic>),
     TensorCopy(Box<TensorCopy>),
+    TensorPrefetch {
+        map: Address,
+        rank: usize,
+    },
     AsyncCopy(Box<AsyncCopy>),
     ProxyFence,
     WaitForPriorGrid,
@@ -113,6 +117,7 @@ pub enum Collective {
     Meet,
     /// Arithmetic across lanes.
     Exchange(Arithmetic),
+    Matrix(WarpMatrix),
     Barrier(Barrier),
     ClusterArrive,
     ClusterWait,
@@ -282,6 +287,28 @@ pub struct BarrierReduction {
     pub result: Row,
     /// From the number of threads that voted for and against.
     pub outcome: fn(u32, u32) -> u32,
+}
+
+/// Work on matrices that are spread over the registers of one warp.
+pub enum WarpMatrix {
+    Load(MatrixLoad),
+    Product(WarpProduct),
+}
+
+/// An `ldmatrix`. Each lane's address names one row.
+pub struct MatrixLoad {
+    pub matrices: [Row; 4],
+    pub address: Address,
+    pub transposed: bool,
+}
+
+/// An `mma.sync` of shape m16n8k16.
+pub struct WarpProduct {
+    pub format: Half,
+    pub results: [Row; 4],
+    pub a: [Row; 4],
+    pub b: [Row; 2],
+    pub addends: [Row; 4],
 }
 
 /// A `wgmma.mma_async` of shape m64nNk16, where N is twice the number of accumulators.

@@ -13,9 +13,12 @@ use fmha_emulator::{Config, Emulator};
 const SEEDS: std::ops::Range<u64> = 0..24;
 const WRONG_ANSWER: &str = "wrong answer";
 
-/// Rewrites each line of PTX that has the word.
-#[derive(Clone, Copy)]
-struct Edit(&'static str, fn(&str) -> String);
+/// Head counts that lead to the `_r16` kernel, on `mma.sync`, and to the `_r64` one, on wgmma.
+const NARROW: usize = 4;
+const WIDE: usize = 20;
+
+/// Rewrites the text of a kernel.
+type Edit = Box<dyn Fn(&str) -> String + Send + Sync>;
 
 /// An emulator that edits what it loads.
 struct Saboteur {
@@ -34,10 +37,7 @@ macro_rules! forward {
 
 impl Driver for Saboteur {
     fn load(&self, ptx: &str, entry: &str) -> Result<Kernel> {
-        let Edit(word, rewrite) = self.edit;
-        assert!(ptx.contains(word), "{entry} has no `{word}` to plant a fault in");
-        let edit = |line: &str| if line.contains(word) { rewrite(line) } else { line.into() };
-        self.emulator.load(&ptx.lines().map(edit).collect::<Vec<_>>().join("\n"), entry)
+        self.emulator.load(&(self.edit)(ptx), entry)
     }
 
     forward! {
@@ -62,9 +62,9 @@ impl Driver for Saboteur {
 }
 
 /// What goes wrong, seed by seed, in a decode that goes round the ring and ends in a partial tile.
-fn failures(edit: Edit) -> Vec<String> {
+fn failures(heads: usize, edit: Edit) -> Vec<String> {
     const KEYS: usize = 1000;
-    let problem = Problem::new(DType::Bf16, 4, 128, Cache::dense(KEYS))
+    let problem = Problem::new(DType::Bf16, heads, 128, Cache::dense(KEYS))
         .with_kv_heads(1)
         .with_scale(0.5)
         .with_splits(Splits::Fixed(1));
@@ -95,58 +95,106 @@ fn failures(edit: Edit) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_caught(edit: Edit, words: &str) {
-    let failures = failures(edit);
+fn assert_caught(heads: usize, edit: Edit, words: &str) {
+    let failures = failures(heads, edit);
     assert!(failures.iter().any(|failure| failure.contains(words)), "{failures:#?}");
 }
 
+/// Rewrites each line that has the word.
+fn rewrite(word: &'static str, new_line: fn(&str) -> String) -> Edit {
+    Box::new(move |ptx| {
+        assert!(ptx.contains(word), "the kernel has no `{word}` to plant a fault in");
+        let edit = |line: &str| if line.contains(word) { new_line(line) } else { line.into() };
+        ptx.lines().map(edit).collect::<Vec<_>>().join("\n")
+    })
+}
+
 fn remove(word: &'static str) -> Edit {
-    Edit(word, |_| String::new())
+    rewrite(word, |_| String::new())
+}
+
+/// Rewrites the wait before each run of `ldmatrix`, and the release that follows the run.
+fn rewrite_stages(new_lines: fn(&str, &str) -> (String, String)) -> Edit {
+    Box::new(move |ptx| {
+        let mut lines: Vec<String> = ptx.lines().map(Into::into).collect();
+        let (mut wait, mut loaded) = (0, false);
+        for at in 0..lines.len() {
+            if lines[at].contains("mbarrier.try_wait") {
+                (wait, loaded) = (at, false);
+            } else if lines[at].contains("ldmatrix") {
+                loaded = true;
+            } else if lines[at].contains("mbarrier.arrive") && std::mem::take(&mut loaded) {
+                (lines[wait], lines[at]) = new_lines(&lines[wait], &lines[at]);
+            }
+        }
+        lines.join("\n")
+    })
 }
 
 #[test]
 fn nothing_is_reported_when_nothing_is_planted() {
-    assert_eq!(failures(Edit("wgmma", str::to_owned)), [""; 0]);
+    assert_eq!(failures(NARROW, rewrite("mma.sync", str::to_owned)), [""; 0]);
+    assert_eq!(failures(WIDE, rewrite("wgmma", str::to_owned)), [""; 0]);
+}
+
+#[test]
+fn no_wait_for_a_tile() {
+    assert_caught(
+        NARROW,
+        rewrite_stages(|_, release| (String::new(), release.into())),
+        WRONG_ANSWER,
+    );
+}
+
+#[test]
+fn a_slot_that_is_released_before_it_is_read() {
+    let release_at_once = |wait: &str, _: &str| {
+        // The barrier that releases a slot comes right after the one that announces it.
+        let filled = wait.split(['[', ']']).nth(1).unwrap();
+        let release = format!("@p mbarrier.arrive.shared::cta.b64 _, [{filled}+8];");
+        (format!("{wait} {{ .reg .pred p; setp.eq.u32 p, %laneid, 0; {release} }}"), String::new())
+    };
+    assert_caught(NARROW, rewrite_stages(release_at_once), WRONG_ANSWER);
 }
 
 #[test]
 fn no_wait_for_a_product() {
-    assert_caught(remove("wgmma.wait_group"), "before the wait for the wgmma");
+    assert_caught(WIDE, remove("wgmma.wait_group"), "before the wait for the wgmma");
 }
 
 #[test]
 fn no_proxy_fence() {
-    assert_caught(remove("fence.proxy.async"), "missing proxy fence");
+    assert_caught(WIDE, remove("fence.proxy.async"), "missing proxy fence");
 }
 
 #[test]
 fn no_wait_for_the_kernel_ahead() {
-    assert_caught(remove("griddepcontrol.wait"), "before griddepcontrol.wait");
+    assert_caught(NARROW, remove("griddepcontrol.wait"), "before griddepcontrol.wait");
 }
 
 #[test]
 fn no_mbarrier_init() {
-    assert_caught(remove("mbarrier.init"), "not initialised");
+    assert_caught(NARROW, remove("mbarrier.init"), "not initialised");
 }
 
 #[test]
 fn a_slot_that_is_never_released() {
-    assert_caught(remove("mbarrier.arrive.shared::cta"), "deadlock");
+    assert_caught(NARROW, remove("mbarrier.arrive.shared::cta"), "deadlock");
 }
 
 #[test]
 fn a_copy_that_is_announced_and_never_made() {
-    assert_caught(remove("cp.async.bulk.tensor"), "deadlock");
+    assert_caught(NARROW, remove("cp.async.bulk.tensor"), "deadlock");
 }
 
 #[test]
 fn a_tile_that_is_announced_before_its_copies_land() {
-    assert_caught(remove("cp.async.mbarrier.arrive"), WRONG_ANSWER);
+    assert_caught(NARROW, remove("cp.async.mbarrier.arrive"), WRONG_ANSWER);
 }
 
 #[test]
 fn no_wait_for_the_query() {
-    assert_caught(remove("cp.async.wait_all"), WRONG_ANSWER);
+    assert_caught(NARROW, remove("cp.async.wait_all"), WRONG_ANSWER);
 }
 
 #[test]
@@ -156,10 +204,14 @@ fn a_shuffle_copied_into_both_arms_of_a_branch() {
             "{{ .reg .pred p; setp.eq.u32 p, %laneid, 0; @p bra ELSE; {line} bra END; ELSE: {line} END: }}"
         )
     };
-    assert_caught(Edit("shfl.sync.bfly", duplicate), "divergent warp");
+    assert_caught(NARROW, rewrite("shfl.sync.bfly", duplicate), "divergent warp");
 }
 
 #[test]
 fn a_store_past_the_output() {
-    assert_caught(Edit("st.global", |line| line.replace("],", "+1024],")), "out of bounds");
+    assert_caught(
+        NARROW,
+        rewrite("st.global", |line| line.replace("],", "+1024],")),
+        "out of bounds",
+    );
 }

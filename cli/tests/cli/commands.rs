@@ -28,7 +28,7 @@ fn decode_passes_with_each_option() {
         ("--lens 70,0 --batch 3", "140 keys"),
         ("--page 0 --layout bhsd", "a dense cache"),
         ("--page 5 --layout hnd", "5-token pages"),
-        ("--dtype f16 --dim 72", "decode_sm90_f16_d128"),
+        ("--dtype f16 --dim 72", "decode_sm90_f16_d128_r16"),
         ("--q-len 3 --window=40,0 --softcap 2", "passed: 36 of 36 rows"),
         ("--batch-invariant", "passed: 12 of 12 rows"),
     ] {

@@ -25,11 +25,11 @@ impl Decoder<'_, '_> {
         self.modifiers.require(&["L2", "global"])?;
         if self.modifiers.take("tensor") {
             let rank = self.tensor_rank()?;
-            self.tensor_address(Space::Generic, rank)?;
-        } else {
-            self.address(Space::Global)?;
-            self.source::<u32>()?;
+            let (map, _) = self.tensor_address(Space::Generic, rank)?;
+            return Ok(Operation::TensorPrefetch { map, rank });
         }
+        self.address(Space::Global)?;
+        self.source::<u32>()?;
         Ok(Operation::Nothing)
     }
 

@@ -23,11 +23,7 @@ impl Decoder<'_, '_> {
 
     fn mma(&mut self) -> Result<Mma> {
         self.modifiers.require(&["f32"])?;
-        let format = match (self.modifiers.take_last()?, self.modifiers.take_last()?) {
-            ("bf16", "bf16") => Half::Bf16,
-            ("f16", "f16") => Half::F16,
-            _ => return not_emulated(),
-        };
+        let format = self.input_format()?;
         let accumulators = self.accumulators()?;
         let mut a = match self.elements()? {
             [descriptor] => MmaInput::Shared(k_major(self.as_source(descriptor, true)?.row)),
@@ -46,6 +42,15 @@ impl Decoder<'_, '_> {
         }
         b.transposed = self.immediate()? != 0;
         Ok(Mma { format, accumulators, a, b, accumulate })
+    }
+
+    /// Takes the types of A and B, which must be the last modifiers left.
+    pub(super) fn input_format(&mut self) -> Result<Half> {
+        match (self.modifiers.take_last()?, self.modifiers.take_last()?) {
+            ("bf16", "bf16") => Ok(Half::Bf16),
+            ("f16", "f16") => Ok(Half::F16),
+            _ => not_emulated(),
+        }
     }
 
     fn accumulators(&mut self) -> Result<Vec<Row>> {

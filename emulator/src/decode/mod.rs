@@ -13,6 +13,7 @@ mod operands;
 mod sync;
 mod temporaries;
 mod warp;
+mod warp_matrix;
 
 use std::collections::HashSet;
 
@@ -116,6 +117,8 @@ impl Decoder<'_, '_> {
             "vote" => self.vote(),
             "redux" => self.reduce(),
             "elect" => self.elect(),
+            "ldmatrix" => self.load_matrices(),
+            "mma" => self.warp_product(),
             "wgmma" => self.wgmma(),
             _ if self.modifiers.take("f32") => self.float(mnemonic),
             _ if self.modifiers.take("pred") => self.logic(mnemonic),

@@ -46,6 +46,7 @@ impl Cluster<'_> {
         match action {
             Collective::Meet => {}
             Collective::Exchange(work) => work(&mut warp.registers, site.lanes),
+            Collective::Matrix(work) => self.warp_matrix(site, work)?,
             Collective::Barrier(barrier) => return self.arrive_at_barrier(site, barrier),
             Collective::ClusterArrive => warp.cluster_arrivals += 1,
             Collective::ClusterWait => return Ok(Wait::ClusterBarrier),

@@ -73,12 +73,7 @@ impl Gemm {
         self.columns
             .resize_with(self.columns.len().max(mma.accumulators.len() / 4), Columns::default);
         for (strip, columns) in self.columns[..mma.accumulators.len() / 4].iter_mut().enumerate() {
-            let cores = b.read_strip(shared, strip, true)?;
-            for ([even, odd], pairs) in columns.b.iter_mut().zip(cores.as_flattened()) {
-                for at in 0..4 {
-                    (even[at], odd[at]) = (format.widen(pairs[at]), format.widen(pairs[at] >> 16));
-                }
-            }
+            spread_columns(format, &b.read_strip(shared, strip, true)?, &mut columns.b);
         }
 
         let mut last_a = Default::default();
@@ -95,7 +90,7 @@ impl Gemm {
             };
             let same_a = strip != 0 && same_pair(&a, &last_a);
             if !same_a {
-                self.spread(format, &a);
+                spread_rows(format, &a, &mut self.a);
                 last_a = a;
             }
             for (columns, rows) in self.columns.iter_mut().zip(mma.accumulators.chunks_exact(4)) {
@@ -114,19 +109,29 @@ impl Gemm {
         }
         Ok(())
     }
+}
 
-    /// Gives each lane the whole of its row of A.
-    #[inline(always)]
-    fn spread(&mut self, format: Half, cores: &[[u32; LANES]; 2]) {
-        for (spread, pairs) in self.a.chunks_exact_mut(DEPTH / 2).zip(cores) {
-            for (holder, spread) in spread.chunks_exact_mut(2).enumerate() {
-                let mut held = [0; LANES];
-                for (lanes, pairs) in held.chunks_exact_mut(4).zip(pairs.chunks_exact(4)) {
-                    lanes.copy_from_slice(&[pairs[holder]; 4]);
-                }
-                spread[0] = per_lane(|lane| format.widen(held[lane]));
-                spread[1] = per_lane(|lane| format.widen(held[lane] >> 16));
+/// Gives each lane the whole of its row of A.
+#[inline(always)]
+pub fn spread_rows(format: Half, cores: &[[u32; LANES]; 2], a: &mut [[f32; LANES]; DEPTH]) {
+    for (spread, pairs) in a.chunks_exact_mut(DEPTH / 2).zip(cores) {
+        for (holder, spread) in spread.chunks_exact_mut(2).enumerate() {
+            let mut held = [0; LANES];
+            for (lanes, pairs) in held.chunks_exact_mut(4).zip(pairs.chunks_exact(4)) {
+                lanes.copy_from_slice(&[pairs[holder]; 4]);
             }
+            spread[0] = per_lane(|lane| format.widen(held[lane]));
+            spread[1] = per_lane(|lane| format.widen(held[lane] >> 16));
+        }
+    }
+}
+
+/// Parts the even columns of B from the odd ones. Each line of the cores is one depth.
+#[inline(always)]
+pub fn spread_columns(format: Half, cores: &[Core; 2], b: &mut [[[f32; 4]; 2]; DEPTH]) {
+    for ([even, odd], pairs) in b.iter_mut().zip(cores.as_flattened()) {
+        for at in 0..4 {
+            (even[at], odd[at]) = (format.widen(pairs[at]), format.widen(pairs[at] >> 16));
         }
     }
 }

@@ -69,7 +69,7 @@ impl Matrix {
 }
 
 #[inline(always)]
-fn transpose(core: &Core) -> Core {
+pub fn transpose(core: &Core) -> Core {
     let mut transposed = Core::default();
     for down in 0..4 {
         for across in 0..4 {

@@ -13,6 +13,7 @@ mod schedule;
 mod step;
 mod tma;
 mod warp;
+mod warp_matrix;
 mod wgmma;
 
 use std::sync::Arc;

@@ -6,7 +6,8 @@
 use super::Cluster;
 use super::fault::{Result, Site};
 use super::warp::Wait;
-use crate::program::{Operation, Synchronize};
+use crate::program::{Collective, Operation, Synchronize};
+use crate::registers::{ALL_LANES, lanes_of};
 
 /// A warp that branches this often without ever having to wait is taken to be in an endless loop.
 const MAX_BRANCHES_IN_A_TURN: u32 = 1 << 24;
@@ -70,16 +71,29 @@ impl Cluster<'_> {
                 }
                 Operation::Atomic(atomic) => self.atomic(site, atomic)?,
                 Operation::TensorCopy(copy) => self.issue_boxes(site, copy)?,
+                &Operation::TensorPrefetch { map, rank } => {
+                    for lane in lanes_of(enabled) {
+                        self.tensor(site.lane(lane), map, rank)?;
+                    }
+                }
                 Operation::AsyncCopy(copy) => self.issue_copy(site, copy)?,
                 Operation::ProxyFence => self.memory.shared[state.block].proxy_fence(),
                 Operation::WaitForPriorGrid => {
                     self.blocks[state.block].waited_for_prior_grid = true
                 }
-                Operation::Synchronize(how) => {
-                    state.park(pc, skipping, Wait::Nothing);
-                    self.synchronize(site, how)?;
-                    return Ok(true);
-                }
+                Operation::Synchronize(how) => match &**how {
+                    // The hot path: a whole warp has no one to wait for.
+                    Synchronize::Collective { action: Collective::Matrix(work), .. }
+                        if enabled == ALL_LANES =>
+                    {
+                        self.warp_matrix(site, work)?
+                    }
+                    how => {
+                        state.park(pc, skipping, Wait::Nothing);
+                        self.synchronize(site, how)?;
+                        return Ok(true);
+                    }
+                },
             }
         }
         self.warps[warp].park(pc, lanes, Wait::Nothing);

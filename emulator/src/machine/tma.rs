@@ -7,7 +7,7 @@ use super::async_copy::copy_and_pad;
 use super::delivery::Payload;
 use super::fault::{Result, Site};
 use crate::memory::{CHUNK_BYTES, GlobalMemory, SharedMemory, swizzle};
-use crate::program::TensorCopy;
+use crate::program::{Address, TensorCopy};
 use crate::registers::lanes_of;
 use crate::tensor_map::Tensor;
 
@@ -27,13 +27,19 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    fn name_box(&self, site: Site, lane: usize, copy: &TensorCopy) -> Result<TensorBox> {
-        let map = self.place(site, copy.map, align_of::<TensorMap>())?;
+    /// The tensor of the map that the first lane of `site` names.
+    pub(super) fn tensor(&self, site: Site, map: Address, rank: usize) -> Result<Tensor> {
+        let map = self.place(site, map, align_of::<TensorMap>())?;
         let map = self.memory.bytes(map, size_of::<TensorMap>());
         let tensor = site.blame(map.and_then(Tensor::decode))?;
-        if tensor.rank as usize != copy.coordinates.len() {
+        if tensor.rank as usize != rank {
             return site.fault(format!("the tensor map has {} axes", tensor.rank));
         }
+        Ok(tensor)
+    }
+
+    fn name_box(&self, site: Site, lane: usize, copy: &TensorCopy) -> Result<TensorBox> {
+        let tensor = self.tensor(site, copy.map, copy.coordinates.len())?;
         let mut corner = [0; 5];
         for (coordinate, &row) in corner.iter_mut().zip(&copy.coordinates) {
             *coordinate = (self.warps[site.warp].registers.words(row)[lane] as i32).into();

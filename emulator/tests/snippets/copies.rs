@@ -104,3 +104,15 @@ fn cp_async_holds_a_phase_open_until_it_has_landed() {
     copy_async("%input", 16, &format!("{hold} {arrive}")).assert_gives(|_| 6);
     copy_async("%input", 16, &arrive).assert_races([6, !0]);
 }
+
+#[test]
+fn a_prefetch_needs_a_valid_map_but_no_wait_for_the_kernel_ahead() {
+    let prefetch =
+        |operands: &str| Snippet::new(format!("cp.async.bulk.prefetch.tensor.{operands};"));
+    let mut early =
+        Snippet { map: Some(MAP), ..prefetch("2d.L2.global [%map, {0, 99}]; griddepcontrol.wait") };
+    early.launch.early_start = true;
+    early.assert_gives(|_| 0);
+    Snippet { map: None, ..early }.assert_faults("tensor map");
+    Snippet { map: Some(MAP), ..prefetch("1d.L2.global [%map, {0}]") }.assert_faults("2 axes");
+}

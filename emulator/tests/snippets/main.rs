@@ -7,3 +7,4 @@ mod harness;
 mod memory;
 mod products;
 mod threads;
+mod warp_matrices;
