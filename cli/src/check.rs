@@ -23,7 +23,7 @@ const MAX_FAILURES_NAMED: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// auto, cuda, cuda:N or emu-sm90
+    /// auto, cuda, cuda:N, emu-sm90 or emu-sm100
     #[arg(long, default_value = "auto")]
     device: Choice,
     /// Run only the checks whose names contain one of these

@@ -16,7 +16,7 @@ const MAX_FULL_CHECK: usize = 1 << 29;
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// auto, cuda, cuda:N or emu-sm90
+    /// auto, cuda, cuda:N, emu-sm90 or emu-sm100
     #[arg(long, default_value = "auto")]
     device: Choice,
     /// Keys in each sequence, repeated until the batch is full [default: 4096, emulated 300,77]

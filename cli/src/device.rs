@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use fmha::{Device, EmulatorOptions};
+use fmha::{Chip, Device, EmulatorOptions};
 
 use crate::progress;
 
@@ -15,7 +15,7 @@ pub enum Choice {
     /// The first supported GPU.
     AnyGpu,
     Gpu(usize),
-    Emulator,
+    Emulator(Chip),
     /// The f64 reference, which runs no kernels.
     Reference,
 }
@@ -27,12 +27,12 @@ impl FromStr for Choice {
         match text {
             "auto" => Ok(Self::Auto),
             "cuda" => Ok(Self::AnyGpu),
-            "emu-sm90" => Ok(Self::Emulator),
-            "emu-sm100" => Err("not supported, since there are no Blackwell kernels yet"),
+            "emu-sm90" => Ok(Self::Emulator(Chip::Sm90)),
+            "emu-sm100" => Ok(Self::Emulator(Chip::Sm100)),
             "reference" => Ok(Self::Reference),
             _ => (text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()))
                 .map(Self::Gpu)
-                .ok_or("expected auto, cuda, cuda:N, emu-sm90 or reference"),
+                .ok_or("expected auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference"),
         }
     }
 }
@@ -49,10 +49,11 @@ pub struct Opened {
 impl Choice {
     pub fn open(self) -> Result<Opened> {
         Ok(match self {
-            Self::Auto => first_supported_gpu().or_else(|no_gpu| Opened::emulator(Some(no_gpu)))?,
+            Self::Auto => first_supported_gpu()
+                .or_else(|no_gpu| Opened::emulator(Chip::Sm90, Some(no_gpu)))?,
             Self::AnyGpu => first_supported_gpu()?,
             Self::Gpu(ordinal) => Opened::gpu(ordinal)?,
-            Self::Emulator => Opened::emulator(None)?,
+            Self::Emulator(chip) => Opened::emulator(chip, None)?,
             Self::Reference => bail!("--device reference runs no kernels, and is for `fmha run`"),
         })
     }
@@ -66,9 +67,10 @@ impl Opened {
         Ok(Self { device, name: format!("cuda:{ordinal}"), no_gpu: None })
     }
 
-    fn emulator(no_gpu: Option<fmha::Error>) -> fmha::Result<Self> {
-        let device = Device::emulator(EmulatorOptions::default())?;
-        Ok(Self { device, name: "emu-sm90".to_owned(), no_gpu })
+    fn emulator(chip: Chip, no_gpu: Option<fmha::Error>) -> fmha::Result<Self> {
+        let device = Device::emulator(EmulatorOptions::default().with_chip(chip))?;
+        let (major, minor) = device.info().capability;
+        Ok(Self { device, name: format!("emu-sm{major}{minor}"), no_gpu })
     }
 
     pub fn is_gpu(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use fmha::{Device, internal};
+use fmha::{Chip, Device, internal};
 
 use crate::device::{self, Choice};
 
@@ -45,10 +45,11 @@ fn devices() -> Result<Vec<(String, String)>> {
         Ok(count) => (0..count).map(|ordinal| (format!("cuda:{ordinal}"), gpu(ordinal))).collect(),
         Err(error) => vec![("cuda".to_owned(), format!("none: {error}"))],
     };
-    let emulator = Choice::Emulator.open()?;
-    let description =
-        format!("{}: the same kernels on the CPU", device::describe(&emulator.device));
-    devices.push((emulator.name, description));
+    for chip in [Chip::Sm90, Chip::Sm100] {
+        let emulator = Choice::Emulator(chip).open()?;
+        let description = format!("{}: its kernels on the CPU", device::describe(&emulator.device));
+        devices.push((emulator.name, description));
+    }
     devices.push(("reference".to_owned(), "f64 on the CPU, for `fmha run`".to_owned()));
     Ok(devices)
 }

@@ -1,5 +1,8 @@
 //! What to emulate.
 
+/// The newest PTX that loads.
+const LATEST_VERSION: (u32, u32) = (8, 8);
+
 /// A GPU architecture.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -7,19 +10,33 @@ pub enum Chip {
     /// Hopper.
     #[default]
     Sm90,
+    /// Blackwell, as in data centres.
+    Sm100,
 }
 
 impl Chip {
     pub(crate) fn capability(self) -> (u32, u32) {
         match self {
             Self::Sm90 => (9, 0),
+            Self::Sm100 => (10, 0),
         }
     }
 
-    pub(crate) fn runs_target(self, target: &str) -> bool {
-        match self {
-            Self::Sm90 => matches!(target, "sm_90" | "sm_90a"),
+    /// The error says why a module with this `.target` and `.version` does not load.
+    pub(crate) fn accepts(self, target: &str, version: (u32, u32)) -> Result<(), String> {
+        let earliest = match (self, target) {
+            (Self::Sm90, "sm_90") => (7, 8),
+            (Self::Sm90, "sm_90a") => (8, 0),
+            (Self::Sm100, "sm_100a") => (8, 6),
+            (Self::Sm100, "sm_100f") => (8, 8),
+            _ => return Err(format!("the target `{target}` does not run on {self:?}")),
+        };
+        if (earliest..=LATEST_VERSION).contains(&version) {
+            return Ok(());
         }
+        let [given, earliest, latest] =
+            [version, earliest, LATEST_VERSION].map(|(major, minor)| format!("{major}.{minor}"));
+        Err(format!("the version is {given}, but `{target}` takes {earliest} to {latest}"))
     }
 }
 

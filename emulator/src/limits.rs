@@ -7,14 +7,13 @@ use fmha_driver::Launch;
 use crate::program::Program;
 
 pub const MAX_SHARED_BYTES: u32 = 232_448;
-const MAX_THREADS: u64 = 1024;
+pub const MAX_THREADS: u64 = 1024;
 const MAX_BLOCKS: u64 = i32::MAX as u64;
 /// Larger clusters are not portable, and need an attribute that `Launch` cannot set.
 const MAX_CLUSTER: u64 = 8;
 
 pub fn check_launch(program: &Program, launch: &Launch, params: &[&[u8]]) -> Result<(), String> {
-    let max_threads = program.max_threads.map_or(MAX_THREADS, |most| most.min(MAX_THREADS));
-    within("the thread count", launch.threads.into(), 1..=max_threads)?;
+    within("the thread count", launch.threads.into(), program.threads.clone())?;
     within("the block count", launch.blocks.into(), 1..=MAX_BLOCKS)?;
     within("the cluster size", launch.cluster.into(), 1..=MAX_CLUSTER)?;
     multiple_of("the block count", launch.blocks.into(), launch.cluster.into())?;

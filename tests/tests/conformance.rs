@@ -1,11 +1,11 @@
 //! Each conformance check as a test, on the device that `FMHA_DEVICE` names: `emu-sm90` (the
-//! default), `cuda` or `cuda:N`.
+//! default), `emu-sm100`, `cuda` or `cuda:N`.
 
 use std::env;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use fmha::{Device, EmulatorOptions};
+use fmha::{Chip, Device, EmulatorOptions};
 use fmha_conformance::{Check, Outcome, checks};
 use libtest_mimic::{Arguments, Completion, Trial};
 
@@ -22,9 +22,10 @@ fn open_device() -> Result<Device> {
     let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
     Ok(match (name.as_str(), ordinal) {
         ("emu-sm90", _) => Device::emulator(EmulatorOptions::default())?,
+        ("emu-sm100", _) => Device::emulator(EmulatorOptions::default().with_chip(Chip::Sm100))?,
         ("cuda", _) => Device::cuda(0)?,
         (_, Some(ordinal)) => Device::cuda(ordinal)?,
-        _ => bail!("FMHA_DEVICE is {name}, but must be emu-sm90, cuda or cuda:N"),
+        _ => bail!("FMHA_DEVICE is {name}, but must be emu-sm90, emu-sm100, cuda or cuda:N"),
     })
 }
 

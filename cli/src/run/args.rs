@@ -29,7 +29,7 @@ pub struct Args {
     /// Where to write `out` and `lse`
     #[arg(long, value_name = "OUT.safetensors")]
     pub out: PathBuf,
-    /// auto, cuda, cuda:N, emu-sm90 or reference
+    /// auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference
     #[arg(long, default_value = "auto")]
     pub device: Choice,
     /// bhsd swaps the middle two axes of q, k, v and out

@@ -86,7 +86,6 @@ fn what_has_no_kernels_is_refused_by_name() {
     refused(&good().retyped(&["k", "v"], Dtype::F8_E4M3), "", "e4m3, which is not supported");
     refused(&good(), "--sage", "--sage is not supported");
     refused(&good(), "--skip-softmax 0.5", "--skip-softmax is not supported");
-    refused(&good(), "--device emu-sm100", "'emu-sm100' for '--device <DEVICE>': not supported");
 }
 
 #[test]

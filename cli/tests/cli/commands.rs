@@ -96,6 +96,7 @@ fn bench_names_the_fault_in_a_shapes_file() {
 fn info_lists_the_devices_and_every_kernel() {
     let info = success(&fmha("info"));
     assert!(info.contains("picks emu-sm90"), "{info}");
+    assert!(info.contains("emulated sm_100, compute capability 10.0"), "{info}");
     for kernel in fmha::internal::kernels() {
         assert!(info.contains(&format!("  {} ", kernel.name)), "{info}");
     }

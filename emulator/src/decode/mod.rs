@@ -11,6 +11,7 @@ mod modifiers;
 mod names;
 mod operands;
 mod sync;
+mod tcgen05;
 mod temporaries;
 mod warp;
 mod warp_matrix;
@@ -18,6 +19,7 @@ mod warp_matrix;
 use std::collections::HashSet;
 
 use crate::Chip;
+use crate::limits::MAX_THREADS;
 use crate::program::{Instruction, Operation, Program, Synchronize, Use};
 use crate::registers::Row;
 use crate::syntax::{self, Refusal, Statement};
@@ -33,30 +35,28 @@ fn not_emulated<T>() -> Result<T> {
 
 pub fn decode(ptx: &str, entry_name: &str, chip: Chip) -> std::result::Result<Program, Refusal> {
     let entry = syntax::parse(ptx, entry_name)?;
-    if !chip.runs_target(entry.target) {
-        let reason = format!("the target `{}` does not run on {chip:?}", entry.target);
-        return Err(Refusal { line: 1, reason });
-    }
+    chip.accepts(entry.target, entry.version).map_err(|reason| Refusal { line: 1, reason })?;
     let mut names = Names::new(&entry);
     let mut instructions = Vec::with_capacity(entry.statements.len() + 1);
     for (index, statement) in entry.statements.iter().enumerate() {
         names.statement = index;
-        instructions.push(decode_statement(statement, &mut names).map_err(|reason| Refusal {
-            line: statement.line,
-            reason: format!("`{}`: {reason}", statement.opcode),
+        instructions.push(decode_statement(statement, &mut names, chip).map_err(|reason| {
+            Refusal { line: statement.line, reason: format!("`{}`: {reason}", statement.opcode) }
         })?);
     }
-    keep_only_mma_hazards(&mut instructions);
+    keep_only_hazards(&mut instructions);
     instructions.push(Instruction {
         line: instructions.last().map_or(1, |last| last.line),
         guard: None,
         operation: Synchronize::Exit.into(),
-        mma_hazards: Box::default(),
+        hazards: Box::default(),
     });
+    let most_threads = entry.required_threads.or(entry.max_threads).unwrap_or(MAX_THREADS);
     Ok(Program {
         name: entry_name.into(),
         params: entry.params.iter().map(|param| param.offset..param.offset + param.bytes).collect(),
-        max_threads: entry.max_threads,
+        threads: entry.required_threads.unwrap_or(1)..=most_threads.min(MAX_THREADS),
+        explicit_fences: entry.statements.iter().any(|it| it.opcode.starts_with("tcgen05.fence")),
         instructions,
         rows: names.rows as usize,
         constants: names.constants,
@@ -74,21 +74,25 @@ struct Decoder<'a, 'n> {
     uses: Vec<Use>,
 }
 
-fn decode_statement<'a>(statement: &'a Statement, names: &mut Names<'a>) -> Result<Instruction> {
+fn decode_statement<'a>(
+    statement: &'a Statement,
+    names: &mut Names<'a>,
+    chip: Chip,
+) -> Result<Instruction> {
     let (mnemonic, modifiers) = Modifiers::split(statement.opcode);
     let operands = &statement.operands;
     let mut decoder = Decoder { statement, modifiers, names, operands, uses: Vec::new() };
     let guard = statement.guard.as_ref().map(|guard| decoder.as_predicate(guard)).transpose()?;
-    let operation = decoder.operation(mnemonic)?;
+    let operation = decoder.operation(mnemonic, chip)?;
     decoder.modifiers.finish()?;
     if !decoder.operands.is_empty() {
         return Err("it has more operands than are emulated".into());
     }
-    Ok(Instruction { line: statement.line, guard, operation, mma_hazards: decoder.uses.into() })
+    Ok(Instruction { line: statement.line, guard, operation, hazards: decoder.uses.into() })
 }
 
 impl Decoder<'_, '_> {
-    fn operation(&mut self, mnemonic: &str) -> Result<Operation> {
+    fn operation(&mut self, mnemonic: &str, chip: Chip) -> Result<Operation> {
         match mnemonic {
             "bra" => {
                 self.modifiers.take("uni");
@@ -119,7 +123,9 @@ impl Decoder<'_, '_> {
             "elect" => self.elect(),
             "ldmatrix" => self.load_matrices(),
             "mma" => self.warp_product(),
-            "wgmma" => self.wgmma(),
+            "wgmma" if chip == Chip::Sm90 => self.wgmma(),
+            "tcgen05" if chip == Chip::Sm100 => self.tcgen05(),
+            "wgmma" | "tcgen05" => Err(format!("{chip:?} does not have this instruction")),
             _ if self.modifiers.take("f32") => self.float(mnemonic),
             _ if self.modifiers.take("pred") => self.logic(mnemonic),
             _ => self.integer(mnemonic),
@@ -127,13 +133,13 @@ impl Decoder<'_, '_> {
     }
 }
 
-/// Most instructions share no register with any wgmma, and then need no check as they run.
-fn keep_only_mma_hazards(instructions: &mut [Instruction]) {
-    let mma_rows: HashSet<Row> = (instructions.iter().filter_map(Instruction::as_mma))
-        .flat_map(|mma| mma.accumulators.iter().chain(mma.a_registers()).copied())
-        .collect();
-    for Instruction { mma_hazards, .. } in instructions {
-        *mma_hazards =
-            mma_hazards.iter().copied().filter(|used| mma_rows.contains(&used.row)).collect();
+/// Most instructions share no register with anything asynchronous, and then need no check.
+fn keep_only_hazards(instructions: &mut [Instruction]) {
+    let in_products = (instructions.iter().filter_map(Instruction::as_mma))
+        .flat_map(|mma| mma.accumulators.iter().chain(mma.a_registers()));
+    let loaded = instructions.iter().flat_map(Instruction::loaded_from_tensor_memory);
+    let rows: HashSet<Row> = in_products.chain(loaded).copied().collect();
+    for Instruction { hazards, .. } in instructions {
+        *hazards = hazards.iter().copied().filter(|used| rows.contains(&used.row)).collect();
     }
 }

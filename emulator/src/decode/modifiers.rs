@@ -50,6 +50,10 @@ impl<'a> Modifiers<'a> {
         self.take_any(&[word]).is_some()
     }
 
+    pub fn take_first(&mut self) -> Result<&'a str> {
+        self.take_with(Some).map_or_else(not_emulated, Ok)
+    }
+
     pub fn take_last(&mut self) -> Result<&'a str> {
         self.0.pop().map_or_else(not_emulated, Ok)
     }

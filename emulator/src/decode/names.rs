@@ -93,6 +93,8 @@ impl<'a> Names<'a> {
             "%cluster_ctarank" | "%cluster_ctaid.x" => Special::RankInCluster,
             "%cluster_nctarank" | "%cluster_nctaid.x" => Special::BlocksInCluster,
             "%dynamic_smem_size" => Special::SharedBytes,
+            // No time passes, so a wait with a deadline never meets it.
+            "%globaltimer" => return Ok(self.constant(0, true)),
             // Launches are one-dimensional.
             "%tid.y" | "%tid.z" | "%ctaid.y" | "%ctaid.z" => return Ok(self.constant(0, false)),
             _ if self.entry.shared_symbols.contains(&name) => Special::SharedAddress,

@@ -38,6 +38,8 @@ impl Decoder<'_, '_> {
             MbarrierAction::Update { bytes: self.constant(0), count: self.source_or(1)? }
         } else if self.modifiers.take("init") {
             MbarrierAction::Init { count: self.source::<u32>()? }
+        } else if self.modifiers.take("inval") {
+            MbarrierAction::Invalidate
         } else {
             return not_emulated();
         };

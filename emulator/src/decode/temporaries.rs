@@ -22,7 +22,8 @@ pub fn lifetimes<'a>(entry: &Entry<'a>) -> HashMap<&'a str, RangeInclusive<usize
             last_target = index;
         }
         // It goes on using its registers after the statement.
-        let asynchronous = statement.opcode.starts_with("wgmma");
+        let asynchronous =
+            ["wgmma", "tcgen05.ld"].iter().any(|it| statement.opcode.starts_with(it));
         for operand in statement.guard.iter().chain(&statement.operands) {
             for_each_name(operand, &mut |name| {
                 let first = match found.get(name) {

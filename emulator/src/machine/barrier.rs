@@ -2,6 +2,7 @@
 
 use super::Cluster;
 use super::fault::{Result, Site};
+use super::tcgen05::Channel;
 use super::warp::Wait;
 use crate::program::{Barrier, BarrierReduction};
 use crate::registers::LANES;
@@ -27,6 +28,7 @@ impl Cluster<'_> {
             }
             threads => threads.map(|threads| threads / LANES),
         };
+        self.tell(site.warp, Channel::Barrier(id));
         let warp = &self.warps[site.warp];
         let block = &mut self.blocks[warp.block];
         let whole_block = block.warps.len();
@@ -64,6 +66,7 @@ impl Cluster<'_> {
             for (warp, reduction) in waiting {
                 let warp = &mut self.warps[warp];
                 warp.wake(Wait::Barrier { id });
+                block.tensor_cores.knowledge.observe(warp.index, Channel::Barrier(id));
                 if let Some(BarrierReduction { result, outcome, .. }) = reduction {
                     warp.registers.write(result, [outcome(ayes, noes); LANES], warp.live);
                 }

@@ -2,6 +2,7 @@
 
 use super::Cluster;
 use super::fault::{Result, Site};
+use super::tcgen05::Channel;
 use super::warp::Wait;
 use crate::program::Collective;
 use crate::registers::{ALL_LANES, Mask, Row, Value, first_lane};
@@ -47,8 +48,12 @@ impl Cluster<'_> {
             Collective::Meet => {}
             Collective::Exchange(work) => work(&mut warp.registers, site.lanes),
             Collective::Matrix(work) => self.warp_matrix(site, work)?,
+            Collective::Tensor(work) => self.warp_tensor_work(site, work)?,
             Collective::Barrier(barrier) => return self.arrive_at_barrier(site, barrier),
-            Collective::ClusterArrive => warp.cluster_arrivals += 1,
+            Collective::ClusterArrive => {
+                warp.cluster_arrivals += 1;
+                self.tell(site.warp, Channel::ClusterBarrier);
+            }
             Collective::ClusterWait => return Ok(Wait::ClusterBarrier),
             Collective::Mma(mma) => self.issue_product(site, mma)?,
             Collective::MmaCommit => warp.products.commit(),

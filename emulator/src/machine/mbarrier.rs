@@ -2,6 +2,7 @@
 
 use super::Cluster;
 use super::fault::{Result, Site};
+use super::tcgen05::Channel;
 use super::warp::Wait;
 use crate::memory::{Mbarrier, SharedPlace};
 use crate::program::{Address, MbarrierAction};
@@ -17,16 +18,29 @@ impl Cluster<'_> {
         for lane in lanes_of(site.lanes) {
             let site = site.lane(lane);
             let place = self.shared_place(site, address, Mbarrier::BYTES)?;
+            let warp = &self.warps[site.warp];
+            let arrives = matches!(action, MbarrierAction::Update { count, .. }
+                if warp.registers.words(count)[lane] != 0);
+            // Tensor memory is a block's own, so other blocks need no news of it.
+            if arrives && place.block == warp.block {
+                self.tell(site.warp, site.blame(self.current_phase(place))?);
+            }
             let operand = |row| self.warps[site.warp].registers.words(row)[lane];
             site.blame(match action {
                 MbarrierAction::Init { count } => Mbarrier::new(operand(count))
                     .and_then(|mbarrier| self.memory.set_mbarrier(place, &mbarrier)),
+                MbarrierAction::Invalidate => self.memory.invalidate_mbarrier(place),
                 MbarrierAction::Update { bytes, count } => {
                     self.memory.update_mbarrier(place, operand(count).into(), operand(bytes).into())
                 }
             })?;
         }
         Ok(())
+    }
+
+    pub(super) fn current_phase(&self, place: SharedPlace) -> std::result::Result<Channel, String> {
+        let parity = self.memory.mbarrier(place)?.parity();
+        Ok(Channel::Mbarrier { address: place.address, parity })
     }
 
     /// `try_wait` may block for as long as it likes, so here it never has to be tried again.

@@ -11,6 +11,7 @@ mod matrix;
 mod mbarrier;
 mod schedule;
 mod step;
+mod tcgen05;
 mod tma;
 mod warp;
 mod warp_matrix;
@@ -27,6 +28,7 @@ use crate::registers::{ALL_LANES, LANES, per_lane};
 use barrier::NamedBarrier;
 use delivery::Delivery;
 use schedule::Habits;
+use tcgen05::TensorCores;
 use warp::Warp;
 use wgmma::{WARPGROUP_WARPS, Warpgroup};
 
@@ -77,7 +79,9 @@ impl Machine {
                 index,
                 memory: Memory { global, params: &job.params, shared: &mut self.shared },
                 warps: &mut self.warps,
-                blocks: (0..blocks).map(|rank| Block::new(rank, warps_per_block)).collect(),
+                blocks: (0..blocks)
+                    .map(|rank| Block::new(program, rank, warps_per_block))
+                    .collect(),
                 deliveries: Vec::new(),
                 gemm: &mut self.gemm,
                 habits: Habits::choose(&mut random),
@@ -112,15 +116,17 @@ struct Block {
     warps: std::ops::Range<usize>,
     barriers: [NamedBarrier; 16],
     warpgroups: Vec<Warpgroup>,
+    tensor_cores: TensorCores,
     waited_for_prior_grid: bool,
 }
 
 impl Block {
-    fn new(rank: usize, warps: usize) -> Self {
+    fn new(program: &Program, rank: usize, warps: usize) -> Self {
         Self {
             warps: rank * warps..(rank + 1) * warps,
             barriers: Default::default(),
             warpgroups: (0..warps / WARPGROUP_WARPS).map(|_| Warpgroup::default()).collect(),
+            tensor_cores: TensorCores::new(warps, program.explicit_fences),
             waited_for_prior_grid: false,
         }
     }

@@ -2,6 +2,7 @@
 
 use super::Cluster;
 use super::fault::Result;
+use super::tcgen05::Channel;
 use super::warp::Wait;
 use crate::random::Random;
 
@@ -49,10 +50,22 @@ impl Cluster<'_> {
     pub(super) fn refresh(&mut self, warp: usize) -> bool {
         let mut ready = false;
         for strand in 0..self.warps[warp].strands.len() {
-            if self.is_over(warp, self.warps[warp].strands[strand].wait) {
-                self.warps[warp].strands[strand].wait = Wait::Nothing;
-                ready = true;
+            let wait = self.warps[warp].strands[strand].wait;
+            if !self.is_over(warp, wait) {
+                continue;
             }
+            match wait {
+                Wait::Mbarrier { place, parity } => {
+                    self.hear(
+                        warp,
+                        Channel::Mbarrier { address: place.address, parity: parity & 1 },
+                    );
+                }
+                Wait::ClusterBarrier => self.hear(warp, Channel::ClusterBarrier),
+                _ => {}
+            }
+            self.warps[warp].strands[strand].wait = Wait::Nothing;
+            ready = true;
         }
         ready
     }
@@ -77,7 +90,9 @@ impl Cluster<'_> {
             for strand in 0..self.warps[warp].strands.len() {
                 let progressed = match self.warps[warp].strands[strand].wait {
                     Wait::Mbarrier { place, .. } => {
-                        self.deliver_to(place)? || self.finish_copies_for(place)?
+                        self.deliver_to(place)?
+                            || self.finish_copies_for(place)?
+                            || self.finish_tensor_work_for(place)?
                     }
                     Wait::AsyncCopies => self.finish_copies(warp, usize::MAX).map(|()| true)?,
                     Wait::Products => self.finish_product(warp)?,
@@ -102,7 +117,10 @@ impl Cluster<'_> {
             self.finish_copies(warp, count)?;
         }
         if self.habits.products == Timing::Scattered {
-            while !self.random.one_in(3) && self.finish_product(warp)? {}
+            let block = self.warps[warp].block;
+            while !self.random.one_in(3)
+                && (self.finish_product(warp)? || self.finish_tensor_work(block)?)
+            {}
         }
         Ok(())
     }

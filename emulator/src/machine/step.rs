@@ -43,8 +43,11 @@ impl Cluster<'_> {
             if enabled == 0 {
                 continue;
             }
-            if state.products.hold_any(&instruction.mma_hazards) {
-                self.require_not_in_flight(site, &instruction.mma_hazards)?;
+            if state.products.hold_any(&instruction.hazards) {
+                self.require_not_in_flight(site, &instruction.hazards)?;
+            }
+            if !instruction.hazards.is_empty() {
+                self.require_not_loading(site, &instruction.hazards)?;
             }
             let state = &mut self.warps[warp];
             let skipping = lanes & !enabled;
@@ -77,6 +80,7 @@ impl Cluster<'_> {
                     }
                 }
                 Operation::AsyncCopy(copy) => self.issue_copy(site, copy)?,
+                Operation::Tensor(work) => self.thread_tensor_work(site, work)?,
                 Operation::ProxyFence => self.memory.shared[state.block].proxy_fence(),
                 Operation::WaitForPriorGrid => {
                     self.blocks[state.block].waited_for_prior_grid = true
@@ -140,6 +144,7 @@ impl Cluster<'_> {
         if self.warps[warps.clone()].iter().all(|warp| warp.live == 0) {
             warps.into_iter().try_for_each(|warp| self.finish_copies(warp, usize::MAX))?;
             self.require_no_deliveries_to(block)?;
+            self.require_tensor_cores_released(site)?;
             self.memory.shared[block].release();
         }
         Ok(())

@@ -18,6 +18,8 @@ pub struct Warp {
     /// Every live lane is in exactly one, except for the lanes that are running.
     pub strands: Vec<Strand>,
     pub products: IssuedProducts,
+    /// The `tcgen05.ld` instructions that it has not waited for.
+    pub tensor_loads: Vec<usize>,
     pub async_work: AsyncQueue,
     pub cluster_arrivals: u64,
 }
@@ -69,6 +71,7 @@ impl Warp {
         self.strands.clear();
         self.park(0, lanes, Wait::Nothing);
         self.products.reset(program.rows);
+        self.tensor_loads.clear();
         self.async_work.clear();
         self.cluster_arrivals = 0;
     }

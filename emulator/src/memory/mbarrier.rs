@@ -31,6 +31,11 @@ impl Mbarrier {
         })
     }
 
+    /// Of the phase that is not complete yet.
+    pub fn parity(&self) -> u32 {
+        self.parity as u32
+    }
+
     /// Only the phase before the current one is remembered.
     pub fn has_completed(&self, parity: u32) -> bool {
         self.parity != u64::from(parity & 1)
@@ -86,6 +91,12 @@ impl Memory<'_> {
     pub fn set_mbarrier(&mut self, place: SharedPlace, mbarrier: &Mbarrier) -> Result<()> {
         let bytes = self.shared[place.block].async_write(place.address, Mbarrier::BYTES)?;
         bytes.copy_from_slice(&mbarrier.pack().to_ne_bytes());
+        Ok(())
+    }
+
+    pub fn invalidate_mbarrier(&mut self, place: SharedPlace) -> Result<()> {
+        self.mbarrier(place)?;
+        self.shared[place.block].async_write(place.address, Mbarrier::BYTES)?.fill(!0);
         Ok(())
     }
 

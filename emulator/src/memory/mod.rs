@@ -3,10 +3,12 @@
 mod global;
 mod mbarrier;
 mod shared;
+mod tensor;
 
 pub use global::GlobalMemory;
 pub use mbarrier::Mbarrier;
 pub use shared::{CHUNK_BYTES, SHARED_START, SharedMemory, swizzle};
+pub use tensor::{TENSOR_LANES, TensorMemory, TensorPlace};
 
 use crate::program::Space;
 

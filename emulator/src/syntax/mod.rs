@@ -17,12 +17,16 @@ pub struct Refusal {
 /// One kernel of a module.
 #[derive(Default)]
 pub struct Entry<'a> {
+    /// Major and minor.
+    pub version: (u32, u32),
     pub target: &'a str,
     /// The names given to dynamic shared memory.
     pub shared_symbols: Vec<&'a str>,
     pub params: Vec<Param<'a>>,
     /// From `.maxntid`.
     pub max_threads: Option<u64>,
+    /// From `.reqntid`.
+    pub required_threads: Option<u64>,
     /// The kernel's body is scope 0.
     pub scopes: Vec<Scope<'a>>,
     pub statements: Vec<Statement<'a>>,

@@ -10,11 +10,11 @@ const MAX_PARAM_BYTES: u64 = 4352;
 
 pub fn parse<'a>(source: &'a str, entry_name: &str) -> Result<Entry<'a>> {
     let mut parser = Parser { tokens: tokenize(source), position: 0 };
-    let mut target = "";
+    let (mut version, mut target) = ((0, 0), "");
     let mut shared_symbols = Vec::new();
     while parser.peek().is_some() {
         match parser.next()? {
-            ".version" => _ = parser.next()?,
+            ".version" => version = parser.version()?,
             ".address_size" => parser.expect("64")?,
             ".target" => target = parser.next()?,
             ".visible" => {}
@@ -23,7 +23,7 @@ pub fn parse<'a>(source: &'a str, entry_name: &str) -> Result<Entry<'a>> {
                 let name = parser.next()?;
                 let entry = parser.entry()?;
                 if name == entry_name {
-                    return Ok(Entry { target, shared_symbols, ..entry });
+                    return Ok(Entry { version, target, shared_symbols, ..entry });
                 }
             }
             other => return parser.refuse(format!("`{other}` is not emulated")),
@@ -38,6 +38,14 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
+    fn version(&mut self) -> Result<(u32, u32)> {
+        let text = self.next()?;
+        match text.split_once('.').map(|(major, minor)| (major.parse(), minor.parse())) {
+            Some((Ok(major), Ok(minor))) => Ok((major, minor)),
+            _ => self.refuse(format!("expected a version, found `{text}`")),
+        }
+    }
+
     fn shared_symbol(&mut self) -> Result<&'a str> {
         if self.accept(".align") {
             self.number()?;
@@ -56,19 +64,23 @@ impl<'a> Parser<'a> {
         loop {
             match self.next()? {
                 "{" => break,
-                ".maxntid" => {
-                    let mut threads = self.number()?;
-                    while self.accept(",") {
-                        threads = threads.saturating_mul(self.number()?);
-                    }
-                    entry.max_threads = Some(threads);
-                }
+                ".maxntid" => entry.max_threads = Some(self.thread_count()?),
+                ".reqntid" => entry.required_threads = Some(self.thread_count()?),
                 ".minnctapersm" | ".maxnreg" => _ = self.number()?,
                 other => return self.refuse(format!("`{other}` is not emulated")),
             }
         }
         self.body(&mut entry)?;
         Ok(entry)
+    }
+
+    /// Multiplies out the extents of a block.
+    fn thread_count(&mut self) -> Result<u64> {
+        let mut threads = self.number()?;
+        while self.accept(",") {
+            threads = threads.saturating_mul(self.number()?);
+        }
+        Ok(threads)
     }
 
     /// Reads a parameter and places it after `end`, the end of those before it.

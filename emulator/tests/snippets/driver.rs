@@ -3,7 +3,7 @@
 
 use bytemuck::bytes_of;
 use fmha_driver::{Driver, DriverError, Kernel, Launch, Result, Stream, Swizzle, TensorMapSpec};
-use fmha_emulator::{Config, Emulator};
+use fmha_emulator::{Chip, Config, Emulator};
 
 use crate::copies::MAP;
 use crate::harness::{ONE_WARP, module};
@@ -27,7 +27,8 @@ struct Counter {
 impl Counter {
     fn new() -> Self {
         let device = Emulator::new(Config::default());
-        let kernel = device.load(&module("red.global.add.u32 [%input], 1;"), "snippet").unwrap();
+        let kernel =
+            device.load(&module(Chip::Sm90, "red.global.add.u32 [%input], 1;"), "snippet").unwrap();
         let (total, output) = (device.alloc(4).unwrap(), device.alloc(4096).unwrap());
         Self { device, kernel, total, output }
     }
@@ -59,16 +60,22 @@ fn what_is_not_emulated_is_refused_by_name() {
         ("add.s32 %r0, %r1;", "operand is missing"),
         ("{ INNER: } bra INNER;", "no label `INNER`"),
     ] {
-        assert_refused(device.load(&module(body), "snippet"), words);
+        assert_refused(device.load(&module(Chip::Sm90, body), "snippet"), words);
     }
-    assert_refused(device.load(&module(""), "other"), "no kernel `other`");
-    assert_refused(device.load(&module("").replace("sm_90a", "sm_100a"), "snippet"), "`sm_100a`");
+    assert_refused(device.load(&module(Chip::Sm90, ""), "other"), "no kernel `other`");
+    assert_refused(
+        device.load(&module(Chip::Sm90, "").replace("sm_90a", "sm_100a"), "snippet"),
+        "`sm_100a`",
+    );
 }
 
 #[test]
 fn a_module_cut_short_anywhere_is_refused() {
     let device = Emulator::new(Config::default());
-    let text = module("/* é */ ld.global.v2.b32 {%r0, %r1}, [%input+8]; .pragma \"nounroll\";");
+    let text = module(
+        Chip::Sm90,
+        "/* é */ ld.global.v2.b32 {%r0, %r1}, [%input+8]; .pragma \"nounroll\";",
+    );
     for (end, _) in text.char_indices() {
         assert_refused(device.load(&text[..end], "snippet"), "PTX line");
     }
@@ -163,4 +170,38 @@ fn threads_share_a_device() {
         }
     });
     assert_eq!(counter.total(), 4 * 50 * 32);
+}
+
+#[test]
+fn each_chip_loads_its_own_targets_in_the_versions_that_have_them() {
+    for (chip, capability, header, refusal) in [
+        (Chip::Sm90, (9, 0), "8.8 .target sm_90a", None),
+        (Chip::Sm90, (9, 0), "8.8 .target sm_100f", Some("does not run on Sm90")),
+        (Chip::Sm100, (10, 0), "8.6 .target sm_100a", None),
+        (Chip::Sm100, (10, 0), "8.8 .target sm_100f", None),
+        (Chip::Sm100, (10, 0), "8.7 .target sm_100f", Some("the version is 8.7")),
+        (Chip::Sm100, (10, 0), "9.0 .target sm_100a", Some("takes 8.6 to 8.8")),
+        (Chip::Sm100, (10, 0), "8.0 .target sm_90a", Some("does not run on Sm100")),
+    ] {
+        let device = Emulator::new(Config { chip, ..Config::default() });
+        assert_eq!(device.info().capability, capability);
+        let loaded = device.load(&format!(".version {header} .entry empty() {{ }}"), "empty");
+        match (loaded, refusal) {
+            (Ok(_), None) => {}
+            (Err(error), Some(words)) => assert!(error.to_string().contains(words), "{error}"),
+            (other, _) => panic!("{header} gave {other:?}"),
+        }
+    }
+}
+
+#[test]
+fn reqntid_allows_one_thread_count() {
+    let device = Emulator::new(Config::default());
+    let ptx = ".version 8.0 .target sm_90a .entry empty() .reqntid 64 { }";
+    let kernel = device.load(ptx, "empty").unwrap();
+    // SAFETY: the kernel does nothing.
+    let launch = |threads| unsafe {
+        device.launch(kernel, &Launch { threads, ..ONE_WARP }, Stream::default(), &[]).is_ok()
+    };
+    assert_eq!([32, 64, 96].map(launch), [false, true, false]);
 }

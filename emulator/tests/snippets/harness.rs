@@ -2,7 +2,7 @@
 
 use bytemuck::{Zeroable, bytes_of, cast_slice, cast_slice_mut};
 use fmha_driver::{Driver, DriverError, Launch, Result, Stream, TensorMap, TensorMapSpec};
-use fmha_emulator::{Config, Emulator};
+use fmha_emulator::{Chip, Config, Emulator};
 
 /// Enough to meet every combination of timings.
 pub const SEEDS: std::ops::Range<u64> = 0..48;
@@ -12,9 +12,10 @@ pub const ONE_WARP: Launch =
 
 /// A snippet starts on line 2 with `%thread`, `%block`, and the addresses `%shared`, `%input` and
 /// `%map`. What it leaves in `%result` is the thread's result.
-pub fn module(body: &str) -> String {
+pub fn module(chip: Chip, body: &str) -> String {
+    let target = if chip == Chip::Sm90 { "8.0 .target sm_90a" } else { "8.8 .target sm_100f" };
     format!(
-        ".version 8.0 .target sm_90a .address_size 64 .extern .shared .align 1024 .b8 smem[]; \
+        ".version {target} .address_size 64 .extern .shared .align 1024 .b8 smem[]; \
          .visible .entry snippet(.param .align 64 .b8 map[128], .param .b64 input, .param .b64 output) \
          .maxntid 512, 1, 1 {{ \
          .reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %r<32>, %thread, %block, %shared, %result; \
@@ -28,6 +29,7 @@ pub fn module(body: &str) -> String {
 }
 
 pub struct Snippet {
+    pub chip: Chip,
     pub body: String,
     pub launch: Launch,
     pub input: Vec<u32>,
@@ -37,7 +39,17 @@ pub struct Snippet {
 
 impl Snippet {
     pub fn new(body: impl Into<String>) -> Self {
-        Self { body: body.into(), launch: ONE_WARP, input: (0..64).collect(), map: None }
+        Self {
+            chip: Chip::Sm90,
+            body: body.into(),
+            launch: ONE_WARP,
+            input: (0..64).collect(),
+            map: None,
+        }
+    }
+
+    pub fn on_blackwell(body: impl Into<String>) -> Self {
+        Self { chip: Chip::Sm100, ..Self::new(body) }
     }
 
     pub fn threads(self, threads: u32) -> Self {
@@ -49,8 +61,8 @@ impl Snippet {
     }
 
     pub fn run(&self, seed: u64) -> Result<Vec<u32>> {
-        let device = Emulator::new(Config { seed, ..Config::default() });
-        let kernel = device.load(&module(&self.body), "snippet")?;
+        let device = Emulator::new(Config { chip: self.chip, seed, ..Config::default() });
+        let kernel = device.load(&module(self.chip, &self.body), "snippet")?;
         let mut results = vec![0; (self.launch.blocks * self.launch.threads) as usize];
         let (input, output) =
             (device.alloc(4 * self.input.len())?, device.alloc(4 * results.len())?);
@@ -83,6 +95,17 @@ impl Snippet {
     pub fn assert_races(&self, outcomes: [u32; 2]) {
         let seen: Vec<_> = SEEDS.filter_map(|seed| Some(self.run(seed).ok()?[0])).collect();
         assert!(outcomes.iter().all(|outcome| seen.contains(outcome)), "{seen:x?}");
+    }
+
+    /// Every seed gives a fault whose report has these words.
+    #[track_caller]
+    pub fn assert_always_faults(&self, words: &str) {
+        for seed in SEEDS {
+            match self.run(seed) {
+                Err(DriverError::Fault(report)) => assert!(report.contains(words), "{report}"),
+                other => panic!("expected a fault with `{words}`, found {other:?}"),
+            }
+        }
     }
 
     /// Some seed gives a fault whose report has these words.

@@ -6,5 +6,8 @@ mod driver;
 mod harness;
 mod memory;
 mod products;
+mod tensor_memory;
+mod tensor_ordering;
+mod tensor_products;
 mod threads;
 mod warp_matrices;

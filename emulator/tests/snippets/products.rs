@@ -11,21 +11,21 @@ const STRIDE_BYTES: usize = 1024;
 const ACCUMULATORS: &str = "{%r10, %r11, %r12, %r13, %r14, %r15, %r16, %r17}";
 
 /// Small integers, so that every sum is exact. Rows of A repeat, as in a padded tile.
-fn a(row: usize, k: usize) -> f32 {
+pub fn a(row: usize, k: usize) -> f32 {
     ((row.min(40) * 7 + k * 3) % 11) as f32 - 5.0
 }
 
-fn b(column: usize, k: usize) -> f32 {
+pub fn b(column: usize, k: usize) -> f32 {
     ((column * 5 + k * k) % 13) as f32 - 6.0
 }
 
 #[derive(Clone, Copy)]
-struct Layout {
-    line_bytes: usize,
-    transposed: bool,
+pub struct Layout {
+    pub line_bytes: usize,
+    pub transposed: bool,
 }
 
-const USUAL: Layout = Layout { line_bytes: 128, transposed: false };
+pub const USUAL: Layout = Layout { line_bytes: 128, transposed: false };
 
 impl Layout {
     /// The leading and stride offsets, such that nothing overlaps.
@@ -36,7 +36,7 @@ impl Layout {
         }
     }
 
-    fn byte_of(self, row: usize, k: usize) -> usize {
+    pub fn byte_of(self, row: usize, k: usize) -> usize {
         let ((leading, stride), line) = (self.offsets(), self.line_bytes);
         let plain = match (line, self.transposed) {
             (16, false) => row % 8 * 16 + row / 8 * stride + k % 8 * 2 + k / 8 * leading,
@@ -47,7 +47,7 @@ impl Layout {
         plain ^ (plain / 128 % (line / 16) * 16)
     }
 
-    fn descriptor(self, offset: usize) -> usize {
+    pub fn descriptor(self, offset: usize) -> usize {
         let mode = [16, 128, 64, 32].iter().position(|&line| line == self.line_bytes).unwrap();
         let (leading, stride) = self.offsets();
         ((1024 + offset) / 16) | (leading / 16) << 16 | (stride / 16) << 32 | mode << 62
@@ -73,7 +73,7 @@ const PRODUCT: Product = Product {
     register: 0,
 };
 
-fn position(thread: u32, register: u32) -> (usize, usize) {
+pub fn position(thread: u32, register: u32) -> (usize, usize) {
     let row = thread / 32 * 16 + thread % 32 / 4 + register / 2 % 2 * 8;
     (row as usize, (register / 4 * 8 + thread % 4 * 2 + register % 2) as usize)
 }

@@ -168,3 +168,10 @@ fn a_register_keeps_its_value_from_one_round_of_a_loop_to_the_next() {
     count("selp.b32 %r1, 7, %r1, %p0; mov.b32 %result, %r1;").assert_gives(|_| 7);
     count("mov.b32 %result, %r1; mov.b32 %r1, 7;").assert_gives(|_| 7);
 }
+
+#[test]
+fn an_invalidated_mbarrier_cannot_be_used() {
+    let body = "mbarrier.init.shared.b64 [%shared], 1; mbarrier.inval.shared.b64 [%shared];
+                mbarrier.arrive.shared.b64 _, [%shared];";
+    Snippet::new(body).threads(1).assert_always_faults("not initialised");
+}

@@ -14,6 +14,8 @@ pub enum Chip {
     /// Hopper, compute capability 9.0.
     #[default]
     Sm90,
+    /// Blackwell, compute capability 10.0.
+    Sm100,
 }
 
 /// What [`Device::emulator`] emulates. The default is a Hopper with four multiprocessors.
@@ -59,6 +61,7 @@ impl Device {
         }
         let chip = match chip {
             Chip::Sm90 => fmha_emulator::Chip::Sm90,
+            Chip::Sm100 => fmha_emulator::Chip::Sm100,
         };
         Ok(Self::new(Backend::Emulator(Emulator::new(Config { chip, sm_count, seed }))))
     }

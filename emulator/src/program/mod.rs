@@ -1,16 +1,24 @@
 //! A decoded kernel: every name resolved, every modifier checked.
 
-use std::ops::Range;
+mod tcgen05;
+
+use std::ops::{Range, RangeInclusive};
 
 use crate::numeric::Half;
 use crate::registers::{LANES, Mask, Registers, Row, lanes_where, per_lane};
 use crate::simd::vectorized;
+pub use tcgen05::{
+    Shape, TensorAddress, TensorMma, TensorMmaInput, TensorTransfer, ThreadTensorWork,
+    WarpTensorWork,
+};
 
 pub struct Program {
     pub name: String,
     /// Where each parameter lies in parameter space.
     pub params: Vec<Range<usize>>,
-    pub max_threads: Option<u64>,
+    pub threads: RangeInclusive<u64>,
+    /// Whether it has any `tcgen05.fence`.
+    pub explicit_fences: bool,
     /// The last one is an exit, so no thread runs off the end.
     pub instructions: Vec<Instruction>,
     /// The size of a warp's register file.
@@ -39,8 +47,8 @@ pub struct Instruction {
     pub line: u32,
     pub guard: Option<Predicate>,
     pub operation: Operation,
-    /// Those of its operands that some wgmma also uses, and may therefore have in flight.
-    pub mma_hazards: Box<[Use]>,
+    /// Those of its operands that some wgmma or `tcgen05.ld` may have in flight.
+    pub hazards: Box<[Use]>,
 }
 
 impl Instruction {
@@ -49,6 +57,18 @@ impl Instruction {
         match &**how {
             Synchronize::Collective { action: Collective::Mma(mma), .. } => Some(mma),
             _ => None,
+        }
+    }
+
+    /// The registers that it writes, if it is a `tcgen05.ld`.
+    pub fn loaded_from_tensor_memory(&self) -> &[Row] {
+        let Operation::Synchronize(how) = &self.operation else { return &[] };
+        match &**how {
+            Synchronize::Collective {
+                action: Collective::Tensor(WarpTensorWork::Load(load)),
+                ..
+            } => &load.registers,
+            _ => &[],
         }
     }
 }
@@ -79,6 +99,7 @@ pub enum Operation {
         rank: usize,
     },
     AsyncCopy(Box<AsyncCopy>),
+    Tensor(Box<ThreadTensorWork>),
     ProxyFence,
     WaitForPriorGrid,
     Synchronize(Box<Synchronize>),
@@ -118,6 +139,7 @@ pub enum Collective {
     /// Arithmetic across lanes.
     Exchange(Arithmetic),
     Matrix(WarpMatrix),
+    Tensor(WarpTensorWork),
     Barrier(Barrier),
     ClusterArrive,
     ClusterWait,
@@ -249,6 +271,7 @@ pub enum MbarrierAction {
     Init {
         count: Row,
     },
+    Invalidate,
     /// Expects `bytes` more and then arrives `count` times. Either may be zero.
     Update {
         bytes: Row,

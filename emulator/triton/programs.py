@@ -1,0 +1,111 @@
+"""Small matrix products for Blackwell. Every matrix in global memory is row-major."""
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import blackwell
+
+ROWS = gl.constexpr(64)
+WARPS = gl.constexpr(4)
+
+
+@triton.jit
+def dot(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, m: tl.constexpr, n: tl.constexpr, k: tl.constexpr
+) -> None:
+    """`out = a @ b`, with every layout and all synchronisation left to the compiler."""
+    rows, columns, depths = tl.arange(0, m), tl.arange(0, n), tl.arange(0, k)
+    left = tl.load(a + rows[:, None] * k + depths[None, :])
+    right = tl.load(b + depths[:, None] * n + columns[None, :])
+    tl.store(out + rows[:, None] * n + columns[None, :], tl.dot(left, right))
+
+
+@gluon.jit
+def offsets(
+    rows: gl.constexpr, columns: gl.constexpr, stride: gl.constexpr, layout: gl.constexpr
+) -> gl.tensor:
+    down = gl.arange(0, rows, layout=gl.SliceLayout(1, layout))
+    across = gl.arange(0, columns, layout=gl.SliceLayout(0, layout))
+    return down[:, None] * stride + across[None, :]
+
+
+@gluon.jit
+def to_shared(
+    matrix: gl.tensor, rows: gl.constexpr, columns: gl.constexpr, swizzle: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0])
+    values = gl.load(matrix + offsets(rows, columns, columns, layout))
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(swizzle, 16, rank=2)
+    return gl.allocate_shared_memory(values.dtype, [rows, columns], swizzled, values)
+
+
+@gluon.jit
+def to_tensor_memory(
+    matrix: gl.tensor, columns: gl.constexpr, shape: gl.constexpr
+) -> blackwell.tensor_memory_descriptor:
+    element: gl.constexpr = matrix.dtype.element_ty
+    packed: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, columns), col_stride=1)
+    layout: gl.constexpr = blackwell.get_tmem_reg_layout(
+        element, (ROWS, columns), packed, WARPS, shape
+    )
+    values = gl.load(matrix + offsets(ROWS, columns, columns, layout))
+    return blackwell.allocate_tensor_memory(element, [ROWS, columns], packed, values)
+
+
+@gluon.jit
+def multiply(
+    left: gl.shared_memory_descriptor | blackwell.tensor_memory_descriptor,
+    right: gl.shared_memory_descriptor,
+    sums: blackwell.tensor_memory_descriptor,
+    done: gl.shared_memory_descriptor,
+    lap: gl.constexpr,
+) -> None:
+    blackwell.tcgen05_mma(left, right, sums, use_acc=lap != 0, mbarriers=[done])
+    blackwell.mbarrier.wait(done, lap)
+
+
+@gluon.jit
+def rescaled(
+    a: gl.tensor,
+    b: gl.tensor,
+    out: gl.tensor,
+    n: gl.constexpr,
+    k: gl.constexpr,
+    a_store: gl.constexpr,
+    b_k_major: gl.constexpr,
+    swizzle: gl.constexpr,
+    width: gl.constexpr,
+) -> None:
+    """`out = (a @ b) * (1 + column) + a @ b`: two products, with the sums rescaled in between.
+
+    The factor differs by column so that a store must put each value where a load finds it.
+    A is in shared memory if `a_store` is empty, and else gets to tensor memory in that shape.
+    With `b_k_major`, `b` is given transposed. The sums move `width` columns at a time.
+    """
+    left = to_shared(a, ROWS, k, swizzle) if a_store == "" else to_tensor_memory(a, k, a_store)
+    right = (
+        to_shared(b, n, k, swizzle).permute((1, 0)) if b_k_major else to_shared(b, k, n, swizzle)
+    )
+    whole: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, n), col_stride=1)
+    part: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, width), col_stride=1)
+    layout: gl.constexpr = blackwell.get_tmem_reg_layout(
+        gl.float32, (ROWS, width), part, WARPS, "16x256b"
+    )
+    sums = blackwell.allocate_tensor_memory(gl.float32, [ROWS, n], whole)
+    done = gl.allocate_shared_memory(gl.int64, [1], blackwell.mbarrier.MBarrierLayout())
+    blackwell.mbarrier.init(done, count=1)
+    blackwell.fence_async_shared()
+    gl.thread_barrier()
+
+    multiply(left, right, sums, done, 0)
+    for first in gl.static_range(0, n, width):
+        columns = sums.slice(first, width)
+        factors = (offsets(ROWS, width, 0, layout) + (1 + first)).to(gl.float32)
+        columns.store(columns.load(layout) * factors)
+    gl.thread_barrier()
+    multiply(left, right, sums, done, 1)
+    for first in gl.static_range(0, n, width):
+        gl.store(
+            out + first + offsets(ROWS, width, n, layout), sums.slice(first, width).load(layout)
+        )
