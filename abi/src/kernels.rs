@@ -1,12 +1,21 @@
 //! The list of kernels.
 
-use crate::Tiling;
+use crate::{MIN_STAGES, Tiling};
 
 /// A family of GPUs that runs the same PTX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chip {
     /// Hopper.
     Sm90,
+}
+
+impl Chip {
+    /// The compute capabilities in the family.
+    pub const fn capabilities(self) -> &'static [(u32, u32)] {
+        match self {
+            Self::Sm90 => &[(9, 0)],
+        }
+    }
 }
 
 /// The type of Q, K, V and the output.
@@ -29,6 +38,26 @@ pub struct DecodeVariant {
     pub v_transposed: bool,
 }
 
+/// What a kernel does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Attention.
+    Decode(DecodeVariant),
+    /// Joins the partial results that a decode kernel left.
+    Join(Element),
+    /// Only reads memory.
+    Read,
+}
+
+/// Threads in a block of a join kernel.
+pub const JOIN_THREADS: u32 = 128;
+
+/// Threads in a block of a read kernel.
+pub const READ_THREADS: u32 = 1024;
+
+/// Blocks of a read kernel that fill an SM.
+pub const READ_BLOCKS_PER_SM: u32 = 2;
+
 /// A kernel and its launch bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KernelSpec {
@@ -40,86 +69,97 @@ pub struct KernelSpec {
     pub threads: u32,
     /// Blocks that must fit on an SM.
     pub blocks_per_sm: u32,
-    /// Dynamic shared memory per block.
+    /// The least dynamic shared memory per block.
     pub shared_bytes: u32,
-    /// What it decodes, unless it is [`READ`].
-    pub decode: Option<DecodeVariant>,
+    /// What it does.
+    pub job: Job,
 }
 
 impl KernelSpec {
-    /// A line of the list of decode kernels.
-    pub const fn decode(name: &'static str, chip: Chip, element: Element, dim: u32, rows: u32, v_transposed: bool) -> Self {
-        let tiling = Tiling::of(dim, rows);
-        Self {
-            name,
-            chip,
-            threads: Tiling::THREADS,
-            blocks_per_sm: tiling.blocks_per_sm,
-            shared_bytes: tiling.shared_bytes(),
-            decode: Some(DecodeVariant { element, tiling, v_transposed }),
-        }
+    /// The launch bounds that follow from a job.
+    pub const fn new(name: &'static str, chip: Chip, job: Job) -> Self {
+        let (threads, blocks_per_sm, shared_bytes) = match job {
+            Job::Decode(DecodeVariant { tiling, .. }) => {
+                (Tiling::THREADS, tiling.blocks_per_sm, tiling.shared_bytes(MIN_STAGES))
+            }
+            Job::Join(_) => (JOIN_THREADS, 1, 0),
+            Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),
+        };
+        Self { name, chip, threads, blocks_per_sm, shared_bytes, job }
     }
 }
 
-/// Hands the decode kernels to the macro `$then`, as `name: chip, element, dim, rows, v_transposed;`.
+/// Hands the list of kernels to the macro `$then`, one `name: chip, job, details;` for each. The
+/// details of a decode kernel are its element, dim, rows and whether V is transposed.
 #[macro_export]
-macro_rules! with_decode_kernels {
+macro_rules! with_kernels {
     ($then:ident) => {
         $then! {
-            decode_sm90_bf16_d64_r16: Sm90, Bf16, 64, 16, false;
-            decode_sm90_bf16_d128_r16: Sm90, Bf16, 128, 16, false;
-            decode_sm90_bf16_d192_r16: Sm90, Bf16, 192, 16, false;
-            decode_sm90_bf16_d256_r16: Sm90, Bf16, 256, 16, false;
-            decode_sm90_bf16_d64_r64: Sm90, Bf16, 64, 64, false;
-            decode_sm90_bf16_d128_r64: Sm90, Bf16, 128, 64, false;
-            decode_sm90_bf16_d192_r64: Sm90, Bf16, 192, 64, false;
-            decode_sm90_bf16_d256_r64: Sm90, Bf16, 256, 64, false;
-            decode_sm90_bf16_d64_r16_vt: Sm90, Bf16, 64, 16, true;
-            decode_sm90_bf16_d128_r16_vt: Sm90, Bf16, 128, 16, true;
-            decode_sm90_bf16_d192_r16_vt: Sm90, Bf16, 192, 16, true;
-            decode_sm90_bf16_d256_r16_vt: Sm90, Bf16, 256, 16, true;
-            decode_sm90_bf16_d64_r64_vt: Sm90, Bf16, 64, 64, true;
-            decode_sm90_bf16_d128_r64_vt: Sm90, Bf16, 128, 64, true;
-            decode_sm90_bf16_d192_r64_vt: Sm90, Bf16, 192, 64, true;
-            decode_sm90_bf16_d256_r64_vt: Sm90, Bf16, 256, 64, true;
-            decode_sm90_f16_d64_r16: Sm90, F16, 64, 16, false;
-            decode_sm90_f16_d128_r16: Sm90, F16, 128, 16, false;
-            decode_sm90_f16_d192_r16: Sm90, F16, 192, 16, false;
-            decode_sm90_f16_d256_r16: Sm90, F16, 256, 16, false;
-            decode_sm90_f16_d64_r64: Sm90, F16, 64, 64, false;
-            decode_sm90_f16_d128_r64: Sm90, F16, 128, 64, false;
-            decode_sm90_f16_d192_r64: Sm90, F16, 192, 64, false;
-            decode_sm90_f16_d256_r64: Sm90, F16, 256, 64, false;
-            decode_sm90_f16_d64_r16_vt: Sm90, F16, 64, 16, true;
-            decode_sm90_f16_d128_r16_vt: Sm90, F16, 128, 16, true;
-            decode_sm90_f16_d192_r16_vt: Sm90, F16, 192, 16, true;
-            decode_sm90_f16_d256_r16_vt: Sm90, F16, 256, 16, true;
-            decode_sm90_f16_d64_r64_vt: Sm90, F16, 64, 64, true;
-            decode_sm90_f16_d128_r64_vt: Sm90, F16, 128, 64, true;
-            decode_sm90_f16_d192_r64_vt: Sm90, F16, 192, 64, true;
-            decode_sm90_f16_d256_r64_vt: Sm90, F16, 256, 64, true;
+            decode_sm90_bf16_d64_r16: Sm90, Decode, Bf16, 64, 16, false;
+            decode_sm90_bf16_d128_r16: Sm90, Decode, Bf16, 128, 16, false;
+            decode_sm90_bf16_d192_r16: Sm90, Decode, Bf16, 192, 16, false;
+            decode_sm90_bf16_d256_r16: Sm90, Decode, Bf16, 256, 16, false;
+            decode_sm90_bf16_d64_r64: Sm90, Decode, Bf16, 64, 64, false;
+            decode_sm90_bf16_d128_r64: Sm90, Decode, Bf16, 128, 64, false;
+            decode_sm90_bf16_d192_r64: Sm90, Decode, Bf16, 192, 64, false;
+            decode_sm90_bf16_d256_r64: Sm90, Decode, Bf16, 256, 64, false;
+            decode_sm90_bf16_d64_r16_vt: Sm90, Decode, Bf16, 64, 16, true;
+            decode_sm90_bf16_d128_r16_vt: Sm90, Decode, Bf16, 128, 16, true;
+            decode_sm90_bf16_d192_r16_vt: Sm90, Decode, Bf16, 192, 16, true;
+            decode_sm90_bf16_d256_r16_vt: Sm90, Decode, Bf16, 256, 16, true;
+            decode_sm90_bf16_d64_r64_vt: Sm90, Decode, Bf16, 64, 64, true;
+            decode_sm90_bf16_d128_r64_vt: Sm90, Decode, Bf16, 128, 64, true;
+            decode_sm90_bf16_d192_r64_vt: Sm90, Decode, Bf16, 192, 64, true;
+            decode_sm90_bf16_d256_r64_vt: Sm90, Decode, Bf16, 256, 64, true;
+            decode_sm90_f16_d64_r16: Sm90, Decode, F16, 64, 16, false;
+            decode_sm90_f16_d128_r16: Sm90, Decode, F16, 128, 16, false;
+            decode_sm90_f16_d192_r16: Sm90, Decode, F16, 192, 16, false;
+            decode_sm90_f16_d256_r16: Sm90, Decode, F16, 256, 16, false;
+            decode_sm90_f16_d64_r64: Sm90, Decode, F16, 64, 64, false;
+            decode_sm90_f16_d128_r64: Sm90, Decode, F16, 128, 64, false;
+            decode_sm90_f16_d192_r64: Sm90, Decode, F16, 192, 64, false;
+            decode_sm90_f16_d256_r64: Sm90, Decode, F16, 256, 64, false;
+            decode_sm90_f16_d64_r16_vt: Sm90, Decode, F16, 64, 16, true;
+            decode_sm90_f16_d128_r16_vt: Sm90, Decode, F16, 128, 16, true;
+            decode_sm90_f16_d192_r16_vt: Sm90, Decode, F16, 192, 16, true;
+            decode_sm90_f16_d256_r16_vt: Sm90, Decode, F16, 256, 16, true;
+            decode_sm90_f16_d64_r64_vt: Sm90, Decode, F16, 64, 64, true;
+            decode_sm90_f16_d128_r64_vt: Sm90, Decode, F16, 128, 64, true;
+            decode_sm90_f16_d192_r64_vt: Sm90, Decode, F16, 192, 64, true;
+            decode_sm90_f16_d256_r64_vt: Sm90, Decode, F16, 256, 64, true;
+            join_sm90_bf16: Sm90, Join, Bf16;
+            join_sm90_f16: Sm90, Join, F16;
+            read_sm90: Sm90, Read;
         }
     };
 }
 
-/// The benchmarks' yardstick: it reads memory and does nothing else.
-pub const READ: KernelSpec = KernelSpec {
-    name: "read_sm90",
-    chip: Chip::Sm90,
-    threads: 1024,
-    blocks_per_sm: 2,
-    shared_bytes: 0,
-    decode: None,
-};
+/// The [`KernelSpec`] of one line of [`with_kernels`].
+#[macro_export]
+macro_rules! kernel_spec {
+    ($name:ident: $chip:ident, $($job:tt),*) => {
+        $crate::KernelSpec::new(stringify!($name), $crate::Chip::$chip, $crate::kernel_spec!($($job),*))
+    };
+    (Decode, $element:ident, $dim:literal, $rows:literal, $v_transposed:literal) => {
+        $crate::Job::Decode($crate::DecodeVariant {
+            element: $crate::Element::$element,
+            tiling: $crate::Tiling::of($dim, $rows),
+            v_transposed: $v_transposed,
+        })
+    };
+    (Join, $element:ident) => {
+        $crate::Job::Join($crate::Element::$element)
+    };
+    (Read) => {
+        $crate::Job::Read
+    };
+}
 
 macro_rules! specs {
-    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $rows:literal, $v_transposed:literal;)*) => {
-        &[
-            $(KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $rows, $v_transposed),)*
-            READ,
-        ]
+    ($($name:ident: $($spec:tt),*;)*) => {
+        &[$(kernel_spec!($name: $($spec),*),)*]
     };
 }
 
 /// Every kernel that ships.
-pub const KERNELS: &[KernelSpec] = with_decode_kernels!(specs);
+pub const KERNELS: &[KernelSpec] = with_kernels!(specs);

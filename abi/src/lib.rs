@@ -11,7 +11,15 @@ mod tiling;
 mod workspace;
 
 pub use divisor::Divisor;
-pub use kernels::{Chip, DecodeVariant, Element, KERNELS, KernelSpec, READ};
+pub use kernels::{
+    Chip, DecodeVariant, Element, JOIN_THREADS, Job, KERNELS, KernelSpec, READ_BLOCKS_PER_SM,
+    READ_THREADS,
+};
 pub use params::{Cache, DecodeParams, PerHead, Rules, Sharing, Tensor, UNBOUNDED};
-pub use tiling::{BARRIER_BYTES, MIN_BOX_KEYS, PANEL_COLUMNS, Tiling, WARP_ROWS};
-pub use workspace::{WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes};
+pub use tiling::{
+    CONSUMERS, CONTROL_BYTES, MAX_STAGES, MIN_BOX_KEYS, MIN_STAGES, PANEL_COLUMNS, PRODUCERS,
+    Tiling, WARP_ROWS,
+};
+pub use workspace::{
+    SPLIT_ENTRY_BYTES, WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes,
+};

@@ -89,6 +89,14 @@ pub struct Sharing {
     pub slots_per_pass: u32,
 }
 
+impl Sharing {
+    /// Blocks of rows in a sequence, over all its KV heads.
+    #[inline(always)]
+    pub const fn units(&self) -> u32 {
+        self.passes * self.team_size.get()
+    }
+}
+
 /// Everything that a decode kernel is told, beside the tensor maps of K and V.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -115,6 +123,8 @@ pub struct DecodeParams {
     pub page_table_stride: u64,
     /// The workspace.
     pub workspace: u64,
+    /// Where in the workspace to describe each pass to a join kernel, if one follows.
+    pub split_table: u64,
     /// Keys in a page.
     pub page_size: Divisor,
     /// Pages in the pool.
@@ -141,11 +151,12 @@ pub struct DecodeParams {
     pub softcap: f32,
     /// Slots in the ring.
     pub stages: u32,
-    /// Where the ring starts in shared memory.
-    pub ring_offset: u32,
+    /// Where in shared memory the warps of a block leave their parts of each row.
+    pub warp_inbox: u32,
+    /// Where in shared memory the blocks of a cluster do.
+    pub cluster_inbox: u32,
     /// Tiles that each block has L2 fetch before the previous kernel has ended.
     pub prefetched_tiles: u32,
-    pub pad: u32,
     /// Tuning switches.
     pub flags: u32,
 }

@@ -10,8 +10,21 @@ pub const PANEL_COLUMNS: u32 = 64;
 /// The fewest keys that are worth a TMA box: one period of the swizzle.
 pub const MIN_BOX_KEYS: u32 = 8;
 
-/// Shared memory ahead of the tiles, for barriers. The swizzle needs tiles aligned to this much.
-pub const BARRIER_BYTES: u32 = 1024;
+/// Shared memory ahead of the tiles, for barriers and messages. The swizzle needs tiles aligned so.
+pub const CONTROL_BYTES: u32 = 1024;
+
+/// Warps that load K and V. One more schedules, and together they are a warpgroup.
+pub const PRODUCERS: u32 = 3;
+
+/// Warps that compute.
+pub const CONSUMERS: u32 = 4;
+
+/// The fewest slots in the K and V ring. The producers take slots in turn and the consumer may free
+/// two out of order; with fewer slots a producer could get two laps ahead, which parity cannot tell.
+pub const MIN_STAGES: u32 = PRODUCERS + 2;
+
+/// The most slots in that ring.
+pub const MAX_STAGES: u32 = 12;
 
 /// How a decode kernel cuts up its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,8 +37,6 @@ pub struct Tiling {
     pub keys: u32,
     /// Blocks that fit on an SM.
     pub blocks_per_sm: u32,
-    /// Slots in the ring, each for one K or V tile.
-    pub stages: u32,
 }
 
 impl Tiling {
@@ -34,16 +45,21 @@ impl Tiling {
 
     /// The tiling for heads of up to `dim` columns, a multiple of [`PANEL_COLUMNS`].
     pub const fn of(dim: u32, rows: u32) -> Self {
-        // A tile is 16 KiB or more, so that the fixed cost of a softmax step stays small beside it.
-        let keys = if dim <= 64 { 128 } else { 64 };
+        // A longer tile spreads the fixed cost of a softmax step, where registers allow one.
+        let keys = if dim <= 64 && rows == WARP_ROWS { 128 } else { 64 };
         // Past 128 columns, the output alone takes most of the registers that two blocks would get.
         let blocks_per_sm = if dim <= 128 { 2 } else { 1 };
-        Self { dim, rows, keys, blocks_per_sm, stages: 6 }
+        Self { dim, rows, keys, blocks_per_sm }
     }
 
     /// How many warps hold the same rows, each for a part of every tile's keys.
     pub const fn parts(self) -> u32 {
-        4 * WARP_ROWS / self.rows
+        CONSUMERS * WARP_ROWS / self.rows
+    }
+
+    /// Whether blocks can share a piece as a cluster. Many rows are too slow to send between SMs.
+    pub const fn may_cluster(self) -> bool {
+        self.parts() > 1
     }
 
     /// The size of the Q tile.
@@ -56,8 +72,8 @@ impl Tiling {
         self.keys * self.dim * 2
     }
 
-    /// Shared memory per block: barriers, then Q, then the ring.
-    pub const fn shared_bytes(self) -> u32 {
-        BARRIER_BYTES + self.query_bytes() + self.stages * self.tile_bytes()
+    /// Shared memory up to the end of a ring with `stages` slots. The inboxes follow.
+    pub const fn shared_bytes(self, stages: u32) -> u32 {
+        CONTROL_BYTES + self.query_bytes() + stages * self.tile_bytes()
     }
 }

@@ -11,3 +11,6 @@ pub const WORKSPACE_COUNTERS: u32 = WORKSPACE_HEADER_BYTES as u32 / 4;
 pub const fn partial_row_bytes(dim: u32) -> u32 {
     dim * 4 + 16
 }
+
+/// The size of an entry of the split table, which tells the join kernel how a pass was cut.
+pub const SPLIT_ENTRY_BYTES: u32 = 8;

@@ -27,8 +27,8 @@ pub fn main() -> Result<()> {
     writeln!(out, "\nkernels")?;
     let kernels = internal::kernels();
     let width = kernels.iter().map(|kernel| kernel.name.len()).fold(0, usize::max);
-    for internal::KernelInfo { name, capability: (major, minor), summary, .. } in kernels {
-        writeln!(out, "  {name:width$}  sm_{major}{minor}  {summary}")?;
+    for internal::KernelInfo { name, summary, .. } in kernels {
+        writeln!(out, "  {name:width$}  {summary}")?;
     }
     Ok(writeln!(out, "\n{SUPPORT}")?)
 }

@@ -3,27 +3,28 @@
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use fmha_abi::{Chip, DecodeVariant, Element, KernelSpec, Tiling};
+use fmha_abi::{Chip, DecodeVariant, Element, Job, KernelSpec, Tiling};
 
 /// One kernel's PTX.
 #[derive(Debug)]
 pub(crate) struct Embedded {
-    /// The name of its entry point.
-    pub(crate) name: &'static str,
-    /// The compute capability that it runs on.
-    pub(crate) capability: (u32, u32),
-    /// What it computes, in a line.
-    pub(crate) summary: &'static str,
-    decode: Option<DecodeVariant>,
+    pub(crate) spec: KernelSpec,
     gzip: &'static [u8],
 }
 
 impl Embedded {
-    const fn new(spec: &KernelSpec, summary: &'static str, gzip: &'static [u8]) -> Self {
-        let capability = match spec.chip {
-            Chip::Sm90 => (9, 0),
-        };
-        Self { name: spec.name, capability, summary, decode: spec.decode, gzip }
+    /// Whether a GPU with this compute capability runs it.
+    pub(crate) fn runs_on(&self, capability: (u32, u32)) -> bool {
+        self.spec.chip.capabilities().contains(&capability)
+    }
+
+    pub(crate) fn join(chip: Chip, element: Element) -> Option<&'static Self> {
+        ALL.iter().find(|kernel| kernel.spec.chip == chip && kernel.spec.job == Job::Join(element))
+    }
+
+    /// The kernel that reads memory and does nothing else, to measure bandwidth.
+    pub(crate) fn read(capability: (u32, u32)) -> Option<&'static Self> {
+        ALL.iter().find(|kernel| kernel.runs_on(capability) && kernel.spec.job == Job::Read)
     }
 
     /// The narrowest decode kernel that serves heads of `dim` columns, with the fewest rows that hold
@@ -36,12 +37,35 @@ impl Embedded {
         v_transposed: bool,
     ) -> Option<(&'static Self, Tiling)> {
         ALL.iter()
-            .filter(|kernel| kernel.capability == capability)
-            .filter_map(|&kernel| Some((kernel, kernel.decode?)))
+            .filter(|kernel| kernel.runs_on(capability))
+            .filter_map(|kernel| match kernel.spec.job {
+                Job::Decode(variant) => Some((kernel, variant)),
+                Job::Join(_) | Job::Read => None,
+            })
             .filter(|(_, is)| is.element == element && is.v_transposed == v_transposed)
             .map(|(kernel, is)| (kernel, is.tiling))
             .filter(|(_, tiling)| tiling.dim >= dim)
             .min_by_key(|(_, tiling)| (tiling.dim, rows.div_ceil(tiling.rows), tiling.rows))
+    }
+
+    /// What it computes, in a line.
+    pub(crate) fn summary(&self) -> String {
+        let name = |element| match element {
+            Element::Bf16 => "bf16",
+            Element::F16 => "f16",
+        };
+        match self.spec.job {
+            Job::Decode(DecodeVariant {
+                element,
+                tiling: Tiling { dim, rows, .. },
+                v_transposed,
+            }) => {
+                let cache = if v_transposed { "transposed V" } else { "dense or paged" };
+                format!("decode, {}, dims to {dim}, {rows} rows a block, {cache}", name(element))
+            }
+            Job::Join(element) => format!("joins split keys, {}", name(element)),
+            Job::Read => "reads memory, as a yardstick".to_owned(),
+        }
     }
 
     pub(crate) fn ptx(&self) -> String {
@@ -51,32 +75,14 @@ impl Embedded {
     }
 }
 
-macro_rules! summary {
-    (Bf16) => { "bf16" };
-    (F16) => { "f16" };
-    (false) => { "dense or paged cache" };
-    (true) => { "dense cache with transposed V" };
-}
-
 macro_rules! embed {
-    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $rows:literal, $v_transposed:tt;)*) => {
-        &[
-            $(&Embedded::new(
-                &KernelSpec::decode(stringify!($name), Chip::$chip, Element::$element, $dim, $rows, $v_transposed),
-                concat!("decode, ", summary!($element), ", dims to ", $dim, ", ", $rows, " rows a block, ", summary!($v_transposed)),
-                include_bytes!(concat!("../ptx/", stringify!($name), ".ptx.gz")),
-            ),)*
-            &READ,
-        ]
+    ($($name:ident: $($spec:tt),*;)*) => {
+        &[$(Embedded {
+            spec: fmha_abi::kernel_spec!($name: $($spec),*),
+            gzip: include_bytes!(concat!("../ptx/", stringify!($name), ".ptx.gz")),
+        },)*]
     };
 }
 
-/// Reads memory and does nothing else, to measure bandwidth.
-pub(crate) static READ: Embedded = Embedded::new(
-    &fmha_abi::READ,
-    "reads memory, as a yardstick",
-    include_bytes!("../ptx/read_sm90.ptx.gz"),
-);
-
 /// Every kernel.
-pub(crate) static ALL: &[&Embedded] = fmha_abi::with_decode_kernels!(embed);
+pub(crate) static ALL: &[Embedded] = fmha_abi::with_kernels!(embed);

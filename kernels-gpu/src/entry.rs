@@ -8,16 +8,39 @@ use crate::pipeline::producer::TensorMaps;
 use crate::ptx::tma::{TensorMapParam, tensor_map};
 use crate::variant::Variant;
 
+macro_rules! kernel {
+    (sm90, 16, $($rest:tt)*) => { kernel!(sm90::narrow, $($rest)*) };
+    (sm90, 64, $($rest:tt)*) => { kernel!(sm90::wide, $($rest)*) };
+    (sm90::$consumer:ident, $variant:ty, $dim_steps:ident, $key_steps:ident, $p:expr, $maps:expr) => {
+        crate::sm90::decode::run::<$variant, _>($p, $maps, #[inline(always)] |piece, queries, cache| {
+            crate::sm90::$consumer::attend::<$variant, $dim_steps, $key_steps>($p, piece, queries, cache)
+        })
+    };
+}
+
 macro_rules! entry {
-    (Sm90, 16, $($rest:tt)*) => {
+    ($name:ident: Sm90, $($job:tt),*) => {
         #[cfg(feature = "sm90")]
-        entry!(sm90::decode::narrow, 16, $($rest)*);
+        entry!($name in sm90: $($job),*);
     };
-    (Sm90, 64, $($rest:tt)*) => {
-        #[cfg(feature = "sm90")]
-        entry!(sm90::decode::wide, 64, $($rest)*);
+    ($name:ident in $chip:ident: Join, $element:ident) => {
+        /// # Safety
+        /// It follows a decode kernel that had these parameters and tiles `dim` wide.
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(p: DecodeParams, dim: u32) {
+            crate::merge::join::run::<$element>(&p, dim);
+        }
     };
-    ($($kernel:ident)::+, $rows:tt, $name:ident, $element:ident, $dim:literal, $v_transposed:literal) => {
+    ($name:ident in $chip:ident: Read) => {
+        /// # Safety
+        /// The range is live device memory, aligned to 16.
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(address: u64, bytes: u64) {
+            // SAFETY: the caller's promise.
+            unsafe { crate::read::run(address, bytes) }
+        }
+    };
+    ($name:ident in $chip:ident: Decode, $element:ident, $dim:literal, $rows:tt, $v_transposed:literal) => {
         /// # Safety
         /// The launch follows the kernel's `KernelSpec`, and the parameters describe live memory.
         #[unsafe(no_mangle)]
@@ -32,15 +55,15 @@ macro_rules! entry {
             const DIM_STEPS: usize = ($dim / STEP_COLUMNS) as usize;
             const KEY_STEPS: usize = (This::TILING.keys / This::TILING.parts() / STEP_COLUMNS) as usize;
             let maps = TensorMaps { k: tensor_map!($name, 0), v: tensor_map!($name, 1) };
-            crate::$($kernel)::+::<This, DIM_STEPS, KEY_STEPS>(&p, maps);
+            kernel!($chip, $rows, This, DIM_STEPS, KEY_STEPS, &p, maps);
         }
     };
 }
 
 macro_rules! entries {
-    ($($name:ident: $chip:ident, $element:ident, $dim:literal, $rows:tt, $v_transposed:literal;)*) => {
-        $(entry!($chip, $rows, $name, $element, $dim, $v_transposed);)*
+    ($($name:ident: $($spec:tt),*;)*) => {
+        $(entry!($name: $($spec),*);)*
     };
 }
 
-fmha_abi::with_decode_kernels!(entries);
+fmha_abi::with_kernels!(entries);

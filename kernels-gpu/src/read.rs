@@ -1,6 +1,6 @@
 //! A kernel that only reads memory: the time that no attention kernel can be expected to beat.
 
-use fmha_abi::READ;
+use fmha_abi::READ_THREADS;
 
 use crate::ptx::{block, global};
 
@@ -8,11 +8,11 @@ use crate::ptx::{block, global};
 ///
 /// # Safety
 /// The range is live device memory, aligned to 16.
-#[unsafe(no_mangle)]
-unsafe extern "ptx-kernel" fn read_sm90(address: u64, bytes: u64) {
+#[inline(always)]
+pub unsafe fn run(address: u64, bytes: u64) {
     const IN_FLIGHT: u64 = 4;
-    let stride = u64::from(block::count() * READ.threads) * 16;
-    let mut offset = u64::from(block::index() * READ.threads + block::thread()) * 16;
+    let stride = u64::from(block::count() * READ_THREADS) * 16;
+    let mut offset = u64::from(block::index() * READ_THREADS + block::thread()) * 16;
     let mut checksum = 0;
     block::await_earlier_kernels();
     block::let_next_kernel_start();

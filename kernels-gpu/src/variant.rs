@@ -14,6 +14,12 @@ pub trait Variant {
     /// Whether V is stored with keys along its rows.
     const V_TRANSPOSED: bool;
 
+    /// The Q tile at `address`.
+    #[inline(always)]
+    fn queries(address: u32) -> Tile {
+        Tile { address, rows: Self::TILING.rows, columns: Self::TILING.dim }
+    }
+
     /// The K tile at `address`.
     #[inline(always)]
     fn keys(address: u32) -> Tile {

@@ -85,6 +85,7 @@ fn measure(device: &Device, shape: &Shape, copies: usize) -> Result<Measurement>
         time: workload.time_on_device()?,
         read_time: workload.time_reading_alone()?,
         host_time: workload.time_on_host()?,
+        serial_time: workload.time_without_overlap()?,
         load_time: internal::load_kernel(device, kernel)?.load_time,
         relative_error,
         workspace_bytes: workload.workspace_bytes(),

@@ -12,6 +12,8 @@ pub struct Measurement {
     /// The bytes of K and V that a call must read.
     pub bytes: usize,
     pub time: Duration,
+    /// The time when no call may start before the last has ended.
+    pub serial_time: Duration,
     pub read_time: Duration,
     pub host_time: Duration,
     pub load_time: Duration,
@@ -28,7 +30,8 @@ pub enum Format {
 
 impl Format {
     pub fn heading(self, out: &mut impl Write) -> io::Result<()> {
-        let titles = ["us", "TB/s", "read us", "error", "host us", "workspace", "load s"];
+        let titles =
+            ["us", "TB/s", "serial us", "read us", "error", "host us", "workspace", "load s"];
         match self {
             Self::Table { name_width } => table_row(out, "shape", name_width, titles),
             Self::JsonLines => Ok(()),
@@ -44,6 +47,7 @@ impl Format {
                 let cells = [
                     format!("{us:.2}"),
                     format!("{:.3}", bandwidth(m.time)),
+                    format!("{:.2}", microseconds(m.serial_time)),
                     format!("{read_us:.2}"),
                     format!("{:.4}", m.relative_error),
                     format!("{host_us:.2}"),
@@ -59,6 +63,7 @@ impl Format {
                     "us": round(us, 2),
                     "TB/s": round(bandwidth(m.time), 3),
                     "error": round(m.relative_error, 4),
+                    "serial_us": round(microseconds(m.serial_time), 2),
                     "workspace_bytes": m.workspace_bytes,
                     "host_us": round(host_us, 2),
                     "load_s": round(load_s, 3),
@@ -102,7 +107,7 @@ fn table_row(
     out: &mut impl Write,
     name: &str,
     name_width: usize,
-    cells: [impl AsRef<str>; 7],
+    cells: [impl AsRef<str>; 8],
 ) -> io::Result<()> {
     let cells = cells.map(|cell| format!("{:>11}", cell.as_ref())).concat();
     writeln!(out, "{name:name_width$}{cells}")
@@ -117,6 +122,7 @@ mod tests {
         let measurement = Measurement {
             bytes: 4 << 20,
             time: Duration::from_nanos(6_254),
+            serial_time: Duration::from_nanos(7_500),
             read_time: Duration::from_nanos(2_600),
             host_time: Duration::from_nanos(3_100),
             load_time: Duration::from_millis(750),
@@ -128,7 +134,7 @@ mod tests {
         Format::JsonLines.measured(&mut out, "s", &measurement).unwrap();
         let expected = concat!(
             r#"{"shape":"s","peer":"fmha","us":6.25,"TB/s":0.671,"error":0.0032,"#,
-            r#""workspace_bytes":1024,"host_us":3.1,"load_s":0.75,"kernel":"k"}"#,
+            r#""serial_us":7.5,"workspace_bytes":1024,"host_us":3.1,"load_s":0.75,"kernel":"k"}"#,
             "\n",
             r#"{"shape":"s","peer":"read","us":2.6,"TB/s":1.613}"#,
             "\n",

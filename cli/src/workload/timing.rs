@@ -54,6 +54,12 @@ impl Workload {
         Ok(time)
     }
 
+    /// The same when a step cannot start until the last has ended. The plan stays that way.
+    pub fn time_without_overlap(&mut self) -> Result<Duration> {
+        internal::forgo_early_start(&mut self.plan);
+        self.time_on_device()
+    }
+
     /// The device's time for a kernel that only reads as many bytes, rotating likewise.
     pub fn time_reading_alone(&self) -> Result<Duration> {
         let (caches, bytes) = (&self.buffers.caches, self.shape.visible_bytes());

@@ -19,12 +19,12 @@ impl KernelCache {
     pub(crate) fn load(&self, driver: &dyn Driver, embedded: &Embedded) -> Result<Kernel> {
         // Held while compiling, so that threads planning together compile a kernel once.
         let mut loaded = self.lock();
-        if let Some(&(kernel, _)) = loaded.get(embedded.name) {
+        if let Some(&(kernel, _)) = loaded.get(embedded.spec.name) {
             return Ok(kernel);
         }
         let start = Instant::now();
-        let kernel = driver.load(&embedded.ptx(), embedded.name)?;
-        loaded.insert(embedded.name, (kernel, start.elapsed()));
+        let kernel = driver.load(&embedded.ptx(), embedded.spec.name)?;
+        loaded.insert(embedded.spec.name, (kernel, start.elapsed()));
         Ok(kernel)
     }
 

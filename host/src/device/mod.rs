@@ -122,8 +122,8 @@ impl Device {
     pub fn plan(&self, problem: &Problem) -> Result<Plan> {
         let checked = Checked::new(problem)?;
         let decode = self.choose(&checked)?;
-        let kernel = self.kernels().load(self.driver(), decode.kernel())?;
-        Ok(Plan::new(self.clone(), problem.clone(), checked, decode, kernel))
+        let kernels = decode.load(|kernel| self.kernels().load(self.driver(), kernel))?;
+        Ok(Plan::new(self.clone(), problem.clone(), checked, decode, kernels))
     }
 
     /// Says why [`Device::plan`] would refuse a problem, without loading or launching anything.
@@ -160,7 +160,7 @@ impl Device {
         let info = DeviceInfo {
             name: info.name.clone(),
             capability: info.capability,
-            supported: kernels::ALL.iter().any(|kernel| kernel.capability == info.capability),
+            supported: kernels::ALL.iter().any(|kernel| kernel.runs_on(info.capability)),
             sm_count: info.sm_count,
             l2_bytes: info.l2_bytes,
             memory_bytes: info.memory_bytes,
@@ -220,7 +220,8 @@ impl Device {
         if *supported {
             return Ok(());
         }
-        let capabilities: BTreeSet<_> = kernels::ALL.iter().map(|each| each.capability).collect();
+        let capabilities: BTreeSet<_> =
+            kernels::ALL.iter().flat_map(|each| each.spec.chip.capabilities()).collect();
         let needed: Vec<_> =
             capabilities.iter().map(|(major, minor)| format!("{major}.{minor}")).collect();
         Err(Error::UnsupportedGpu {

@@ -44,13 +44,21 @@ impl CacheAccess {
     }
 
     /// `extents` run from the contiguous axis out, and a box is a panel of `box_rows` rows.
-    fn new(problem: &Checked, strides: Strides, dim: usize, extents: [usize; 4], box_rows: u32, box_keys: u32) -> Self {
+    fn new(
+        problem: &Checked,
+        strides: Strides,
+        dim: usize,
+        extents: [usize; 4],
+        box_rows: u32,
+        box_keys: u32,
+    ) -> Self {
         let tensor = tensor(strides, problem.dtype.bytes());
         let [columns, rows, heads, outer] = extents.map(|extent| extent as u64);
         // The stride of an axis with one element means nothing, but the driver checks it.
         let strides = [(rows, tensor.row), (heads, tensor.head), (outer, tensor.outer)]
             .map(|(extent, stride)| if extent == 1 { ALIGNMENT } else { stride });
-        let describable = super::tune("gather").is_none() && !extents.contains(&0)
+        let describable = super::tune("gather").is_none()
+            && !extents.contains(&0)
             && box_keys >= MIN_BOX_KEYS
             && strides.iter().all(|&stride| stride != 0 && stride.is_multiple_of(ALIGNMENT));
         let map = describable.then_some(TensorMapSpec {
@@ -71,7 +79,11 @@ impl CacheAccess {
     }
 
     /// The tensor map for `cache`, which has its address. Without one, tells the kernel to gather.
-    pub(super) fn tensor_map(&self, driver: &dyn Driver, cache: &mut fmha_abi::Cache) -> Result<TensorMap> {
+    pub(super) fn tensor_map(
+        &self,
+        driver: &dyn Driver,
+        cache: &mut fmha_abi::Cache,
+    ) -> Result<TensorMap> {
         let address = cache.tensor.address;
         match self.map {
             Some(spec) if address.is_multiple_of(ALIGNMENT) => {

@@ -1,91 +1,148 @@
-//! The size and shape of the grid, from the bounds of a problem and a model of the GPU.
+//! How many blocks to launch and how they share the work, from a problem's bounds and a model of
+//! the GPU. The kernels' `schedule` module explains the terms.
 
-use fmha_abi::{
-    BARRIER_BYTES, Divisor, Sharing, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes,
-};
-use fmha_driver::{DeviceInfo, Launch};
+use fmha_abi::{Divisor, Sharing, Tiling};
 
 use super::tune;
 use crate::problem::Checked;
 use crate::{Error, Result, Splits};
 
-pub(super) struct Grid {
-    pub(super) launch: Launch,
-    pub(super) sharing: Sharing,
+/// The largest cluster that every GPU can run.
+const MAX_CLUSTER: u32 = 8;
+/// Merging within a cluster, and not through the workspace, saves as long as this many tiles take.
+const CLUSTER_SAVING_IN_TILES: u32 = 3;
+/// A team of this many reads a kilobyte or more in one piece from pages that interleave their heads,
+/// which is all that DRAM asks for.
+const MAX_TEAM: u32 = 8;
+/// One block can join this many partial rows in the time that a second launch would cost.
+const MAX_ROWS_TO_JOIN_ALONE: u32 = 192;
+/// Batch-invariant mode cuts a pass into at most this many pieces, of at least so many tiles.
+const INVARIANT_PIECES: (u32, u32) = (16, 4);
+
+/// The work, as far as a plan knows it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work {
+    /// Rows in a block.
     pub(super) block_rows: u32,
+    /// Blocks of rows for each KV head.
     pub(super) row_blocks: u32,
-    pub(super) stages: u32,
-    pub(super) ring_offset: u32,
-    pub(super) workspace_bytes: usize,
+    /// Blocks of rows in a sequence.
+    units: u32,
+    /// Blocks of rows in the batch.
+    pub(super) all_units: u32,
+    /// The most tiles that a sequence can have to read.
+    tiles: u32,
+}
+
+impl Work {
+    /// Query tokens times the heads that share a KV head.
+    pub(super) fn rows_per_kv_head(problem: &Checked) -> u32 {
+        // Only an empty batch may have more, and then nothing runs.
+        problem.q_len.saturating_mul(problem.heads / problem.kv_heads).clamp(1, 1 << 31) as u32
+    }
+
+    pub(super) fn of(problem: &Checked, tiling: Tiling) -> Self {
+        let rows = Self::rows_per_kv_head(problem);
+        let row_blocks = rows.div_ceil(tiling.rows);
+        let units = (problem.kv_heads as u32).saturating_mul(row_blocks);
+        Self {
+            block_rows: rows.div_ceil(row_blocks),
+            row_blocks,
+            units,
+            all_units: (problem.batch as u32 * units).max(1),
+            tiles: (problem.max_len as u32).div_ceil(tiling.keys).max(1),
+        }
+    }
+}
+
+/// The grid of a decode kernel.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grid {
+    pub(super) sharing: Sharing,
+    /// Whether each block should have an SM to itself. Otherwise a kernel that starts early is placed
+    /// wherever there is room, some SMs get two of its blocks, and those finish last.
+    pub(super) exclusive: bool,
+    /// Whether a second kernel joins the pieces.
+    pub(super) joined_later: bool,
 }
 
 impl Grid {
-    pub(super) fn choose(device: &DeviceInfo, problem: &Checked, tiling: Tiling, rows: u32) -> Result<Self> {
-        let row_blocks = rows.div_ceil(tiling.rows);
-        let slot_rows = rows.div_ceil(row_blocks);
-        let units = (problem.kv_heads as u32).saturating_mul(row_blocks);
-        let all_passes = (problem.batch as u32).saturating_mul(units).max(1);
-        let tiles = (problem.max_len as u32).div_ceil(tiling.keys).max(1);
-        let (max_pieces, min_piece) = match problem.splits {
+    pub(super) fn choose(sms: u32, work: Work, tiling: Tiling, splits: Splits) -> Result<Self> {
+        let (max_pieces, min_piece) = match splits {
             Splits::Balanced => (0, 1),
-            Splits::Fixed(pieces) => (pieces as u32, 1),
-            Splits::BatchInvariant => (16, 4),
+            Splits::Fixed(pieces) => (work.tiles.min(pieces as u32), 1),
+            Splits::BatchInvariant => (work.tiles.min(INVARIANT_PIECES.0), INVARIANT_PIECES.1),
         };
-        let max_pieces = max_pieces.min(tiles);
-
-        let sms = device.sm_count;
-        let mut cluster = 1;
-        while max_pieces == 0 && cluster < 8 && all_passes <= sms / (2 * cluster) && 2 * cluster <= tiles {
-            cluster *= 2;
-        }
+        let balanced = splits == Splits::Balanced;
+        let cluster = if balanced && tiling.may_cluster() { cluster_size(sms, work) } else { 1 };
         let cluster = tune("cluster").unwrap_or(cluster);
-        let clusters = (tune("blocks").unwrap_or(sms) / cluster).max(1);
-        let widest = tune("team").unwrap_or(8).min(clusters);
-        let team_size = (1..=widest).rev().find(|&size| units.is_multiple_of(size)).unwrap_or(1);
-        let passes = units / team_size;
-        let line = u64::from(all_passes / team_size) * u64::from(tiles);
-        if line >= 1 << 31 {
-            return Err(Error::unsupported("tiles in the batch", line, "fewer than 2^31"));
-        }
-        let min_share = tune("share").unwrap_or(cluster);
-        let teams = (clusters / team_size).min((line as u32).div_ceil(min_share)).max(1);
-        let clusters = teams * team_size;
+        // With few rows one block keeps up with an SM's share of memory. With many, a second one
+        // fills the gaps between its products.
+        let per_sm = if tiling.parts() > 1 { 1 } else { tiling.blocks_per_sm };
+        let room = if cluster > 1 { work.all_units } else { sms * per_sm };
+        let room = tune("blocks").map_or(room, |blocks| blocks / cluster);
 
-        let slots_per_pass = all_passes <= 2 * clusters;
-        let slots = match max_pieces {
-            0 => 2 * clusters,
-            1 => 0,
-            _ => all_passes.min(2 * clusters) * max_pieces,
+        let fits = |&size: &u32| work.units.is_multiple_of(size);
+        let team_size =
+            (1..=tune("team").unwrap_or(MAX_TEAM).min(room)).rev().find(fits).unwrap_or(1);
+        let line = u64::from(work.all_units / team_size) * u64::from(work.tiles);
+        if line >= 1 << 31 {
+            return Err(Error::unsupported("the batch's count of tiles", line, "fewer than 2^31"));
+        }
+        let teams = (room / team_size).min((line as u32).div_ceil(cluster)).max(1);
+        let clusters = teams * team_size;
+        let sharing = Sharing {
+            cluster_log2: cluster.ilog2(),
+            team_size: Divisor::new(team_size),
+            teams: Divisor::new(teams),
+            passes: work.units / team_size,
+            min_share: cluster,
+            max_pieces,
+            min_piece,
+            slots_per_pass: u32::from(work.all_units <= 2 * clusters),
         };
-        let row_bytes = partial_row_bytes(tiling.dim);
-        let inbox_bytes = if cluster * tiling.parts() > 1 { slot_rows.next_multiple_of(cluster) * tiling.parts() * row_bytes } else { 0 };
-        let ring_offset = BARRIER_BYTES + tiling.query_bytes().max(inbox_bytes).next_multiple_of(1024);
-        let room = (device.max_shared_bytes + 1024) / tiling.blocks_per_sm - 1024;
-        let fitting = ((room - ring_offset) / tiling.tile_bytes()).min(6);
-        let stages = tune("stages").unwrap_or(fitting).min((device.max_shared_bytes - ring_offset) / tiling.tile_bytes()) & !1;
+        let pieces_in_a_pass = clusters / work.all_units;
+        let joined_later = balanced && pieces_in_a_pass * work.block_rows > MAX_ROWS_TO_JOIN_ALONE;
         Ok(Self {
-            launch: Launch {
-                blocks: clusters * cluster,
-                cluster,
-                threads: Tiling::THREADS,
-                shared_bytes: ring_offset + stages * tiling.tile_bytes(),
-                early_start: tune("pdl") != Some(0),
-            },
-            sharing: Sharing {
-                cluster_log2: cluster.ilog2(),
-                team_size: Divisor::new(team_size),
-                teams: Divisor::new(teams),
-                passes,
-                min_share,
-                max_pieces,
-                min_piece,
-                slots_per_pass: u32::from(slots_per_pass),
-            },
-            block_rows: slot_rows,
-            row_blocks,
-            stages,
-            ring_offset,
-            workspace_bytes: WORKSPACE_HEADER_BYTES + slots as usize * (slot_rows * row_bytes) as usize,
+            sharing,
+            exclusive: tune("alone").map_or(cluster == 1 && per_sm == 1, |x| x == 1),
+            joined_later: tune("join").map_or(joined_later, |x| x == 1),
         })
     }
+
+    pub(super) fn cluster(&self) -> u32 {
+        1 << self.sharing.cluster_log2
+    }
+
+    pub(super) fn blocks(&self) -> u32 {
+        self.clusters() * self.cluster()
+    }
+
+    fn clusters(&self) -> u32 {
+        self.sharing.teams.get() * self.sharing.team_size.get()
+    }
+
+    /// Workspace slots for partial results, as the kernels' `Split::slot` numbers them.
+    pub(super) fn slots(&self, work: Work) -> usize {
+        let for_clusters = 2 * self.clusters() as usize;
+        match self.sharing.max_pieces {
+            0 => for_clusters,
+            1 => 0,
+            pieces => for_clusters.min(work.all_units as usize) * pieces as usize,
+        }
+    }
+}
+
+/// A cluster for each pass pays when the passes are few and short. Clusters must lie within one
+/// group of SMs, and the groups are uneven, so they are given only half of the GPU.
+fn cluster_size(sms: u32, work: Work) -> u32 {
+    let Some(bits) = (sms / 2 / work.all_units).min(MAX_CLUSTER).min(work.tiles).checked_ilog2()
+    else {
+        return 1;
+    };
+    let spread_over_all_sms =
+        (u64::from(work.tiles) * u64::from(work.all_units)).div_ceil(sms.into());
+    let pays = u64::from(work.tiles.div_ceil(1 << bits))
+        <= spread_over_all_sms + u64::from(CLUSTER_SAVING_IN_TILES);
+    if pays { 1 << bits } else { 1 }
 }

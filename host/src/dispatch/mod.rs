@@ -2,14 +2,16 @@
 
 mod cache;
 mod grid;
+mod memory;
 mod params;
 
 use bytemuck::bytes_of;
-use fmha_abi::{DecodeParams, Element};
+use fmha_abi::{DecodeParams, Element, JOIN_THREADS, READ_BLOCKS_PER_SM, READ_THREADS, Tiling};
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Stream};
 
 use self::cache::CacheAccess;
-use self::grid::Grid;
+use self::grid::{Grid, Work};
+use self::memory::{SharedMemory, WorkspaceLayout};
 use crate::kernels::Embedded;
 use crate::problem::{Checked, ValueStrides};
 use crate::{DType, Error, Pointers, Result};
@@ -19,14 +21,21 @@ pub(crate) fn tune(key: &str) -> Option<u32> {
     all.split(',').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
 }
 
-/// A decode kernel and how to launch it. Only addresses are left to fill in.
+/// The kernels for a problem and how to launch them. Only addresses are left to fill in.
 pub(crate) struct Decode {
-    kernel: &'static Embedded,
-    launch: Launch,
+    main: (&'static Embedded, Launch),
+    join: Option<(&'static Embedded, Launch)>,
+    tiling: Tiling,
     params: DecodeParams,
     k: CacheAccess,
     v: CacheAccess,
-    workspace_bytes: usize,
+    workspace: WorkspaceLayout,
+}
+
+/// The kernels of a [`Decode`], on a device.
+pub(crate) struct Loaded {
+    main: Kernel,
+    join: Option<Kernel>,
 }
 
 impl Decode {
@@ -35,43 +44,92 @@ impl Decode {
             DType::Bf16 => Element::Bf16,
             DType::F16 => Element::F16,
         };
-        let dim = problem.head_dim.max(problem.value_dim) as u32;
+        let (dim, rows) =
+            (problem.head_dim.max(problem.value_dim) as u32, Work::rows_per_kv_head(problem));
         let v_transposed = matches!(problem.v_strides, ValueStrides::Transposed(_));
-        let rows = (problem.q_len * (problem.heads / problem.kv_heads)).clamp(1, 1 << 31) as u32;
- let (kernel, tiling) = Embedded::decode(device.capability, element, dim, tune("rows").unwrap_or(rows), v_transposed)
-            .ok_or_else(|| Error::unsupported("head_dim", dim, "only narrower heads"))?;
+        let (kernel, tiling) =
+            Embedded::decode(device.capability, element, dim, rows, v_transposed)
+                .ok_or_else(|| Error::unsupported("head_dim", dim, "only narrower heads"))?;
 
-        
-        let grid = Grid::choose(device, problem, tiling, rows)?;
+        let work = Work::of(problem, tiling);
+        let grid = Grid::choose(device.sm_count, work, tiling, problem.splits)?;
+        let shared = SharedMemory::lay_out(device.max_shared_bytes, tiling, work, &grid);
         let (k, v) = (CacheAccess::keys(problem, tiling), CacheAccess::values(problem, tiling));
-        let params = params::without_addresses(problem, &grid, &k, &v);
-        Ok(Self { kernel, launch: grid.launch, params, k, v, workspace_bytes: grid.workspace_bytes })
+        let main = Launch {
+            blocks: grid.blocks(),
+            cluster: grid.cluster(),
+            threads: kernel.spec.threads,
+            shared_bytes: shared.bytes,
+            early_start: true,
+        };
+        let join =
+            Embedded::join(kernel.spec.chip, element).filter(|_| grid.joined_later).map(|join| {
+                let quartets = work.all_units * work.block_rows * tiling.dim / 4;
+                (join, plain_launch(quartets.div_ceil(JOIN_THREADS), JOIN_THREADS))
+            });
+        Ok(Self {
+            main: (kernel, main),
+            join,
+            tiling,
+            params: params::without_addresses(problem, work, &grid, &shared, [k.params, v.params]),
+            k,
+            v,
+            workspace: WorkspaceLayout::lay_out(tiling, work, &grid),
+        })
     }
 
-    pub(crate) fn kernel(&self) -> &'static Embedded {
-        self.kernel
+    pub(crate) fn kernel_name(&self) -> &'static str {
+        self.main.0.spec.name
     }
 
     pub(crate) fn workspace_bytes(&self) -> usize {
-        self.workspace_bytes
+        self.workspace.bytes
+    }
+
+    /// Makes each launch wait for the kernel before it to end, as if it could not start early.
+    pub(crate) fn forgo_early_start(&mut self) {
+        self.main.1.early_start = false;
+    }
+
+    pub(crate) fn load(&self, load: impl Fn(&Embedded) -> Result<Kernel>) -> Result<Loaded> {
+        Ok(Loaded {
+            main: load(self.main.0)?,
+            join: self.join.map(|(join, _)| load(join)).transpose()?,
+        })
     }
 
     /// # Safety
-    /// As for [`Plan::run_raw`](crate::Plan::run_raw), and `kernel` is [`Self::kernel`], loaded.
+    /// As for [`Plan::run_raw`](crate::Plan::run_raw), and `kernels` came from [`Self::load`].
     pub(crate) unsafe fn launch(
         &self,
         driver: &dyn Driver,
-        kernel: Kernel,
+        kernels: &Loaded,
         stream: Stream,
         pointers: &Pointers,
     ) -> Result<()> {
-        let mut params = params::with_addresses(self.params, pointers);
+        let mut params = params::with_addresses(self.params, pointers, self.workspace);
         let k_map = self.k.tensor_map(driver, &mut params.k)?;
         let v_map = self.v.tensor_map(driver, &mut params.v)?;
         let arguments = [bytes_of(&k_map), bytes_of(&v_map), bytes_of(&params)];
         // SAFETY: these are the arguments of every decode kernel, and the caller vouches for memory.
-        Ok(unsafe { driver.launch(kernel, &self.launch, stream, &arguments) }?)
+        unsafe { driver.launch(kernels.main, &self.main.1, stream, &arguments) }?;
+        if let Some((kernel, (_, launch))) = kernels.join.zip(self.join) {
+            // SAFETY: these are the arguments of a join kernel, and its decode kernel went before.
+            unsafe {
+                driver.launch(
+                    kernel,
+                    &launch,
+                    stream,
+                    &[bytes_of(&params), bytes_of(&self.tiling.dim)],
+                )
+            }?;
+        }
+        Ok(())
     }
+}
+
+fn plain_launch(blocks: u32, threads: u32) -> Launch {
+    Launch { blocks, cluster: 1, threads, shared_bytes: 0, early_start: true }
 }
 
 /// Launches the kernel that only reads.
@@ -85,9 +143,7 @@ pub(crate) unsafe fn read_only(
     address: u64,
     bytes: usize,
 ) -> Result<()> {
-    let spec = fmha_abi::READ;
-    let blocks = driver.info().sm_count * spec.blocks_per_sm;
-    let launch = Launch { blocks, cluster: 1, threads: spec.threads, shared_bytes: 0, early_start: true };
+    let launch = plain_launch(driver.info().sm_count * READ_BLOCKS_PER_SM, READ_THREADS);
     let bytes = bytes as u64;
     // SAFETY: these are the kernel's arguments, and the caller vouches for the range.
     Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&address), bytes_of(&bytes)]) }?)

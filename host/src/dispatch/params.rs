@@ -2,19 +2,30 @@
 
 use fmha_abi::{DecodeParams, Divisor, PerHead, Rules, Tensor, UNBOUNDED};
 
-use super::cache::CacheAccess;
-use super::grid::Grid;
+use super::grid::{Grid, Work};
+use super::memory::{SharedMemory, WorkspaceLayout};
 use crate::problem::Checked;
 use crate::{Align, Cache, HeadValues, Pointers, Strides};
 
 /// A tensor that has no address yet.
 pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
     let bytes = |stride: usize| (stride * element_bytes) as u64;
-    Tensor { address: 0, outer: bytes(strides.outer), row: bytes(strides.token), head: bytes(strides.head) }
+    Tensor {
+        address: 0,
+        outer: bytes(strides.outer),
+        row: bytes(strides.token),
+        head: bytes(strides.head),
+    }
 }
 
 /// What stays the same from run to run.
-pub(super) fn without_addresses(problem: &Checked, grid: &Grid, k: &CacheAccess, v: &CacheAccess) -> DecodeParams {
+pub(super) fn without_addresses(
+    problem: &Checked,
+    work: Work,
+    grid: &Grid,
+    shared: &SharedMemory,
+    [k, v]: [fmha_abi::Cache; 2],
+) -> DecodeParams {
     let per_head = |values| {
         let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
         PerHead { address: 0, stride: if per_sequence { 4 * problem.heads as u64 } else { 0 } }
@@ -25,8 +36,8 @@ pub(super) fn without_addresses(problem: &Checked, grid: &Grid, k: &CacheAccess,
     };
     DecodeParams {
         q: tensor(problem.q_strides, problem.dtype.bytes()),
-        k: k.params,
-        v: v.params,
+        k,
+        v,
         out: tensor(problem.out_strides, problem.dtype.bytes()),
         lse: tensor(problem.lse_strides, size_of::<f32>()),
         sinks: per_head(problem.sinks),
@@ -35,21 +46,23 @@ pub(super) fn without_addresses(problem: &Checked, grid: &Grid, k: &CacheAccess,
         page_table: 0,
         page_table_stride: 4 * problem.page_table_stride as u64,
         workspace: 0,
+        split_table: 0,
         page_size: Divisor::new(page_size as u32),
         pages: pages as u32,
         batch: problem.batch as u32,
         q_len: problem.q_len as u32,
         max_keys: problem.max_len as u32,
         group: Divisor::new((problem.heads / problem.kv_heads) as u32),
-        block_rows: grid.block_rows,
-        row_blocks: Divisor::new(grid.row_blocks),
+        block_rows: work.block_rows,
+        row_blocks: Divisor::new(work.row_blocks),
         rules: rules(problem),
         sharing: grid.sharing,
         scale: problem.scale,
         softcap: problem.softcap.unwrap_or(0.0),
-        stages: grid.stages,
-        ring_offset: grid.ring_offset,
-        pad: 0, prefetched_tiles: super::tune("pre").unwrap_or(2),
+        stages: shared.stages,
+        warp_inbox: shared.warp_inbox,
+        cluster_inbox: shared.cluster_inbox,
+        prefetched_tiles: super::tune("pre").unwrap_or(3),
         flags: super::tune("flags").unwrap_or(0),
     }
 }
@@ -65,7 +78,11 @@ fn rules(problem: &Checked) -> Rules {
     }
 }
 
-pub(super) fn with_addresses(mut params: DecodeParams, pointers: &Pointers) -> DecodeParams {
+pub(super) fn with_addresses(
+    mut params: DecodeParams,
+    pointers: &Pointers,
+    workspace: WorkspaceLayout,
+) -> DecodeParams {
     params.q.address = pointers.q;
     params.k.tensor.address = pointers.k;
     params.v.tensor.address = pointers.v;
@@ -76,5 +93,7 @@ pub(super) fn with_addresses(mut params: DecodeParams, pointers: &Pointers) -> D
     params.lengths = pointers.kv_lens;
     params.page_table = pointers.page_table;
     params.workspace = pointers.workspace;
+    params.split_table =
+        workspace.split_table.map_or(0, |offset| pointers.workspace + offset as u64);
     params
 }

@@ -81,14 +81,14 @@ pub fn check_lengths_and_pages(
 }
 
 /// A kernel that ships in this crate.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct KernelInfo {
     /// The name of its entry point.
     pub name: &'static str,
-    /// The compute capability that it runs on.
-    pub capability: (u32, u32),
+    /// The compute capabilities that it runs on.
+    pub capabilities: &'static [(u32, u32)],
     /// Its type and dims, in a line.
-    pub summary: &'static str,
+    pub summary: String,
 }
 
 /// A kernel as one device compiled it.
@@ -107,9 +107,9 @@ pub fn kernels() -> Vec<KernelInfo> {
     kernels::ALL
         .iter()
         .map(|kernel| KernelInfo {
-            name: kernel.name,
-            capability: kernel.capability,
-            summary: kernel.summary,
+            name: kernel.spec.name,
+            capabilities: kernel.spec.chip.capabilities(),
+            summary: kernel.summary(),
         })
         .collect()
 }
@@ -117,6 +117,12 @@ pub fn kernels() -> Vec<KernelInfo> {
 /// The name of the kernel that a plan launches.
 pub fn kernel_name(plan: &Plan) -> &'static str {
     plan.kernel_name()
+}
+
+/// Makes a plan's runs start only when the kernel before them has ended, as they do after a kernel
+/// that knows nothing of programmatic dependent launch.
+pub fn forgo_early_start(plan: &mut Plan) {
+    plan.forgo_early_start();
 }
 
 /// Describes a kernel, if the device has loaded it.
@@ -128,7 +134,8 @@ pub fn loaded_kernel(device: &Device, name: &str) -> Option<LoadedKernel> {
 /// Loads one of [`kernels()`], unless the device already has, and describes it.
 pub fn load_kernel(device: &Device, name: &str) -> Result<LoadedKernel> {
     let unknown = || Error::invalid("kernel", name, "the name of a kernel that ships");
-    let embedded = kernels::ALL.iter().find(|kernel| kernel.name == name).ok_or_else(unknown)?;
+    let embedded =
+        kernels::ALL.iter().find(|kernel| kernel.spec.name == name).ok_or_else(unknown)?;
     device.kernels().load(device.driver(), embedded)?;
     loaded_kernel(device, name).ok_or_else(unknown)
 }
@@ -146,7 +153,10 @@ pub unsafe fn read_only(
 ) -> Result<()> {
     device.check_supported()?;
     device.check_owns("stream", stream.device().origin())?;
-    let kernel = device.kernels().load(device.driver(), &kernels::READ)?;
+    let missing = || Error::unsupported("kernel", "read", "attention alone");
+    let embedded =
+        kernels::Embedded::read(device.driver().info().capability).ok_or_else(missing)?;
+    let kernel = device.kernels().load(device.driver(), embedded)?;
     // SAFETY: the stream is borrowed and belongs to the device; the caller vouches for the range.
     unsafe { dispatch::read_only(device.driver(), kernel, stream.handle(), address, bytes) }
 }

@@ -7,13 +7,11 @@ mod tensors;
 use std::ffi::c_void;
 use std::fmt;
 
-use fmha_driver::Kernel;
-
 pub(crate) use device_input::check_values;
 pub use pointers::Pointers;
 pub use tensors::Tensors;
 
-use crate::dispatch::Decode;
+use crate::dispatch::{Decode, Loaded};
 use crate::problem::{Checked, Operands};
 use crate::{Device, Problem, Result, StreamRef, Workspace};
 
@@ -34,7 +32,7 @@ pub struct Plan {
     checked: Checked,
     operands: Operands,
     decode: Decode,
-    kernel: Kernel,
+    kernels: Loaded,
 }
 
 impl Plan {
@@ -43,9 +41,9 @@ impl Plan {
         problem: Problem,
         checked: Checked,
         decode: Decode,
-        kernel: Kernel,
+        kernels: Loaded,
     ) -> Self {
-        Self { device, problem, operands: checked.operands(), checked, decode, kernel }
+        Self { device, problem, operands: checked.operands(), checked, decode, kernels }
     }
 
     /// The problem that it computes.
@@ -125,7 +123,11 @@ impl Plan {
     }
 
     pub(crate) fn kernel_name(&self) -> &'static str {
-        self.decode.kernel().name
+        self.decode.kernel_name()
+    }
+
+    pub(crate) fn forgo_early_start(&mut self) {
+        self.decode.forgo_early_start();
     }
 
     /// # Safety
@@ -136,8 +138,8 @@ impl Plan {
         if self.checked.sizes.out == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promises, and the kernel is the one that `decode` chose.
-        unsafe { self.decode.launch(self.device.driver(), self.kernel, stream, pointers) }
+        // SAFETY: the caller's promises, and the kernels are those that `decode` chose.
+        unsafe { self.decode.launch(self.device.driver(), &self.kernels, stream, pointers) }
     }
 }
 

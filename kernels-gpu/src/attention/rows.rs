@@ -5,7 +5,7 @@ use fmha_abi::{DecodeParams, PerHead, Tensor};
 use crate::ptx::global;
 
 /// The rows of one block. They run through the heads of a group, token by token.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Rows {
     /// The sequence that they belong to.
     pub sequence: u32,
@@ -29,6 +29,21 @@ impl Rows {
     pub fn new(p: &DecodeParams, sequence: u32, unit: u32) -> Self {
         let (kv_head, row_block) = p.row_blocks.div_rem(unit);
         Self { sequence, kv_head, first: row_block * p.block_rows }
+    }
+
+    /// The block of rows with this [`Self::number`].
+    #[inline(always)]
+    pub fn from_number(p: &DecodeParams, number: u32) -> Self {
+        let units = p.sharing.units().max(1);
+        Self::new(p, number / units, number % units)
+    }
+
+    /// Counts blocks of rows through the whole batch.
+    #[inline(always)]
+    pub fn number(self, p: &DecodeParams) -> u32 {
+        self.sequence * p.sharing.units()
+            + self.kv_head * p.row_blocks.get()
+            + self.first / p.block_rows.max(1)
     }
 
     /// How many rows exist. The tensor cores compute the rest too, and they are dropped.

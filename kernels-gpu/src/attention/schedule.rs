@@ -4,12 +4,10 @@
 //! time for different heads, so that together they read whole pages. One walk over a sequence is a
 //! *pass*. All tiles of all passes stand in one line, and each team takes an equal *share* of it. A
 //! pass that is cut up falls into *pieces*. The blocks of a cluster divide each piece among them.
-//!
-//! Each warp works the schedule out for itself, so the roles need not talk about it.
 
 use core::ops::Range;
 
-use fmha_abi::{DecodeParams, Sharing};
+use fmha_abi::{DecodeParams, Sharing, Tiling};
 
 use super::rows::Rows;
 use super::visible::{Tiles, Visible};
@@ -29,8 +27,8 @@ pub struct Place {
 impl Place {
     /// This block's.
     #[inline(always)]
-    pub fn of_block(p: &DecodeParams) -> Self {
-        let rank_bits = p.sharing.cluster_log2;
+    pub fn of_block(p: &DecodeParams, tiling: Tiling) -> Self {
+        let rank_bits = if tiling.may_cluster() { p.sharing.cluster_log2 } else { 0 };
         let (team, member) = p.sharing.team_size.div_rem(block::index() >> rank_bits);
         Self { team, member, rank: block::index() & ((1 << rank_bits) - 1), rank_bits }
     }
@@ -53,16 +51,22 @@ impl Place {
         (rows + self.ranks() - 1 - self.rank) >> self.rank_bits
     }
 
+    /// The `nth` row that this block joins.
+    #[inline(always)]
+    pub fn own_row(self, nth: u32) -> u32 {
+        (nth << self.rank_bits) + self.rank
+    }
+
     /// This block's part of its cluster's tiles.
     #[inline(always)]
-    fn part_of(self, tiles: Range<u32>) -> Range<u32> {
+    fn part_of(self, tiles: Range<u32>) -> [u32; 2] {
         let edge = |rank: u32| tiles.start + (((tiles.end - tiles.start) * rank) >> self.rank_bits);
-        edge(self.rank)..edge(self.rank + 1)
+        [edge(self.rank), edge(self.rank + 1)]
     }
 }
 
 /// One sequence's keys.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Sequence {
     /// How many it has.
     pub keys: u32,
@@ -74,15 +78,9 @@ pub struct Sequence {
 
 impl Sequence {
     #[inline(always)]
-    fn load(p: &DecodeParams, index: u32, tile_keys: u32) -> Self {
-        let mut keys = p.max_keys;
-        if p.lengths != 0 {
-            // SAFETY: the schedule keeps `index` inside the batch.
-            let length = unsafe { global::load_u32(p.lengths + u64::from(index) * 4) } as i32;
-            keys = keys.min(length.max(0) as u32);
-        }
+    fn new(p: &DecodeParams, keys: u32, tiling: Tiling) -> Self {
         let visible = Visible::from_sequence(&p.rules, p.q_len, keys);
-        Self { keys, visible, tiles: visible.tiles(tile_keys) }
+        Self { keys, visible, tiles: visible.tiles(tiling.keys) }
     }
 
     /// The length of a pass in the line. An empty one takes room too, since someone must write zeros.
@@ -92,20 +90,49 @@ impl Sequence {
     }
 }
 
+/// The key count of a sequence, within the plan's bound; zero past the end of the batch.
+#[inline(always)]
+fn load_length(p: &DecodeParams, sequence: u32) -> u32 {
+    if sequence >= p.batch {
+        return 0;
+    }
+    if p.lengths == 0 {
+        return p.max_keys;
+    }
+    // SAFETY: every sequence has a length.
+    let length = unsafe { global::load_u32(p.lengths + u64::from(sequence) * 4) } as i32;
+    p.max_keys.min(length.max(0) as u32)
+}
+
 /// What a block does in one go: some rows against a run of tiles.
+#[derive(Clone, Copy, Default)]
 pub struct Piece {
     /// The queries.
     pub rows: Rows,
     /// Their keys.
     pub sequence: Sequence,
-    /// This block's tiles, as indices into `sequence.tiles`.
-    pub tiles: Range<u32>,
+    /// This block's tiles, as the first and the end of a range of `sequence.tiles`.
+    tiles: [u32; 2],
     /// Its place among the pieces of its pass.
     pub split: Split,
 }
 
+impl Piece {
+    /// How many tiles this block has of it.
+    #[inline(always)]
+    pub fn tile_count(&self) -> u32 {
+        self.tiles[1] - self.tiles[0]
+    }
+
+    /// The first key of this block's tile `index`.
+    #[inline(always)]
+    pub fn first_key(&self, tiling: Tiling, index: u32) -> u32 {
+        self.sequence.tiles.position(self.tiles[0] + index) * tiling.keys
+    }
+}
+
 /// Where the pieces of a pass meet.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Split {
     /// This piece's number.
     pub index: u32,
@@ -133,7 +160,9 @@ impl Split {
 /// The pieces of this block, in order.
 pub struct Schedule<'a> {
     p: &'a DecodeParams,
-    tile_keys: u32,
+    tiling: Tiling,
+    /// The length of the sequence with this lane's number. A small batch is read only once.
+    held: u32,
     share: u32,
     /// What is left of this team's share.
     left: Range<u32>,
@@ -145,24 +174,36 @@ pub struct Schedule<'a> {
 impl<'a> Schedule<'a> {
     /// Finds this block's share. The whole warp calls this together.
     #[inline(always)]
-    pub fn new(p: &'a DecodeParams, tile_keys: u32) -> Self {
+    pub fn new(p: &'a DecodeParams, tiling: Tiling) -> Self {
         let sharing = &p.sharing;
-        let mut schedule =
-            Self { p, tile_keys, share: 0, left: 0..0, sequence: 0, sequence_start: 0 };
+        let mut schedule = Self {
+            p,
+            tiling,
+            held: load_length(p, warp::lane()),
+            share: 0,
+            left: 0..0,
+            sequence: 0,
+            sequence_start: 0,
+        };
         // A 32-way search: each lane measures a stretch of sequences, and one stretch is searched on.
         let mut candidates = p.batch;
         loop {
             let stretch = candidates.div_ceil(warp::LANES);
             let mut length = 0;
             for index in warp::lane() * stretch..((warp::lane() + 1) * stretch).min(candidates) {
-                length += Sequence::load(p, schedule.sequence + index, tile_keys).pass_length();
+                let keys = if p.batch <= warp::LANES {
+                    schedule.held
+                } else {
+                    load_length(p, schedule.sequence + index)
+                };
+                length += Sequence::new(p, keys, tiling).pass_length();
             }
             length *= sharing.passes;
             let end = schedule.sequence_start + warp::running_sum(length);
             if candidates == p.batch {
                 let total = warp::from_lane(end, warp::LANES - 1);
                 schedule.share = (sharing.teams.div_rem(total - 1).0 + 1).max(sharing.min_share);
-                let start = Place::of_block(p).team * schedule.share;
+                let start = Place::of_block(p, tiling).team * schedule.share;
                 schedule.left = start..(start + schedule.share).min(total);
             }
             let passed = warp::count(end <= schedule.left.start);
@@ -175,13 +216,20 @@ impl<'a> Schedule<'a> {
         }
     }
 
+    /// Whether the lengths are known to be still those that the schedule was made from.
+    #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        self.p.batch <= warp::LANES && !warp::any(load_length(self.p, warp::lane()) != self.held)
+    }
+
     /// Cuts the pass that spans `pass` in the line where shares end. Returns the piece from `tile`.
     #[inline(always)]
     fn cut_by_share(&self, pass: Range<u32>, tile: u32, place: Place) -> (Range<u32>, Split) {
         let (sharing, share) = (&self.p.sharing, self.share.max(1));
         let (first_team, last_team) = (pass.start / share, (pass.end - 1) / share);
         let counter = first_team * sharing.team_size.get() + place.member;
-        let split = Split { index: place.team - first_team, count: last_team - first_team + 1, counter };
+        let split =
+            Split { index: place.team - first_team, count: last_team - first_team + 1, counter };
         (tile..pass.end.min(self.left.end) - pass.start, split)
     }
 
@@ -198,7 +246,7 @@ impl<'a> Schedule<'a> {
         let period = length.div_ceil(sharing.max_pieces.max(1)).max(sharing.min_piece).max(1);
         let (index, count) = (tile / period, length.div_ceil(period));
         let counter = if sharing.slots_per_pass != 0 {
-            self.sequence * sharing.passes * sharing.team_size.get() + unit
+            self.sequence * sharing.units() + unit
         } else {
             // A block reuses one set of slots for the passes that it finishes alone, and has another
             // for the one that it leaves unfinished.
@@ -216,10 +264,15 @@ impl Iterator for Schedule<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Piece> {
-        let (p, sharing, place) = (self.p, &self.p.sharing, Place::of_block(self.p));
-        // Lengths that change meanwhile, as they may under a prefetch, must not lead past the batch.
+        let (p, sharing, place) = (self.p, &self.p.sharing, Place::of_block(self.p, self.tiling));
+        // Lengths that change meanwhile, as they may under a guess, must not lead past the batch.
         while !self.left.is_empty() && self.sequence < p.batch {
-            let sequence = Sequence::load(p, self.sequence, self.tile_keys);
+            let keys = if p.batch <= warp::LANES {
+                warp::from_lane(self.held, self.sequence)
+            } else {
+                load_length(p, self.sequence)
+            };
+            let sequence = Sequence::new(p, keys, self.tiling);
             let length = sequence.pass_length();
             let offset = self.left.start - self.sequence_start;
             let (passes_done, tile) =

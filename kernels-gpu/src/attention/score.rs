@@ -1,6 +1,7 @@
 //! From q.k to a score: scale, soft cap, ALiBi and mask.
 
 use core::f32::consts::LOG2_E;
+use core::hint::cold_path;
 
 use fmha_abi::{DecodeParams, Tiling};
 
@@ -44,10 +45,12 @@ impl<'a> Scorer<'a> {
             tile.update(half, |product, _| product * p.scale);
         }
         if p.softcap != 0.0 {
+            cold_path();
             soft_cap(tile, p.softcap);
         }
         let own_key = first_key + fragment::first_column(fragment::place());
         if p.slopes.address != 0 {
+            cold_path();
             for (half, row) in self.rows.iter().enumerate() {
                 let lead = (row.position - own_key as i32) as f32;
                 tile.update(half, |score, offset| {
@@ -59,6 +62,7 @@ impl<'a> Scorer<'a> {
         if !(self.rows[0].visible.covers(first_key, keys)
             & self.rows[1].visible.covers(first_key, keys))
         {
+            cold_path();
             for (half, row) in self.rows.iter().enumerate() {
                 let words = [0, 1, 2, 3].map(|word| row.visible.bits(own_key + word * 32));
                 tile.update(half, |score, offset| {

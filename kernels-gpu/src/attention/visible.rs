@@ -3,7 +3,7 @@
 use fmha_abi::Rules;
 
 /// A set of keys: those before `prefix_end`, and those in `start..end`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Visible {
     prefix_end: u32,
     start: u32,
@@ -65,24 +65,23 @@ impl Visible {
         let leading = self.prefix_end.div_ceil(tile_keys);
         let resume = (self.start / tile_keys).max(leading);
         let trailing = self.end.div_ceil(tile_keys).saturating_sub(resume);
-        Tiles { count: leading + trailing, leading, skipped: resume - leading, tile_keys }
+        Tiles { count: leading + trailing, leading, skipped: resume - leading }
     }
 }
 
 /// The tiles to read, numbered without the gap between prefix and window.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Tiles {
     /// How many there are.
     pub count: u32,
     leading: u32,
     skipped: u32,
-    tile_keys: u32,
 }
 
 impl Tiles {
-    /// The first key of tile `index`.
+    /// The position of tile `index` among all the tiles of the sequence.
     #[inline(always)]
-    pub fn first_key(self, index: u32) -> u32 {
-        (index + if index < self.leading { 0 } else { self.skipped }) * self.tile_keys
+    pub fn position(self, index: u32) -> u32 {
+        index + if index < self.leading { 0 } else { self.skipped }
     }
 }

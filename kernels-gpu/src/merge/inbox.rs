@@ -1,129 +1,139 @@
-//! Where the warps of a cluster meet. Each block joins some of the rows, and is sent all their parts.
+//! Partial rows in shared memory. In a cluster, each block joins some of the rows, and the others
+//! send it their parts.
 
 use core::array;
 
-use fmha_abi::Tiling;
+use fmha_abi::DecodeParams;
 
 use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
-use crate::attention::fragment::{self, Fragment};
 use crate::attention::schedule::Place;
 use crate::attention::softmax::Mass;
-use crate::pipeline::memory::{self, WARPS};
+use crate::pipeline::memory;
 use crate::ptx::cluster::{self, Peer};
-use crate::ptx::{block, shared, warp};
+use crate::ptx::{block, shared};
 
-/// The partial rows that a block is sent. They lie over its Q tile.
-pub struct Inbox {
-    /// Flips with every piece.
-    parity: u32,
+/// A partial row in an inbox. Barriers of the warpgroup keep its writers and readers apart.
+#[derive(Clone, Copy)]
+pub struct InboxRow {
+    layout: Layout,
+    address: u32,
 }
 
-impl Inbox {
-    /// Sets up the barriers. The cluster must synchronise before they are used.
+impl InboxRow {
+    /// Entry `index` of the inbox at `address`.
     #[inline(always)]
-    pub fn new(place: Place) -> Self {
-        if block::thread() == warp::LANES {
-            memory::inboxes_open().init(place.ranks() * WARPS);
-            memory::inbox_filled().init(1);
-        }
-        Self { parity: 0 }
+    pub fn new(layout: Layout, address: u32, index: u32) -> Self {
+        Self { layout, address: address + index * layout.bytes() }
     }
 
-    /// Sends the first `rows` rows to the blocks that join them, and waits for this block's own.
-    /// The consumers of the whole cluster call this together, when they are done with Q.
+    /// Stores the quartets from `first` on. The mass goes with quartet 0.
     #[inline(always)]
-    pub fn exchange<const STEPS: usize>(
-        &mut self,
-        tiling: Tiling,
-        place: Place,
-        rows: u32,
-        sums: &Fragment<STEPS>,
-        masses: [Mass; 2],
-    ) {
-        if tiling.parts() > 1 && place.ranks() == 1 {
-            block::sync_warpgroup();
-            // SAFETY: every warp is done with Q, and each has a place of its own.
-            send(tiling, place, rows, sums, masses, |_, to, four| unsafe {
-                shared::store_f32x4(to, four)
-            });
-            return block::sync_warpgroup();
-        }
-        let (open, filled) = (memory::inboxes_open(), memory::inbox_filled());
-        if warp::lane() < place.ranks() {
-            // SAFETY: every block of the cluster makes this call, and waits below.
-            unsafe { Peer(warp::lane()).arrive(open) };
-        }
-        if block::thread().is_multiple_of(block::WARPGROUP) {
-            filled.arrive_expecting(
-                place.own_rows(rows) * place.ranks() * tiling.parts() * Layout::<STEPS>::BYTES,
-            );
-        }
-        open.wait(self.parity);
-        send(tiling, place, rows, sums, masses, |owner, to, four| {
-            // SAFETY: the owner has opened its inbox, and each warp has a place of its own there.
-            unsafe { cluster::send_f32x4(owner.map(to), four, owner.map(filled.address())) }
-        });
-        filled.wait(self.parity);
-        self.parity ^= 1;
+    pub fn write<const COUNT: usize>(self, first: u32, partial: &Partial<COUNT>) {
+        // SAFETY: the host sized the inbox for every entry, and each quartet has one writer.
+        self.store(first, partial, |to, four| unsafe { shared::store_f32x4(to, four) });
     }
 
-    /// What `sender` sent of one of this block's rows, from quartet `first` on.
+    /// Loads the quartets from `first` on, and the mass.
     #[inline(always)]
-    pub fn read<const STEPS: usize, const COUNT: usize>(
-        &self,
-        tiling: Tiling,
-        place: Place,
-        sender: u32,
-        row: u32,
-        first: u32,
-    ) -> Partial<COUNT> {
-        let start = address::<STEPS>(tiling, place, sender, row);
-        // SAFETY: no one writes here until this block opens its inbox again.
-        let load = |offset| unsafe { shared::load_f32x4(start + offset) };
-        let [max, sum, ..] = load(Layout::<STEPS>::MASS);
+    pub fn read<const COUNT: usize>(self, first: u32) -> Partial<COUNT> {
+        // SAFETY: the host sized the inbox for every entry.
+        let load = |offset| unsafe { shared::load_f32x4(self.address + offset) };
+        let [max, sum, ..] = load(self.layout.mass());
         let quartets =
             array::from_fn(|step| load(first * QUARTET_BYTES + step as u32 * STEP_BYTES));
         Partial { quartets, mass: Mass { max, sum } }
     }
-}
 
-/// Hands this thread's values to `store`, with the block and the address that they belong at.
-#[inline(always)]
-fn send<const STEPS: usize>(
-    tiling: Tiling,
-    place: Place,
-    rows: u32,
-    sums: &Fragment<STEPS>,
-    masses: [Mass; 2],
-    store: impl Fn(Peer, u32, [f32; 4]),
-) {
-    let (sender, quartet) =
-        (place.rank * tiling.parts() + fragment::part(tiling), fragment::place());
-    for half in 0..2 {
-        let row = fragment::row(tiling, half);
-        if row < rows {
-            let (owner, start) =
-                (Peer(place.owner(row)), address::<STEPS>(tiling, place, sender, row));
-            for step in 0..STEPS {
-                store(
-                    owner,
-                    start + quartet * QUARTET_BYTES + step as u32 * STEP_BYTES,
-                    sums.quartet(half, step),
-                );
-            }
-            if quartet == 0 {
-                store(
-                    owner,
-                    start + Layout::<STEPS>::MASS,
-                    [masses[half].max, masses[half].sum, 0.0, 0.0],
-                );
-            }
+    #[inline(always)]
+    fn store<const COUNT: usize>(
+        self,
+        first: u32,
+        partial: &Partial<COUNT>,
+        store: impl Fn(u32, [f32; 4]),
+    ) {
+        for step in 0..COUNT {
+            store(
+                self.address + first * QUARTET_BYTES + step as u32 * STEP_BYTES,
+                partial.quartets[step],
+            );
+        }
+        if first == 0 {
+            store(
+                self.address + self.layout.mass(),
+                [partial.mass.max, partial.mass.sum, 0.0, 0.0],
+            );
         }
     }
 }
 
-/// Where the owner of `row` keeps what `sender` sends of it.
-#[inline(always)]
-fn address<const STEPS: usize>(tiling: Tiling, place: Place, sender: u32, row: u32) -> u32 {
-    memory::query() + ((row - place.owner(row)) * tiling.parts() + sender) * Layout::<STEPS>::BYTES
+/// The inbox that other blocks write to. For each piece, the consumers of the whole cluster open it,
+/// wait until all are open, send, and wait until their own is filled.
+pub struct ClusterInbox {
+    layout: Layout,
+    place: Place,
+    address: u32,
+    /// Flips with every piece.
+    parity: u32,
+}
+
+impl ClusterInbox {
+    /// Sets up the barriers. Every thread of the cluster calls this together.
+    #[inline(always)]
+    pub fn new(p: &DecodeParams, layout: Layout, place: Place) -> Self {
+        if place.ranks() > 1 {
+            if block::thread() == block::WARPGROUP {
+                memory::inboxes_open().init(place.ranks());
+                memory::inbox_filled().init(1);
+            }
+            cluster::sync_after_init();
+        }
+        Self { layout, place, address: memory::cluster_inbox(p), parity: 0 }
+    }
+
+    /// Tells the cluster that this inbox has been read, and is ready for a piece with `rows` rows.
+    #[inline(always)]
+    pub fn open(&self, rows: u32) {
+        let thread = block::thread() % block::WARPGROUP;
+        if thread == 0 {
+            let parts = self.place.own_rows(rows) * (self.place.ranks() - 1);
+            memory::inbox_filled().arrive_expecting(parts * self.layout.bytes());
+        }
+        if thread < self.place.ranks() {
+            // SAFETY: every block of the cluster goes on to `await_all_open`.
+            unsafe { Peer(thread).arrive(memory::inboxes_open()) };
+        }
+    }
+
+    /// Waits until it is safe to send.
+    #[inline(always)]
+    pub fn await_all_open(&self) {
+        memory::inboxes_open().wait(self.parity);
+    }
+
+    /// Sends this block's part of one quartet of `row` to the block that joins the row.
+    #[inline(always)]
+    pub fn send(&self, row: u32, quartet: u32, partial: &Partial<1>) {
+        let (entry, owner) = (self.row(self.place.rank, row), Peer(self.place.owner(row)));
+        if owner.0 == self.place.rank {
+            entry.write(quartet, partial);
+        } else {
+            let landed = owner.map(memory::inbox_filled().address());
+            // SAFETY: the owner's inbox is open, and has an entry for this rank.
+            let send = |to, four| unsafe { cluster::send_f32x4(to, four, landed) };
+            InboxRow { address: owner.map(entry.address), ..entry }.store(quartet, partial, send);
+        }
+    }
+
+    /// Waits for the other blocks' parts.
+    #[inline(always)]
+    pub fn await_filled(&mut self) {
+        memory::inbox_filled().wait(self.parity);
+        self.parity ^= 1;
+    }
+
+    /// Where the owner of `row` keeps the part from block `rank`.
+    #[inline(always)]
+    pub fn row(&self, rank: u32, row: u32) -> InboxRow {
+        InboxRow::new(self.layout, self.address, row - self.place.owner(row) + rank)
+    }
 }

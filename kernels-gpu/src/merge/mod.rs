@@ -1,150 +1,170 @@
-//! Joins the results of warps and blocks that shared a sequence's keys, within the same launch.
+//! Joins the results of warps and blocks that shared a sequence's keys.
 //!
-//! There are two levels. The warps of a cluster share one piece, and join it through shared memory.
-//! The pieces of a pass then meet in the workspace, where the last to arrive joins them. Both add in
-//! a fixed order, so the result does not depend on who was first.
+//! There are up to three levels: the warps of a block and the blocks of a cluster meet in shared
+//! memory, and the pieces of a pass in the workspace. Each level adds in a fixed order, so the result
+//! does not depend on who was first.
 
-pub mod inbox;
+mod inbox;
+pub mod join;
 mod partial;
 mod workspace;
 
-use fmha_abi::DecodeParams;
+use fmha_abi::{DecodeParams, Tiling};
 
-use self::inbox::Inbox;
+use self::inbox::{ClusterInbox, InboxRow};
 use self::partial::{Layout, Partial};
 use self::workspace::SlotRow;
-use crate::attention::element::Element;
 use crate::attention::fragment::{self, Fragment, QUAD};
-use crate::attention::output::Output;
 use crate::attention::schedule::{Piece, Place};
 use crate::attention::softmax::Mass;
+use crate::pipeline::memory;
 use crate::ptx::block;
 use crate::variant::Variant;
 
-/// Takes this block's result for a piece as far towards the output as it can go without waiting for
-/// another cluster. The warpgroup calls this together.
-#[inline(always)]
-pub fn finish<V: Variant, const STEPS: usize>(
-    p: &DecodeParams,
-    piece: &Piece,
-    inbox: &mut Inbox,
-    sums: &Fragment<STEPS>,
-    masses: [Mass; 2],
-) {
-    // A merge is bound by latency, so it keeps many loads in flight: a few rows have many parts,
-    // and many rows have more quartets than there are threads.
-    if V::TILING.parts() > 1 {
-        join::<V, STEPS, 1, 4, 16>(p, piece, inbox, sums, masses);
-    } else {
-        join::<V, STEPS, 4, 2, 4>(p, piece, inbox, sums, masses);
-    }
+/// The consumer's way from a piece's sums to the output. The warpgroup makes each call together.
+pub struct Merger<'a> {
+    p: &'a DecodeParams,
+    layout: Layout,
+    place: Place,
+    inbox: ClusterInbox,
 }
 
-/// A thread joins `COUNT` quartets at a time, from `NEAR` parts in the inbox or `FAR` in the workspace.
-#[inline(always)]
-fn join<V: Variant, const STEPS: usize, const COUNT: usize, const NEAR: usize, const FAR: usize>(
-    p: &DecodeParams,
-    piece: &Piece,
-    inbox: &mut Inbox,
-    sums: &Fragment<STEPS>,
-    masses: [Mass; 2],
-) {
-    let (place, rows, split) = (Place::of_block(p), piece.rows.count(p), piece.split);
-    let senders = place.ranks() * V::TILING.parts();
-    if V::TILING.parts() == 1 && senders == 1 {
+impl<'a> Merger<'a> {
+    /// Every thread calls this, and it returns when all barriers set up so far can be used.
+    #[inline(always)]
+    pub fn new(p: &'a DecodeParams, tiling: Tiling) -> Self {
+        let (layout, place) = (Layout { dim: tiling.dim }, Place::of_block(p, tiling));
+        let inbox = ClusterInbox::new(p, layout, place);
+        block::sync();
+        Self { p, layout, place, inbox }
+    }
+
+    /// Gets ready for the other blocks' parts of a piece.
+    #[inline(always)]
+    pub fn begin(&self, piece: &Piece) {
+        if self.place.ranks() > 1 {
+            self.inbox.open(piece.rows.count(self.p));
+        }
+    }
+
+    /// Takes a piece as far towards the output as it can go without waiting for another cluster.
+    #[inline(always)]
+    pub fn finish<V: Variant, const STEPS: usize>(
+        &mut self,
+        piece: &Piece,
+        sums: &Fragment<STEPS>,
+        masses: [Mass; 2],
+    ) {
+        let (rows, parts) = (piece.rows.count(self.p), V::TILING.parts());
         for half in 0..2 {
-            let row = fragment::row(V::TILING, half);
-            if row < rows {
-                let partial = Partial::of_row(sums, masses, half);
-                deliver::<V::Element, STEPS, _>(p, piece, row, fragment::place(), &partial);
+            let (row, partial) =
+                (fragment::row(V::TILING, half), Partial::of_row(sums, masses, half));
+            if row < rows && parts > 1 {
+                self.warp_inbox::<V>(row, fragment::part(V::TILING))
+                    .write(fragment::place(), &partial);
+            } else if row < rows {
+                self.deliver::<V, _>(piece, row, fragment::place(), &partial);
             }
         }
-    } else {
-        inbox.exchange(V::TILING, place, rows, sums, masses);
-        for_own_quartets::<STEPS, COUNT>(
-            place,
-            rows,
+        block::sync_warpgroup();
+        // A merge is bound by latency, so it keeps many loads in flight: few rows come in many
+        // pieces, and many rows have more quartets than there are threads.
+        if parts > 1 {
+            self.join_warps::<V>(piece);
+            if self.place.ranks() > 1 {
+                self.join_blocks::<V>(piece);
+            }
+            self.join_pieces::<V, 1, 16>(piece);
+        } else {
+            self.join_pieces::<V, 4, 4>(piece);
+        }
+    }
+
+    #[inline(always)]
+    fn warp_inbox<V: Variant>(&self, row: u32, part: u32) -> InboxRow {
+        InboxRow::new(self.layout, memory::warp_inbox(self.p), row * V::TILING.parts() + part)
+    }
+
+    #[inline(always)]
+    fn join_warps<V: Variant>(&self, piece: &Piece) {
+        if self.place.ranks() > 1 {
+            self.inbox.await_all_open();
+        }
+        for (row, quartet) in self.tasks::<1>(piece.rows.count(self.p)) {
+            let read = #[inline(always)]
+            |part| self.warp_inbox::<V>(row, part).read::<1>(quartet);
+            let joined = Partial::add_up::<4>(V::TILING.parts(), read);
+            if self.place.ranks() > 1 {
+                self.inbox.send(row, quartet, &joined);
+            } else {
+                self.deliver::<V, _>(piece, row, quartet, &joined);
+            }
+        }
+        block::sync_warpgroup();
+    }
+
+    #[inline(always)]
+    fn join_blocks<V: Variant>(&mut self, piece: &Piece) {
+        self.inbox.await_filled();
+        for (nth, quartet) in self.tasks::<1>(self.place.own_rows(piece.rows.count(self.p))) {
+            let row = self.place.own_row(nth);
+            let read = #[inline(always)]
+            |rank| self.inbox.row(rank, row).read::<1>(quartet);
+            self.deliver::<V, _>(
+                piece,
+                row,
+                quartet,
+                &Partial::add_up::<8>(self.place.ranks(), read),
+            );
+        }
+        block::sync_warpgroup();
+    }
+
+    /// If this piece is the last of its pass, adds them up, `COUNT` quartets of `BATCH` at a time.
+    #[inline(always)]
+    fn join_pieces<V: Variant, const COUNT: usize, const BATCH: usize>(&self, piece: &Piece) {
+        let (p, place, split) = (self.p, self.place, piece.split);
+        if split.count > 1 && p.split_table == 0 && workspace::arrives_last(p, place, split) {
+            for (nth, first) in self.tasks::<COUNT>(place.own_rows(piece.rows.count(p))) {
+                let row = place.own_row(nth);
+                let whole = workspace::add_up::<COUNT, BATCH>(p, self.layout, split, row, first);
+                whole.write_output::<V::Element>(p, piece.rows.get(p, row), first);
+            }
+        }
+    }
+
+    /// Writes a piece's result: to the output if the piece is its whole pass, and else to its slot.
+    #[inline(always)]
+    fn deliver<V: Variant, const COUNT: usize>(
+        &self,
+        piece: &Piece,
+        row: u32,
+        first: u32,
+        partial: &Partial<COUNT>,
+    ) {
+        if piece.split.count > 1 {
+            SlotRow::new(self.p, self.layout, piece.split, piece.split.index, row)
+                .write(first, partial);
+        } else {
+            partial.write_output::<V::Element>(self.p, piece.rows.get(self.p, row), first);
+        }
+    }
+
+    /// This thread's share of `rows` rows, each a row and the first of `COUNT` quartets a step apart.
+    #[inline(always)]
+    fn tasks<const COUNT: usize>(
+        &self,
+        rows: u32,
+    ) -> impl Iterator<Item = (u32, u32)> + use<COUNT> {
+        let per_row = self.layout.quartets() / COUNT as u32;
+        let mut next = block::thread() % block::WARPGROUP;
+        core::iter::from_fn(
             #[inline(always)]
-            |row, first| {
-                let read =
-                    #[inline(always)]
-                    |sender| inbox.read::<STEPS, COUNT>(V::TILING, place, sender, row, first);
-                deliver::<V::Element, STEPS, _>(
-                    p,
-                    piece,
-                    row,
-                    first,
-                    &Partial::add_up::<NEAR>(senders, read),
-                );
+            move || {
+                let (row, within) = (next / per_row, next % per_row);
+                next += block::WARPGROUP;
+                (row < rows).then_some((row, within / QUAD * QUAD * COUNT as u32 + within % QUAD))
             },
-        );
-    }
-    // After this, Q may be replaced, and the workspace slot is complete.
-    block::sync_warpgroup();
-    if split.count > 1 && workspace::arrives_last(p, place, split) {
-        for_own_quartets::<STEPS, COUNT>(
-            place,
-            rows,
-            #[inline(always)]
-            |row, first| {
-                let read =
-                    #[inline(always)]
-                    |index| SlotRow::<STEPS>::new(p, split.slot(&p.sharing, index), row).read::<COUNT>(first);
-                write_output::<V::Element, _>(
-                    p,
-                    piece,
-                    row,
-                    first,
-                    &Partial::add_up::<FAR>(split.count, read),
-                );
-            },
-        );
-    }
-}
-
-/// Writes a piece's result: to the output if the piece is its whole pass, and else to its slot.
-#[inline(always)]
-fn deliver<E: Element, const STEPS: usize, const COUNT: usize>(
-    p: &DecodeParams,
-    piece: &Piece,
-    row: u32,
-    first: u32,
-    partial: &Partial<COUNT>,
-) {
-    if piece.split.count == 1 {
-        write_output::<E, _>(p, piece, row, first, partial);
-    } else {
-        SlotRow::<STEPS>::new(p, piece.split.slot(&p.sharing, piece.split.index), row).write(first, partial);
-    }
-}
-
-#[inline(always)]
-fn write_output<E: Element, const COUNT: usize>(
-    p: &DecodeParams,
-    piece: &Piece,
-    row: u32,
-    first: u32,
-    whole: &Partial<COUNT>,
-) {
-    let output = Output::<E>::new(p, piece.rows.get(p, row), whole.mass, first);
-    for step in 0..COUNT {
-        output.write(step as u32, whole.quartets[step]);
-    }
-}
-
-/// Spreads over the warpgroup the rows that this block joins, as a row and the first of `COUNT`
-/// quartets that lie a step apart.
-#[inline(always)]
-fn for_own_quartets<const STEPS: usize, const COUNT: usize>(
-    place: Place,
-    rows: u32,
-    mut join: impl FnMut(u32, u32),
-) {
-    let per_row = Layout::<STEPS>::QUARTETS / COUNT as u32;
-    let mut task = block::thread() % block::WARPGROUP;
-    while task < place.own_rows(rows) * per_row {
-        let (nth, within) = (task / per_row, task % per_row);
-        join(nth * place.ranks() + place.rank, within / QUAD * QUAD * COUNT as u32 + within % QUAD);
-        task += block::WARPGROUP;
+        )
     }
 }

@@ -1,10 +1,14 @@
 //! Partial results: a row's weighted sums over some of its keys, and their mass.
 
 use core::array;
+use core::hint::select_unpredictable;
 
-use fmha_abi::partial_row_bytes;
+use fmha_abi::{DecodeParams, partial_row_bytes};
 
-use crate::attention::fragment::{Fragment, QUAD, STEP_COLUMNS};
+use crate::attention::element::Element;
+use crate::attention::fragment::{Fragment, QUAD};
+use crate::attention::output::Output;
+use crate::attention::rows::Row;
 use crate::attention::softmax::Mass;
 use crate::ptx::math::{fma, max};
 
@@ -15,15 +19,30 @@ pub const QUARTET_BYTES: u32 = 16;
 pub const STEP_BYTES: u32 = QUAD * QUARTET_BYTES;
 
 /// How a partial row is stored: its quartets in order, then its mass.
-pub struct Layout<const STEPS: usize>;
+#[derive(Clone, Copy)]
+pub struct Layout {
+    /// Columns in a row.
+    pub dim: u32,
+}
 
-impl<const STEPS: usize> Layout<STEPS> {
+impl Layout {
     /// Quartets in a row.
-    pub const QUARTETS: u32 = STEPS as u32 * QUAD;
+    #[inline(always)]
+    pub fn quartets(self) -> u32 {
+        self.dim / 4
+    }
+
     /// The offset of the mass.
-    pub const MASS: u32 = Self::QUARTETS * QUARTET_BYTES;
+    #[inline(always)]
+    pub fn mass(self) -> u32 {
+        self.quartets() * QUARTET_BYTES
+    }
+
     /// From one row to the next.
-    pub const BYTES: u32 = partial_row_bytes(STEPS as u32 * STEP_COLUMNS);
+    #[inline(always)]
+    pub fn bytes(self) -> u32 {
+        partial_row_bytes(self.dim)
+    }
 }
 
 /// What a thread holds of a partial row.
@@ -44,24 +63,33 @@ impl<const COUNT: usize> Partial<COUNT> {
         Self { quartets: array::from_fn(|step| sums.quartet(half, step)), mass: masses[half] }
     }
 
+    /// Writes the quartets from `first` on of a `row` that has seen all its keys.
+    #[inline(always)]
+    pub fn write_output<E: Element>(&self, p: &DecodeParams, row: Row, first: u32) {
+        let output = Output::<E>::new(p, row, self.mass, first);
+        for step in 0..COUNT {
+            output.write(step as u32, self.quartets[step]);
+        }
+    }
+
     /// Adds up `count` parts, which `read` fetches by their number, `BATCH` at a time.
     #[inline(always)]
     pub fn add_up<const BATCH: usize>(count: u32, read: impl Fn(u32) -> Self) -> Self {
         let (mut total, mut first) = (Self::NONE, 0);
         while first < count {
+            // Reading the last part again is cheaper than a branch. It then gets no weight.
             let mut parts = [Self::NONE; BATCH];
             for index in 0..BATCH {
-                if first + (index as u32) < count {
-                    parts[index] = read(first + index as u32);
-                }
+                parts[index] = read((first + index as u32).min(count - 1));
             }
             let factor =
                 total.mass.raise(parts.iter().fold(f32::MIN, |top, part| max(top, part.mass.max)));
             for sum in total.quartets.as_flattened_mut() {
                 *sum *= factor;
             }
-            for part in &parts {
-                let factor = total.mass.relative(part.mass.max);
+            for (index, part) in (first..).zip(&parts) {
+                let factor =
+                    select_unpredictable(index < count, total.mass.relative(part.mass.max), 0.0);
                 total.mass.sum = fma(part.mass.sum, factor, total.mass.sum);
                 for (sum, &more) in
                     total.quartets.as_flattened_mut().iter_mut().zip(part.quartets.as_flattened())

@@ -11,14 +11,18 @@ use crate::ptx::{block, global};
 
 /// One row of one slot.
 #[derive(Clone, Copy)]
-pub struct SlotRow<const STEPS: usize>(u64);
+pub struct SlotRow {
+    layout: Layout,
+    address: u64,
+}
 
-impl<const STEPS: usize> SlotRow<STEPS> {
-    /// Row `row` of a slot that the schedule gave out.
+impl SlotRow {
+    /// A row of the slot of piece `index`.
     #[inline(always)]
-    pub fn new(p: &DecodeParams, slot: u32, row: u32) -> Self {
-        let offset = u64::from(slot * p.block_rows + row) * u64::from(Layout::<STEPS>::BYTES);
-        Self(p.workspace + WORKSPACE_HEADER_BYTES as u64 + offset)
+    pub fn new(p: &DecodeParams, layout: Layout, split: Split, index: u32, row: u32) -> Self {
+        let slot = split.slot(&p.sharing, index);
+        let offset = u64::from(slot * p.block_rows + row) * u64::from(layout.bytes());
+        Self { layout, address: p.workspace + WORKSPACE_HEADER_BYTES as u64 + offset }
     }
 
     /// Stores the quartets from `first` on. The mass goes with quartet 0.
@@ -37,7 +41,7 @@ impl<const STEPS: usize> SlotRow<STEPS> {
 
     /// Loads the quartets from `first` on, and the mass.
     #[inline(always)]
-    pub fn read<const COUNT: usize>(self, first: u32) -> Partial<COUNT> {
+    fn read<const COUNT: usize>(self, first: u32) -> Partial<COUNT> {
         // SAFETY: the host sized the workspace for every slot.
         unsafe {
             let [max, sum] = global::load_f32x2(self.mass());
@@ -48,13 +52,27 @@ impl<const STEPS: usize> SlotRow<STEPS> {
 
     #[inline(always)]
     fn quartet(self, first: u32, step: usize) -> u64 {
-        self.0 + u64::from(first * QUARTET_BYTES) + u64::from(step as u32 * STEP_BYTES)
+        self.address + u64::from(first * QUARTET_BYTES) + u64::from(step as u32 * STEP_BYTES)
     }
 
     #[inline(always)]
     fn mass(self) -> u64 {
-        self.0 + u64::from(Layout::<STEPS>::MASS)
+        self.address + u64::from(self.layout.mass())
     }
+}
+
+/// Adds up the quartets from `first` on of a `row` over all pieces, `BATCH` pieces at a time.
+#[inline(always)]
+pub fn add_up<const COUNT: usize, const BATCH: usize>(
+    p: &DecodeParams,
+    layout: Layout,
+    split: Split,
+    row: u32,
+    first: u32,
+) -> Partial<COUNT> {
+    let read = #[inline(always)]
+    |index| SlotRow::new(p, layout, split, index, row).read(first);
+    Partial::add_up::<BATCH>(split.count, read)
 }
 
 /// Publishes what the warpgroup wrote before its last barrier, and tells whether all other pieces

@@ -1,51 +1,80 @@
-//! The map of a block's shared memory: barriers, then Q or the inbox, then the ring.
+//! The map of a block's shared memory: barriers and pieces, Q, the K and V ring, and the inboxes.
 
-use fmha_abi::{BARRIER_BYTES, DecodeParams, Tiling};
+use fmha_abi::{CONTROL_BYTES, DecodeParams, MAX_STAGES, Tiling};
 
+use super::pieces::PIECE_BYTES;
+use super::ring::{Ring, Shape};
 use crate::ptx::mbarrier::Barrier;
-use crate::ptx::{block, shared, warp};
+use crate::ptx::shared;
 
-/// Warps in each role.
-pub const WARPS: u32 = block::WARPGROUP / warp::LANES;
+const PIECE_SLOTS: u32 = 4;
+/// Barriers take the first half of the control area, and pieces the second.
+const PIECES_OFFSET: u32 = CONTROL_BYTES / 2;
+
+// The first barrier of each user.
+const INBOX: u32 = 0;
+const QUERY: u32 = INBOX + 2;
+const PIECES: u32 = QUERY + 2;
+const CACHE: u32 = PIECES + 2 * PIECE_SLOTS;
+const END: u32 = CACHE + 2 * MAX_STAGES;
+
+const _: () = assert!(END * Barrier::BYTES <= PIECES_OFFSET);
+const _: () = assert!(PIECES_OFFSET + PIECE_SLOTS * PIECE_BYTES <= CONTROL_BYTES);
 
 #[inline(always)]
 fn barrier(index: u32) -> Barrier {
     // SAFETY: the start of shared memory is kept for barriers, and each has an index of its own.
-    unsafe { Barrier::at(shared::base() + index * Barrier::BYTES) }
+    unsafe { Barrier::at(shared::base()).add(index) }
 }
 
-/// Ends a phase when every block of the cluster is ready for partial rows.
+#[inline(always)]
+fn ring(first_barrier: u32, offset: u32, slot_bytes: u32, slots: u32) -> Ring {
+    Ring::new(Shape {
+        barriers: barrier(first_barrier),
+        address: shared::base() + offset,
+        slot_bytes,
+        slots,
+    })
+}
+
+/// Carries pieces of work.
+#[inline(always)]
+pub fn piece_ring() -> Ring {
+    ring(PIECES, PIECES_OFFSET, PIECE_BYTES, PIECE_SLOTS)
+}
+
+/// Carries the Q tile of each piece.
+#[inline(always)]
+pub fn query_ring(tiling: Tiling) -> Ring {
+    ring(QUERY, CONTROL_BYTES, tiling.query_bytes(), 1)
+}
+
+/// Carries K and V tiles, in turn.
+#[inline(always)]
+pub fn cache_ring(p: &DecodeParams, tiling: Tiling) -> Ring {
+    ring(CACHE, CONTROL_BYTES + tiling.query_bytes(), tiling.tile_bytes(), p.stages)
+}
+
+/// Where the warps of this block leave their parts of each row.
+#[inline(always)]
+pub fn warp_inbox(p: &DecodeParams) -> u32 {
+    shared::base() + p.warp_inbox
+}
+
+/// Where the blocks of the cluster leave their parts of this block's rows.
+#[inline(always)]
+pub fn cluster_inbox(p: &DecodeParams) -> u32 {
+    shared::base() + p.cluster_inbox
+}
+
+/// Ends a phase when every cluster inbox of the cluster is ready.
 #[inline(always)]
 pub fn inboxes_open() -> Barrier {
-    barrier(0)
+    barrier(INBOX)
 }
 
-/// Ends a phase when this block has all its partial rows.
+/// Ends a phase when this block's cluster inbox has all its parts.
 #[inline(always)]
 pub fn inbox_filled() -> Barrier {
-    barrier(1)
-}
-
-/// Ends a phase when a slot of the ring has its tile.
-#[inline(always)]
-pub fn slot_filled(slot: u32) -> Barrier {
-    barrier(2 + 2 * slot)
-}
-
-/// Ends a phase when the consumer is done with a slot.
-#[inline(always)]
-pub fn slot_emptied(slot: u32) -> Barrier {
-    barrier(3 + 2 * slot)
-}
-
-/// The Q tile, which the inbox replaces at the end of a piece.
-#[inline(always)]
-pub fn query() -> u32 {
-    shared::base() + BARRIER_BYTES
-}
-
-/// A slot of the ring.
-#[inline(always)]
-pub fn slot(p: &DecodeParams, tiling: Tiling, slot: u32) -> u32 {
-    shared::base() + p.ring_offset + slot * tiling.tile_bytes()
+    barrier(INBOX + 1)
 }

@@ -1,8 +1,14 @@
-//! Brings Q, K and V into shared memory, in the layout that the tensor cores read.
+//! What flows between the warps of a block: pieces of work, and tiles of Q, K and V.
+//!
+//! ```text
+//! scheduler ──pieces──► producers ──K and V──► consumer
+//!     └─────────────pieces, and Q─────────────────┘
+//! ```
 
-pub mod gather;
+mod gather;
 pub mod memory;
+pub mod pieces;
 pub mod producer;
-pub mod query;
 pub mod ring;
+pub mod scheduler;
 pub mod tile;

@@ -1,32 +1,40 @@
-//! The ring of slots through which K and V tiles pass, in turn, from producers to the consumer.
+//! A ring of slots in shared memory, through which one role hands things to others.
 
-use fmha_abi::{DecodeParams, Tiling};
-
-use super::memory::{self, WARPS};
-use crate::attention::schedule::Piece;
 use crate::ptx::mbarrier::Barrier;
-use crate::ptx::{block, shared, warp};
+use crate::ptx::warp;
 
-/// A place in the ring. Each side walks it with a copy of its own.
+/// A place in a ring. Each warp walks it with a copy of its own.
 #[derive(Clone, Copy)]
-pub struct Ring<'a> {
-    p: &'a DecodeParams,
-    tiling: Tiling,
+pub struct Ring {
+    shape: Shape,
     slot: u32,
     /// Flips with every lap.
     parity: u32,
     first_lane: bool,
 }
 
-/// An empty slot. Its loads must end with one arrival on `filled`.
+/// Where a ring lies.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// The first of its barriers, two for each slot.
+    pub barriers: Barrier,
+    /// The first slot.
+    pub address: u32,
+    /// From one slot to the next.
+    pub slot_bytes: u32,
+    /// How many slots there are.
+    pub slots: u32,
+}
+
+/// An empty slot. Filling it must end with one arrival on `filled`.
 pub struct Vacancy {
     /// The slot's shared memory.
     pub address: u32,
-    /// What the consumer waits on.
+    /// What the readers wait on.
     pub filled: Barrier,
 }
 
-/// A loaded slot. It goes back to the producers when every consumer warp has dropped it.
+/// A filled slot. It is empty again when every reading warp has dropped it.
 pub struct Stage {
     /// The slot's shared memory.
     pub address: u32,
@@ -41,63 +49,76 @@ impl Drop for Stage {
     }
 }
 
-impl<'a> Ring<'a> {
-    /// Sets up the barriers. The block must synchronise before they are used.
+impl Vacancy {
+    /// Hands the slot over, once what the warp has stored and started to copy is there.
     #[inline(always)]
-    pub fn new(p: &'a DecodeParams, tiling: Tiling) -> Self {
-        if block::thread() < p.stages {
-            memory::slot_filled(block::thread()).init(1);
-            memory::slot_emptied(block::thread()).init(WARPS);
+    pub fn publish(self) {
+        self.filled.hold_for_copies();
+        warp::sync();
+        self.filled.arrive_if(warp::lane() == 0);
+    }
+}
+
+impl Ring {
+    /// The start of a ring.
+    #[inline(always)]
+    pub fn new(shape: Shape) -> Self {
+        Self { shape, slot: 0, parity: 0, first_lane: warp::lane() == 0 }
+    }
+
+    /// Sets up the barriers for `readers` warps. One warp calls this, before the block synchronises.
+    #[inline(always)]
+    pub fn init(self, readers: u32) {
+        let own = Self { slot: warp::lane(), ..self };
+        if own.slot < self.shape.slots {
+            own.filled().init(1);
+            own.emptied().init(readers);
         }
-        Self { p, tiling, slot: 0, parity: 0, first_lane: warp::lane() == 0 }
     }
 
     /// Moves on by `slots`, at most one lap.
     #[inline(always)]
     pub fn skip(&mut self, slots: u32) {
         self.slot += slots;
-        if self.slot >= self.p.stages {
-            self.slot -= self.p.stages;
+        if self.slot >= self.shape.slots {
+            self.slot -= self.shape.slots;
             self.parity ^= 1;
         }
     }
 
-    /// For a producer warp: waits until its next slot is empty. The warps take slots in turn. With a
-    /// slot or more for each, none gets two laps ahead, so one bit of parity is enough.
+    /// For a writer: waits until the next slot is empty.
     #[inline(always)]
     pub fn await_vacancy(&mut self) -> Vacancy {
-        memory::slot_emptied(self.slot).wait(self.parity ^ 1);
-        let vacancy = Vacancy {
-            address: memory::slot(self.p, self.tiling, self.slot),
-            filled: memory::slot_filled(self.slot),
-        };
-        self.skip(WARPS);
+        self.emptied().wait(self.parity ^ 1);
+        let vacancy = Vacancy { address: self.address(), filled: self.filled() };
+        self.skip(1);
         vacancy
     }
 
-    /// Like [`Self::await_stage`], for tile `index` of a piece that the tensor cores read by
-    /// themselves. A gathered tile came by ordinary writes, which they see only after a fence.
+    /// For a reader: waits until the next slot is filled.
     #[inline(always)]
-    pub fn await_for_tensor_cores(&mut self, piece: &Piece, index: u32) -> Stage {
-        let stage = self.await_stage();
-        let whole =
-            piece.sequence.visible.covers(piece.sequence.tiles.first_key(index), self.tiling.keys);
-        if !whole | (self.p.k.box_keys == 0) | (self.p.v.box_keys == 0) {
-            shared::fence_for_async_readers();
-        }
+    pub fn await_stage(&mut self) -> Stage {
+        self.filled().wait(self.parity);
+        let stage =
+            Stage { address: self.address(), emptied: self.emptied(), first_lane: self.first_lane };
+        self.skip(1);
         stage
     }
 
-    /// For the consumer: waits until the next slot is loaded.
     #[inline(always)]
-    pub fn await_stage(&mut self) -> Stage {
-        memory::slot_filled(self.slot).wait(self.parity);
-        let stage = Stage {
-            address: memory::slot(self.p, self.tiling, self.slot),
-            emptied: memory::slot_emptied(self.slot),
-            first_lane: self.first_lane,
-        };
-        self.skip(1);
-        stage
+    fn address(&self) -> u32 {
+        self.shape.address + self.slot * self.shape.slot_bytes
+    }
+
+    #[inline(always)]
+    fn filled(&self) -> Barrier {
+        // SAFETY: the ring has two barriers for each slot.
+        unsafe { self.shape.barriers.add(2 * self.slot) }
+    }
+
+    #[inline(always)]
+    fn emptied(&self) -> Barrier {
+        // SAFETY: as in `filled`.
+        unsafe { self.shape.barriers.add(2 * self.slot + 1) }
     }
 }

@@ -17,6 +17,15 @@ impl Barrier {
         Self(address)
     }
 
+    /// The barrier `count` places on.
+    ///
+    /// # Safety
+    /// As for [`Self::at`].
+    #[inline(always)]
+    pub unsafe fn add(self, count: u32) -> Self {
+        Self(self.0 + count * Self::BYTES)
+    }
+
     /// Its address in shared memory.
     #[inline(always)]
     pub fn address(self) -> u32 {

@@ -1,5 +1,5 @@
 //! Hopper. Decode has two consumers: `narrow` for up to 16 rows, and `wide` for more.
 
 pub mod decode;
-mod narrow;
-mod wide;
+pub mod narrow;
+pub mod wide;

@@ -2,8 +2,10 @@
 //!
 //! wgmma would pad the rows to 64, and one warp would do the whole softmax.
 
+use fmha_abi::DecodeParams;
+
 use crate::attention::element::Element;
-use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
+use crate::attention::fragment::{self, Fragment, Packed, STEP_COLUMNS};
 use crate::attention::schedule::Piece;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
@@ -15,18 +17,26 @@ use crate::variant::Variant;
 /// This warp's sums and masses over its keys of a piece. `KEY_STEPS` is its part of a tile.
 #[inline(always)]
 pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    p: &DecodeParams,
     piece: &Piece,
-    scorer: &Scorer,
-    q: Tile,
-    ring: &mut Ring,
+    queries: &mut Ring,
+    cache: &mut Ring,
 ) -> (Fragment<DIM_STEPS>, [Mass; 2]) {
-    let own_keys = crate::attention::fragment::part(V::TILING) * KEY_STEPS as u32 * STEP_COLUMNS;
+    let own_keys = fragment::part(V::TILING) * KEY_STEPS as u32 * STEP_COLUMNS;
+    let (scorer, lane) = (Scorer::new(p, V::TILING, piece), warp::lane());
     let (mut softmax, mut sums) = (Softmax::START, Fragment::ZERO);
-    for index in piece.tiles.clone() {
-        let mut tile = query_key::<V, KEY_STEPS>(q, ring.await_stage(), own_keys);
-        scorer.apply(&mut tile, piece.sequence.tiles.first_key(index) + own_keys);
+    let q = queries.await_stage();
+    for index in 0..piece.tile_count() {
+        let mut tile = query_key::<V, KEY_STEPS>(&q, cache.await_stage(), lane, own_keys);
+        scorer.apply(&mut tile, piece.first_key(V::TILING, index) + own_keys);
         rescale(&mut sums, softmax.step::<V::Element, _>(&mut tile));
-        add_values::<V, _, _>(&mut sums, tile.pack::<V::Element>(), ring.await_stage(), own_keys);
+        add_values::<V, _, _>(
+            &mut sums,
+            tile.pack::<V::Element>(),
+            cache.await_stage(),
+            lane,
+            own_keys,
+        );
     }
     (sums, softmax.total())
 }
@@ -53,11 +63,12 @@ fn block(tile: Tile, lane: u32, row: u32, column: u32, order: Order, transposed:
 /// `q * k^T`, for the keys from `first` on.
 #[inline(always)]
 fn query_key<V: Variant, const KEY_STEPS: usize>(
-    q: Tile,
+    q: &Stage,
     k: Stage,
+    lane: u32,
     first: u32,
 ) -> Fragment<KEY_STEPS> {
-    let (keys, lane) = (V::keys(k.address), warp::lane());
+    let (q, keys) = (V::queries(q.address), V::keys(k.address));
     // Two sets of sums halve the chain of products that wait for each other.
     let (mut even, mut odd) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<KEY_STEPS>::ZERO);
     for dim_step in 0..V::TILING.dim / STEP_COLUMNS {
@@ -83,9 +94,10 @@ fn add_values<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
     sums: &mut Fragment<DIM_STEPS>,
     weights: Packed<KEY_STEPS>,
     v: Stage,
+    lane: u32,
     first: u32,
 ) {
-    let (values, lane) = (V::values(v.address), warp::lane());
+    let values = V::values(v.address);
     for step in 0..KEY_STEPS {
         for dim_step in 0..DIM_STEPS {
             let (key, column) =

@@ -1,62 +1,80 @@
 //! The consumer for up to 64 rows. Each warp takes 16 of them, on wgmma, and the softmax of one tile
 //! runs while the tensor cores add the values of the one before.
 
+use core::mem;
+
+use fmha_abi::DecodeParams;
+
 use crate::attention::element::Element;
 use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
 use crate::attention::schedule::Piece;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
+use crate::pipeline::producer::may_be_gathered;
 use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
-use crate::ptx::math;
 use crate::ptx::wgmma::{self, Accumulator, Descriptor};
+use crate::ptx::{math, shared};
 use crate::variant::Variant;
 
 /// This warp's sums and masses over a piece.
 #[inline(always)]
 pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    p: &DecodeParams,
     piece: &Piece,
-    scorer: &Scorer,
-    q: Tile,
-    ring: &mut Ring,
+    queries: &mut Ring,
+    cache: &mut Ring,
 ) -> (Fragment<DIM_STEPS>, [Mass; 2])
 where
     [[f32; 8]; DIM_STEPS]: Accumulator,
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
-    let (mut softmax, mut sums) = (Softmax::START, Fragment::ZERO);
-    if piece.tiles.is_empty() {
+    let scorer = Scorer::new(p, V::TILING, piece);
+    let (mut softmax, mut sums, mut tile) =
+        (Softmax::START, Fragment::ZERO, Fragment::<KEY_STEPS>::ZERO);
+    let q = queries.await_stage();
+    if piece.tile_count() == 0 {
         return (sums, softmax.total());
     }
-    let first_key = |index| piece.sequence.tiles.first_key(index);
-    let mut tile = Fragment::<KEY_STEPS>::ZERO;
+    // The tensor cores see ordinary writes, which Q and gathered tiles came by, only after a fence.
+    shared::fence_for_async_readers();
+    let mut await_tile = #[inline(always)]
+    |index| {
+        let stage = cache.await_stage();
+        if may_be_gathered(p, V::TILING, piece, index) {
+            shared::fence_for_async_readers();
+        }
+        stage
+    };
 
-    let k = ring.await_for_tensor_cores(piece, piece.tiles.start);
-    // SAFETY: here and below, a product is awaited before its registers or its stage are touched.
-    unsafe { start_query_key::<V, _>(&mut tile, q, &k) };
+    let k = await_tile(0);
+    // SAFETY: here and below, a product is finished before its registers or its stage are touched.
+    unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
     finish::<0, _>(&mut tile, k);
-    scorer.apply(&mut tile, first_key(piece.tiles.start));
+    scorer.apply(&mut tile, piece.first_key(V::TILING, 0));
     softmax.step::<V::Element, _>(&mut tile);
     let mut weights = tile.pack::<V::Element>();
+    let mut v = await_tile(0);
 
-    for index in piece.tiles.start + 1..piece.tiles.end {
-        let v = ring.await_for_tensor_cores(piece, index - 1);
-        let k = ring.await_for_tensor_cores(piece, index);
+    for index in 1..piece.tile_count() {
+        let k = await_tile(index);
         // SAFETY: as above.
         unsafe {
-            start_query_key::<V, _>(&mut tile, q, &k);
+            start_query_key::<V, _>(&mut tile, &q, &k);
             start_values::<V, _, _>(&mut sums, &mut weights, &v);
         }
         finish::<1, _>(&mut tile, k);
-        scorer.apply(&mut tile, first_key(index));
+        scorer.apply(&mut tile, piece.first_key(V::TILING, index));
         let factors = softmax.step::<V::Element, _>(&mut tile);
         wgmma::pin(tile.0.as_flattened_mut());
-        finish::<0, _>(&mut sums, v);
+        // Waiting here also keeps ptxas from lifting the wait below above the exponentials.
+        let next_v = await_tile(index);
+        finish::<0, _>(&mut sums, mem::replace(&mut v, next_v));
         rescale(&mut sums, factors);
         weights = tile.pack::<V::Element>();
     }
 
-    let v = ring.await_for_tensor_cores(piece, piece.tiles.end - 1);
+    drop(q);
     // SAFETY: as above.
     unsafe { start_values::<V, _, _>(&mut sums, &mut weights, &v) };
     finish::<0, _>(&mut sums, v);
@@ -75,12 +93,12 @@ fn descriptor(tile: Tile, row: u32, column: u32) -> Descriptor {
 #[inline(always)]
 unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
     products: &mut Fragment<KEY_STEPS>,
-    q: Tile,
+    q: &Stage,
     k: &Stage,
 ) where
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
-    let (q, k) = (Tile { address: math::opaque(q.address), ..q }, V::keys(k.address));
+    let (q, k) = (V::queries(math::opaque(q.address)), V::keys(k.address));
     wgmma::pin(products.0.as_flattened_mut());
     wgmma::fence();
     for step in 0..V::TILING.dim / STEP_COLUMNS {

@@ -49,7 +49,7 @@ fn each_decode_kernel_runs(harness: &Harness) -> Result<()> {
     let device = harness.device();
     let mut unused: BTreeSet<_> = kernels()
         .into_iter()
-        .filter(|kernel| kernel.capability == device.info().capability)
+        .filter(|kernel| kernel.capabilities.contains(&device.info().capability))
         .map(|kernel| kernel.name)
         .filter(|name| name.starts_with("decode"))
         .collect();
@@ -64,7 +64,9 @@ fn each_decode_kernel_runs(harness: &Harness) -> Result<()> {
 /// The user's driver does the real compiling, and may spill where the pinned ptxas did not.
 fn none_uses_local_memory(harness: &Harness) -> Result<()> {
     let device = harness.device();
-    for kernel in kernels().iter().filter(|kernel| kernel.capability == device.info().capability) {
+    for kernel in
+        kernels().iter().filter(|kernel| kernel.capabilities.contains(&device.info().capability))
+    {
         let bytes = load_kernel(device, kernel.name)?.local_bytes;
         ensure!(bytes == 0, "{} uses {bytes} bytes of local memory", kernel.name);
     }

@@ -1,0 +1,62 @@
+//! The sizes of shared memory and of the workspace.
+
+use fmha_abi::{MIN_STAGES, SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
+
+use super::grid::{Grid, Work};
+
+/// Three tiles of K and V cover the latency of DRAM. With more in flight it serves them less well.
+const STAGES: u32 = 6;
+/// Shared memory that the system takes for each block.
+const RESERVED_BYTES: u32 = 1024;
+
+/// A block's shared memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SharedMemory {
+    pub(super) stages: u32,
+    pub(super) warp_inbox: u32,
+    pub(super) cluster_inbox: u32,
+    pub(super) bytes: u32,
+}
+
+impl SharedMemory {
+    pub(super) fn lay_out(max_bytes: u32, tiling: Tiling, work: Work, grid: &Grid) -> Self {
+        let row_bytes = partial_row_bytes(tiling.dim);
+        let warp_rows = if tiling.parts() > 1 { work.block_rows * tiling.parts() } else { 0 };
+        let cluster_rows =
+            if grid.cluster() > 1 { work.block_rows.next_multiple_of(grid.cluster()) } else { 0 };
+        let beside_ring = tiling.shared_bytes(0) + (warp_rows + cluster_rows) * row_bytes;
+
+        let half_an_sm = (max_bytes - RESERVED_BYTES) / 2;
+        let room = if grid.exclusive || tiling.blocks_per_sm == 1 { max_bytes } else { half_an_sm };
+        let stages =
+            (room.saturating_sub(beside_ring) / tiling.tile_bytes()).clamp(MIN_STAGES, STAGES);
+        let stages = super::tune("stages").unwrap_or(stages);
+        let warp_inbox = tiling.shared_bytes(stages);
+        let needed = beside_ring + stages * tiling.tile_bytes();
+        Self {
+            stages,
+            warp_inbox,
+            cluster_inbox: warp_inbox + warp_rows * row_bytes,
+            bytes: if grid.exclusive { needed.max(half_an_sm + RESERVED_BYTES) } else { needed },
+        }
+    }
+}
+
+/// The workspace: the header, the slots, and the split table if a join kernel follows.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct WorkspaceLayout {
+    pub(super) split_table: Option<usize>,
+    pub(super) bytes: usize,
+}
+
+impl WorkspaceLayout {
+    pub(super) fn lay_out(tiling: Tiling, work: Work, grid: &Grid) -> Self {
+        let slot_bytes = (work.block_rows * partial_row_bytes(tiling.dim)) as usize;
+        let slots_end = WORKSPACE_HEADER_BYTES + grid.slots(work) * slot_bytes;
+        let entries = if grid.joined_later { work.all_units as usize } else { 0 };
+        Self {
+            split_table: grid.joined_later.then_some(slots_end),
+            bytes: slots_end + entries * SPLIT_ENTRY_BYTES as usize,
+        }
+    }
+}

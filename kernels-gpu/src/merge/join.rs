@@ -1,0 +1,54 @@
+//! A kernel of its own that joins the pieces of every pass.
+//!
+//! When a few passes with many rows are spread over the whole GPU, the last block to arrive would
+//! have hundreds of kilobytes to read alone. A second launch spreads that over all SMs.
+
+use fmha_abi::{DecodeParams, JOIN_THREADS};
+
+use super::partial::Layout;
+use super::workspace;
+use crate::attention::element::Element;
+use crate::attention::rows::Rows;
+use crate::attention::schedule::{Piece, Split};
+use crate::ptx::{block, global, warp};
+
+/// Tells the join kernel, if one follows, how the pass of `piece` was cut.
+#[inline(always)]
+pub fn record(p: &DecodeParams, piece: &Piece) {
+    if p.split_table != 0 && piece.split.index == 0 && warp::lane() == 0 {
+        let entry = entry(p, piece.rows);
+        // SAFETY: the table has an entry for every pass.
+        unsafe {
+            global::store_u32(entry, piece.split.count);
+            global::store_u32(entry + 4, piece.split.counter);
+        }
+    }
+}
+
+#[inline(always)]
+fn entry(p: &DecodeParams, rows: Rows) -> u64 {
+    p.split_table + u64::from(rows.number(p)) * u64::from(fmha_abi::SPLIT_ENTRY_BYTES)
+}
+
+/// The kernel, after a decode kernel with tiles `dim` wide. Each thread has one quartet of one row.
+#[inline(always)]
+pub fn run<E: Element>(p: &DecodeParams, dim: u32) {
+    let layout = Layout { dim };
+    let task = block::index() * JOIN_THREADS + block::thread();
+    let (quartets, block_rows) = (layout.quartets().max(1), p.block_rows.max(1));
+    let (quartet, row) = (task % quartets, task / quartets % block_rows);
+    let rows = Rows::from_number(p, task / quartets / block_rows);
+    block::let_next_kernel_start();
+    block::await_earlier_kernels();
+    if rows.sequence >= p.batch || row >= rows.count(p) {
+        return;
+    }
+    // SAFETY: the decode kernel wrote an entry for every pass.
+    let (count, counter) =
+        unsafe { (global::load_u32(entry(p, rows)), global::load_u32(entry(p, rows) + 4)) };
+    if count > 1 {
+        let whole =
+            workspace::add_up::<1, 16>(p, layout, Split { index: 0, count, counter }, row, quartet);
+        whole.write_output::<E>(p, rows.get(p, row), quartet);
+    }
+}

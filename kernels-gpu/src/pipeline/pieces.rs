@@ -1,0 +1,73 @@
+//! Passes pieces of work from the scheduler to the other warps.
+
+use core::mem::transmute;
+
+use super::memory;
+use super::ring::Ring;
+use crate::attention::schedule::Piece;
+use crate::ptx::{shared, warp};
+
+/// A piece, or word that there are no more.
+struct Message {
+    piece: Piece,
+    present: u32,
+}
+
+/// The size of a message.
+pub const PIECE_BYTES: u32 = size_of::<Message>() as u32;
+
+type Words = [[f32; 4]; PIECE_BYTES as usize / 16];
+
+/// One warp's end of the ring of pieces. The first message is the scheduler's guess.
+pub struct Pieces(Ring);
+
+impl Pieces {
+    /// Before the first message.
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self(memory::piece_ring())
+    }
+
+    /// For the warps that have no use for the guess.
+    #[inline(always)]
+    pub fn after_guess() -> Self {
+        let mut pieces = Self::new();
+        drop(pieces.0.await_stage());
+        pieces
+    }
+
+    /// Sends a piece, or word that there are no more.
+    #[inline(always)]
+    pub fn send(&mut self, piece: Option<Piece>) {
+        let message =
+            Message { present: u32::from(piece.is_some()), piece: piece.unwrap_or_default() };
+        let vacancy = self.0.await_vacancy();
+        if warp::lane() == 0 {
+            // SAFETY: a message is all `u32`s, and the slot is empty.
+            unsafe {
+                for (index, four) in (0..).zip(&transmute::<Message, Words>(message)) {
+                    shared::store_f32x4(vacancy.address + index * 16, *four);
+                }
+            }
+            vacancy.filled.arrive_if(true);
+        }
+        warp::sync();
+    }
+}
+
+impl Iterator for Pieces {
+    type Item = Piece;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        let stage = self.0.await_stage();
+        // SAFETY: the slot holds a message.
+        let message = unsafe {
+            let words =
+                core::array::from_fn(|index| shared::load_f32x4(stage.address + index as u32 * 16));
+            transmute::<Words, Message>(words)
+        };
+        warp::sync();
+        (message.present != 0).then_some(message.piece)
+    }
+}
