@@ -1,6 +1,6 @@
 //! The list of kernels.
 
-use crate::{MIN_STAGES, Tiling};
+use crate::Tiling;
 
 /// A family of GPUs that runs the same PTX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl KernelSpec {
     pub const fn new(name: &'static str, chip: Chip, job: Job) -> Self {
         let (threads, blocks_per_sm, shared_bytes) = match job {
             Job::Decode(DecodeVariant { tiling, .. }) => {
-                (Tiling::THREADS, tiling.blocks_per_sm, tiling.shared_bytes(MIN_STAGES))
+                (Tiling::THREADS, tiling.blocks_per_sm, tiling.shared_bytes(tiling.min_stages()))
             }
             Job::Join(_) => (JOIN_THREADS, 1, 0),
             Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),

@@ -17,8 +17,7 @@ pub use kernels::{
 };
 pub use params::{Cache, DecodeParams, PerHead, Rules, Sharing, Tensor, UNBOUNDED};
 pub use tiling::{
-    CONSUMERS, CONTROL_BYTES, MAX_STAGES, MIN_BOX_KEYS, MIN_STAGES, PANEL_COLUMNS, PRODUCERS,
-    Tiling, WARP_ROWS,
+    CONSUMERS, CONTROL_BYTES, MAX_STAGES, MIN_BOX_KEYS, PANEL_COLUMNS, PRODUCERS, Tiling, WARP_ROWS,
 };
 pub use workspace::{
     SPLIT_ENTRY_BYTES, WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes,

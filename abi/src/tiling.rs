@@ -19,11 +19,7 @@ pub const PRODUCERS: u32 = 3;
 /// Warps that compute.
 pub const CONSUMERS: u32 = 4;
 
-/// The fewest slots in the K and V ring. The producers take slots in turn and the consumer may free
-/// two out of order; with fewer slots a producer could get two laps ahead, which parity cannot tell.
-pub const MIN_STAGES: u32 = PRODUCERS + 2;
-
-/// The most slots in that ring.
+/// The most slots in the K and V ring.
 pub const MAX_STAGES: u32 = 12;
 
 /// How a decode kernel cuts up its work.
@@ -60,6 +56,13 @@ impl Tiling {
     /// Whether blocks can share a piece as a cluster. Many rows are too slow to send between SMs.
     pub const fn may_cluster(self) -> bool {
         self.parts() > 1
+    }
+
+    /// The fewest slots in the K and V ring. The producers take slots in turn, and with fewer, one
+    /// could get two laps ahead, which a barrier's parity cannot tell from none. A consumer that
+    /// overlaps two tiles frees their slots out of order, and needs two more.
+    pub const fn min_stages(self) -> u32 {
+        if self.parts() > 1 { PRODUCERS } else { PRODUCERS + 2 }
     }
 
     /// The size of the Q tile.

@@ -1,6 +1,6 @@
 //! The sizes of shared memory and of the workspace.
 
-use fmha_abi::{MIN_STAGES, SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
+use fmha_abi::{SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
 
 use super::grid::{Grid, Work};
 
@@ -28,8 +28,8 @@ impl SharedMemory {
 
         let half_an_sm = (max_bytes - RESERVED_BYTES) / 2;
         let room = if grid.exclusive || tiling.blocks_per_sm == 1 { max_bytes } else { half_an_sm };
-        let stages =
-            (room.saturating_sub(beside_ring) / tiling.tile_bytes()).clamp(MIN_STAGES, STAGES);
+        let stages = (room.saturating_sub(beside_ring) / tiling.tile_bytes())
+            .clamp(tiling.min_stages(), STAGES);
         let stages = super::tune("stages").unwrap_or(stages);
         let warp_inbox = tiling.shared_bytes(stages);
         let needed = beside_ring + stages * tiling.tile_bytes();
