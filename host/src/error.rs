@@ -7,7 +7,7 @@ use fmha_driver::{DriverError, OpenError};
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-const DRIVER_NEEDED: &str = "fmha needs NVIDIA driver 525 (CUDA 12.0) or later";
+const DRIVER_NEEDED: &str = "fmha needs NVIDIA driver 530 (CUDA 12.1) or later";
 
 /// Why a call failed. The message says what was given and what is needed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,7 +1,7 @@
 //! Fused attention for LLM inference, with every GPU kernel written in Rust.
 //!
 //! The kernels ship inside this crate as PTX. It builds on stable Rust with no CUDA toolkit, and
-//! at run time needs only an NVIDIA driver, version 525 or later.
+//! at run time needs only an NVIDIA driver, version 530 or later.
 //!
 //! Describe a [`Problem`], turn it into a [`Plan`] on a [`Device`] once, and run the plan for each
 //! layer and step. A plan knows only upper bounds: sequence lengths and page tables are read on the

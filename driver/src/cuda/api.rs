@@ -11,8 +11,8 @@ use crate::{DriverError, OpenError, Result, TensorMap};
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
-/// CUDA 12.0: the first with PTX 8.0 and tensor maps.
-const MIN_VERSION: u32 = 12_000;
+/// CUDA 12.1: the first with PTX 8.1, which has `st.async`.
+const MIN_VERSION: u32 = 12_010;
 
 /// Declares the driver's functions by their exported names. Where `cuda.h` 12.0 maps a name to a
 /// `_v2`, that is the one here: the plain symbol is an older function with other arguments.
