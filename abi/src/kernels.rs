@@ -7,6 +7,8 @@ use crate::Tiling;
 pub enum Chip {
     /// Hopper.
     Sm90,
+    /// Blackwell, in data centres.
+    Sm100,
 }
 
 impl Chip {
@@ -14,7 +16,29 @@ impl Chip {
     pub const fn capabilities(self) -> &'static [(u32, u32)] {
         match self {
             Self::Sm90 => &[(9, 0)],
+            Self::Sm100 => &[(10, 0), (10, 3)],
         }
+    }
+
+    /// The oldest PTX version that has all that its kernels use.
+    pub const fn ptx_version(self) -> (u32, u32) {
+        match self {
+            Self::Sm90 => (8, 1),
+            Self::Sm100 => (8, 8),
+        }
+    }
+
+    /// The first CUDA version, and the first driver, that load that PTX.
+    pub const fn first_driver(self) -> ((u32, u32), u32) {
+        match self {
+            Self::Sm90 => ((12, 1), 530),
+            Self::Sm100 => ((12, 9), 575),
+        }
+    }
+
+    /// Whether its kernels have been run on such a GPU, and not only assembled and emulated.
+    pub const fn has_run_on_hardware(self) -> bool {
+        matches!(self, Self::Sm90)
     }
 }
 
@@ -80,7 +104,7 @@ impl KernelSpec {
     pub const fn new(name: &'static str, chip: Chip, job: Job) -> Self {
         let (threads, blocks_per_sm, shared_bytes) = match job {
             Job::Decode(DecodeVariant { tiling, .. }) => {
-                (Tiling::THREADS, tiling.blocks_per_sm, tiling.shared_bytes(tiling.min_stages()))
+                (tiling.threads(), tiling.blocks_per_sm, tiling.shared_bytes(tiling.min_stages()))
             }
             Job::Join(_) => (JOIN_THREADS, 1, 0),
             Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),
@@ -130,6 +154,34 @@ macro_rules! with_kernels {
             join_sm90_bf16: Sm90, Join, Bf16;
             join_sm90_f16: Sm90, Join, F16;
             read_sm90: Sm90, Read;
+
+            decode_sm100_bf16_d64_r16: Sm100, Decode, Bf16, 64, 16, false;
+            decode_sm100_bf16_d128_r16: Sm100, Decode, Bf16, 128, 16, false;
+            decode_sm100_bf16_d64_r64: Sm100, Decode, Bf16, 64, 64, false;
+            decode_sm100_bf16_d128_r64: Sm100, Decode, Bf16, 128, 64, false;
+            decode_sm100_bf16_d192_r64: Sm100, Decode, Bf16, 192, 64, false;
+            decode_sm100_bf16_d256_r64: Sm100, Decode, Bf16, 256, 64, false;
+            decode_sm100_bf16_d64_r16_vt: Sm100, Decode, Bf16, 64, 16, true;
+            decode_sm100_bf16_d128_r16_vt: Sm100, Decode, Bf16, 128, 16, true;
+            decode_sm100_bf16_d64_r64_vt: Sm100, Decode, Bf16, 64, 64, true;
+            decode_sm100_bf16_d128_r64_vt: Sm100, Decode, Bf16, 128, 64, true;
+            decode_sm100_bf16_d192_r64_vt: Sm100, Decode, Bf16, 192, 64, true;
+            decode_sm100_bf16_d256_r64_vt: Sm100, Decode, Bf16, 256, 64, true;
+            decode_sm100_f16_d64_r16: Sm100, Decode, F16, 64, 16, false;
+            decode_sm100_f16_d128_r16: Sm100, Decode, F16, 128, 16, false;
+            decode_sm100_f16_d64_r64: Sm100, Decode, F16, 64, 64, false;
+            decode_sm100_f16_d128_r64: Sm100, Decode, F16, 128, 64, false;
+            decode_sm100_f16_d192_r64: Sm100, Decode, F16, 192, 64, false;
+            decode_sm100_f16_d256_r64: Sm100, Decode, F16, 256, 64, false;
+            decode_sm100_f16_d64_r16_vt: Sm100, Decode, F16, 64, 16, true;
+            decode_sm100_f16_d128_r16_vt: Sm100, Decode, F16, 128, 16, true;
+            decode_sm100_f16_d64_r64_vt: Sm100, Decode, F16, 64, 64, true;
+            decode_sm100_f16_d128_r64_vt: Sm100, Decode, F16, 128, 64, true;
+            decode_sm100_f16_d192_r64_vt: Sm100, Decode, F16, 192, 64, true;
+            decode_sm100_f16_d256_r64_vt: Sm100, Decode, F16, 256, 64, true;
+            join_sm100_bf16: Sm100, Join, Bf16;
+            join_sm100_f16: Sm100, Join, F16;
+            read_sm100: Sm100, Read;
         }
     };
 }
@@ -138,19 +190,19 @@ macro_rules! with_kernels {
 #[macro_export]
 macro_rules! kernel_spec {
     ($name:ident: $chip:ident, $($job:tt),*) => {
-        $crate::KernelSpec::new(stringify!($name), $crate::Chip::$chip, $crate::kernel_spec!($($job),*))
+        $crate::KernelSpec::new(stringify!($name), $crate::Chip::$chip, $crate::kernel_spec!($chip $($job),*))
     };
-    (Decode, $element:ident, $dim:literal, $rows:literal, $v_transposed:literal) => {
+    ($chip:ident Decode, $element:ident, $dim:literal, $rows:literal, $v_transposed:literal) => {
         $crate::Job::Decode($crate::DecodeVariant {
             element: $crate::Element::$element,
-            tiling: $crate::Tiling::of($dim, $rows),
+            tiling: $crate::Tiling::of($crate::Chip::$chip, $dim, $rows),
             v_transposed: $v_transposed,
         })
     };
-    (Join, $element:ident) => {
+    ($chip:ident Join, $element:ident) => {
         $crate::Job::Join($crate::Element::$element)
     };
-    (Read) => {
+    ($chip:ident Read) => {
         $crate::Job::Read
     };
 }

@@ -1,5 +1,7 @@
 //! Tile sizes, and the shared memory that follows from them.
 
+use crate::Chip;
+
 /// Rows that a warp holds. A row is one query token of one head, and the rows of a block share a
 /// KV head.
 pub const WARP_ROWS: u32 = 16;
@@ -25,9 +27,11 @@ pub const MAX_STAGES: u32 = 12;
 /// How a decode kernel cuts up its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
+    /// Where it runs.
+    pub chip: Chip,
     /// Columns of a Q, K or V tile. Narrower heads are filled with zeros as they are loaded.
     pub dim: u32,
-    /// Rows of the Q tile: 16, which the four consumer warps share, or 64, which they divide.
+    /// Rows in a block: 16, which the four consumer warps share, or 64, which they divide.
     pub rows: u32,
     /// Keys in a tile.
     pub keys: u32,
@@ -36,16 +40,34 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// Threads in a block: one warpgroup loads and one computes.
-    pub const THREADS: u32 = 256;
-
     /// The tiling for heads of up to `dim` columns, a multiple of [`PANEL_COLUMNS`].
-    pub const fn of(dim: u32, rows: u32) -> Self {
+    pub const fn of(chip: Chip, dim: u32, rows: u32) -> Self {
+        let narrow = rows == WARP_ROWS;
         // A longer tile spreads the fixed cost of a softmax step, where registers allow one.
-        let keys = if dim <= 64 && rows == WARP_ROWS { 128 } else { 64 };
-        // Past 128 columns, the output alone takes most of the registers that two blocks would get.
-        let blocks_per_sm = if dim <= 128 { 2 } else { 1 };
-        Self { dim, rows, keys, blocks_per_sm }
+        let (long_tiles, blocks_per_sm) = match chip {
+            // Past 128 columns, the sums alone take most of the registers that two blocks would get.
+            Chip::Sm90 => (narrow && dim <= 64, if dim <= 128 { 2 } else { 1 }),
+            // The sums are in tensor memory, and a block takes all of that.
+            Chip::Sm100 => (dim <= if narrow { 64 } else { 128 }, 1),
+        };
+        Self { chip, dim, rows, keys: if long_tiles { 128 } else { 64 }, blocks_per_sm }
+    }
+
+    /// Threads in a block: a warpgroup that loads, one that computes, and on Blackwell one more for
+    /// the warp that issues the products.
+    pub const fn threads(self) -> u32 {
+        match self.chip {
+            Chip::Sm90 => 256,
+            Chip::Sm100 => 384,
+        }
+    }
+
+    /// Rows of the Q tile. Blackwell multiplies no fewer than 64, so a narrow block repeats its own.
+    pub const fn query_rows(self) -> u32 {
+        match self.chip {
+            Chip::Sm90 => self.rows,
+            Chip::Sm100 => CONSUMERS * WARP_ROWS,
+        }
     }
 
     /// How many warps hold the same rows, each for a part of every tile's keys.
@@ -62,12 +84,12 @@ impl Tiling {
     /// could get two laps ahead, which a barrier's parity cannot tell from none. A consumer that
     /// overlaps two tiles frees their slots out of order, and needs two more.
     pub const fn min_stages(self) -> u32 {
-        if self.parts() > 1 { PRODUCERS } else { PRODUCERS + 2 }
+        if self.parts() > 1 && matches!(self.chip, Chip::Sm90) { PRODUCERS } else { PRODUCERS + 2 }
     }
 
     /// The size of the Q tile.
     pub const fn query_bytes(self) -> u32 {
-        self.rows * self.dim * 2
+        self.query_rows() * self.dim * 2
     }
 
     /// The size of a K or V tile.

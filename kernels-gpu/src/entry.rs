@@ -1,6 +1,6 @@
 //! The entry points, one for each line of the kernel list.
 
-use fmha_abi::{DecodeParams, Tiling};
+use fmha_abi::{Chip, DecodeParams, Tiling};
 
 use crate::attention::element::{Bf16, F16};
 use crate::attention::fragment::STEP_COLUMNS;
@@ -9,6 +9,9 @@ use crate::ptx::tma::{TensorMapParam, tensor_map};
 use crate::variant::Variant;
 
 macro_rules! kernel {
+    (sm100, $rows:tt, $variant:ty, $dim_steps:ident, $key_steps:ident, $p:expr, $maps:expr) => {
+        crate::sm100::decode::run::<$variant, $dim_steps, $key_steps>($p, $maps)
+    };
     (sm90, 16, $($rest:tt)*) => { kernel!(sm90::narrow, $($rest)*) };
     (sm90, 64, $($rest:tt)*) => { kernel!(sm90::wide, $($rest)*) };
     (sm90::$consumer:ident, $variant:ty, $dim_steps:ident, $key_steps:ident, $p:expr, $maps:expr) => {
@@ -21,9 +24,13 @@ macro_rules! kernel {
 macro_rules! entry {
     ($name:ident: Sm90, $($job:tt),*) => {
         #[cfg(feature = "sm90")]
-        entry!($name in sm90: $($job),*);
+        entry!($name in sm90 Sm90: $($job),*);
     };
-    ($name:ident in $chip:ident: Join, $element:ident) => {
+    ($name:ident: Sm100, $($job:tt),*) => {
+        #[cfg(feature = "sm100")]
+        entry!($name in sm100 Sm100: $($job),*);
+    };
+    ($name:ident in $module:ident $chip:ident: Join, $element:ident) => {
         /// # Safety
         /// It follows a decode kernel that had these parameters and tiles `dim` wide.
         #[unsafe(no_mangle)]
@@ -31,7 +38,7 @@ macro_rules! entry {
             crate::merge::join::run::<$element>(&p, dim);
         }
     };
-    ($name:ident in $chip:ident: Read) => {
+    ($name:ident in $module:ident $chip:ident: Read) => {
         /// # Safety
         /// The range is live device memory, aligned to 16.
         #[unsafe(no_mangle)]
@@ -40,7 +47,7 @@ macro_rules! entry {
             unsafe { crate::read::run(address, bytes) }
         }
     };
-    ($name:ident in $chip:ident: Decode, $element:ident, $dim:literal, $rows:tt, $v_transposed:literal) => {
+    ($name:ident in $module:ident $chip:ident: Decode, $element:ident, $dim:literal, $rows:tt, $v_transposed:literal) => {
         /// # Safety
         /// The launch follows the kernel's `KernelSpec`, and the parameters describe live memory.
         #[unsafe(no_mangle)]
@@ -48,14 +55,14 @@ macro_rules! entry {
             struct This;
             impl Variant for This {
                 type Element = $element;
-                const TILING: Tiling = Tiling::of($dim, $rows);
+                const TILING: Tiling = Tiling::of(Chip::$chip, $dim, $rows);
                 const V_TRANSPOSED: bool = $v_transposed;
             }
             // An array's length cannot come from a trait's constant, so these go beside it.
             const DIM_STEPS: usize = ($dim / STEP_COLUMNS) as usize;
             const KEY_STEPS: usize = (This::TILING.keys / This::TILING.parts() / STEP_COLUMNS) as usize;
             let maps = TensorMaps { k: tensor_map!($name, 0), v: tensor_map!($name, 1) };
-            kernel!($chip, $rows, This, DIM_STEPS, KEY_STEPS, &p, maps);
+            kernel!($module, $rows, This, DIM_STEPS, KEY_STEPS, &p, maps);
         }
     };
 }

@@ -19,6 +19,8 @@ mod merge;
 mod pipeline;
 mod ptx;
 mod read;
+#[cfg(feature = "sm100")]
+mod sm100;
 #[cfg(feature = "sm90")]
 mod sm90;
 mod variant;

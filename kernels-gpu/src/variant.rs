@@ -17,7 +17,7 @@ pub trait Variant {
     /// The Q tile at `address`.
     #[inline(always)]
     fn queries(address: u32) -> Tile {
-        Tile { address, rows: Self::TILING.rows, columns: Self::TILING.dim }
+        Tile { address, rows: Self::TILING.query_rows(), columns: Self::TILING.dim }
     }
 
     /// The K tile at `address`.

@@ -22,17 +22,13 @@ pub struct ChipBuild {
     pub architecture: &'static str,
     /// The cargo feature that selects its kernels.
     feature: &'static str,
-    /// The oldest PTX version that has the instructions in use, so that old drivers can load it.
-    ptx_version: &'static str,
 }
 
 /// Every chip that has kernels.
-pub const CHIP_BUILDS: &[ChipBuild] = &[ChipBuild {
-    chip: Chip::Sm90,
-    architecture: "sm_90a",
-    feature: "sm90",
-    ptx_version: "ptx81",
-}];
+pub const CHIP_BUILDS: &[ChipBuild] = &[
+    ChipBuild { chip: Chip::Sm90, architecture: "sm_90a", feature: "sm90" },
+    ChipBuild { chip: Chip::Sm100, architecture: "sm_100f", feature: "sm100" },
+];
 
 impl ChipBuild {
     /// Compiles the chip's kernels, and returns the one PTX file that holds them all.
@@ -51,9 +47,10 @@ impl ChipBuild {
     }
 
     fn cargo(&self, subcommand: &str) -> Result<Command> {
+        let (major, minor) = self.chip.ptx_version();
         let flags = [
             format!("-Ctarget-cpu={}", self.architecture),
-            format!("-Ctarget-feature=+{}", self.ptx_version),
+            format!("-Ctarget-feature=+ptx{major}{minor}"),
             format!("-Cllvm-args=-unroll-threshold={UNROLL_THRESHOLD}"),
         ];
         let mut cargo = cargo_in_kernel_crate(subcommand);

@@ -105,7 +105,8 @@ impl Grid {
         let joined_later = balanced && pieces_in_a_pass * work.block_rows > MAX_ROWS_TO_JOIN_ALONE;
         Ok(Self {
             sharing,
-            exclusive: tune("alone").map_or(cluster == 1 && per_sm == 1, |x| x == 1),
+            exclusive: tune("alone")
+                .map_or(tiling.blocks_per_sm == 1 || (cluster == 1 && per_sm == 1), |x| x == 1),
             joined_later: tune("join").map_or(joined_later, |x| x == 1),
         })
     }

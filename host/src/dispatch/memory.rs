@@ -1,13 +1,21 @@
 //! The sizes of shared memory and of the workspace.
 
-use fmha_abi::{SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
+use fmha_abi::{Chip, SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
 
 use super::grid::{Grid, Work};
 
-/// Three tiles of K and V cover the latency of DRAM. With more in flight it serves them less well.
-const STAGES: u32 = 6;
 /// Shared memory that the system takes for each block.
 const RESERVED_BYTES: u32 = 1024;
+
+/// The slots that the ring should have, if there is room.
+fn wanted_stages(chip: Chip) -> u32 {
+    match chip {
+        // Three tiles of K and V cover the latency of DRAM. With more in flight it serves them worse.
+        Chip::Sm90 => 6,
+        // An SM's share of 8 TB/s is 1.6 times its share on an H200.
+        Chip::Sm100 => 10,
+    }
+}
 
 /// A block's shared memory.
 #[derive(Clone, Copy, Debug)]
@@ -27,9 +35,9 @@ impl SharedMemory {
         let beside_ring = tiling.shared_bytes(0) + (warp_rows + cluster_rows) * row_bytes;
 
         let half_an_sm = (max_bytes - RESERVED_BYTES) / 2;
-        let room = if grid.exclusive || tiling.blocks_per_sm == 1 { max_bytes } else { half_an_sm };
+        let room = if grid.exclusive { max_bytes } else { half_an_sm };
         let stages = (room.saturating_sub(beside_ring) / tiling.tile_bytes())
-            .clamp(tiling.min_stages(), STAGES);
+            .clamp(tiling.min_stages(), wanted_stages(tiling.chip));
         let stages = super::tune("stages").unwrap_or(stages);
         let warp_inbox = tiling.shared_bytes(stages);
         let needed = beside_ring + stages * tiling.tile_bytes();

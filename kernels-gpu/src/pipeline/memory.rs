@@ -16,7 +16,11 @@ const INBOX: u32 = 0;
 const QUERY: u32 = INBOX + 2;
 const PIECES: u32 = QUERY + 2;
 const CACHE: u32 = PIECES + 2 * PIECE_SLOTS;
-const END: u32 = CACHE + 2 * MAX_STAGES;
+const WEIGHTS: u32 = CACHE + 2 * MAX_STAGES;
+const SCORES: u32 = WEIGHTS + 2;
+/// Not a barrier, but a word in the place of one.
+const TENSOR_BASE: u32 = SCORES + 4;
+const END: u32 = TENSOR_BASE + 1;
 
 const _: () = assert!(END * Barrier::BYTES <= PIECES_OFFSET);
 const _: () = assert!(PIECES_OFFSET + PIECE_SLOTS * PIECE_BYTES <= CONTROL_BYTES);
@@ -28,11 +32,11 @@ fn barrier(index: u32) -> Barrier {
 }
 
 #[inline(always)]
-fn ring(first_barrier: u32, offset: u32, slot_bytes: u32, slots: u32) -> Ring {
+fn ring(first_barrier: u32, offset: u32, slot_size: u32, slots: u32) -> Ring {
     Ring::new(Shape {
         barriers: barrier(first_barrier),
         address: shared::base() + offset,
-        slot_bytes,
+        slot_size,
         slots,
     })
 }
@@ -77,4 +81,25 @@ pub fn inboxes_open() -> Barrier {
 #[inline(always)]
 pub fn inbox_filled() -> Barrier {
     barrier(INBOX + 1)
+}
+
+/// Carries tiles of scores in tensor memory, in up to two slots from `column` on.
+#[cfg(feature = "sm100")]
+#[inline(always)]
+pub fn score_ring(column: u32, slot_columns: u32, slots: u32) -> Ring {
+    Ring::new(Shape { barriers: barrier(SCORES), address: column, slot_size: slot_columns, slots })
+}
+
+/// Carries tiles of weights in tensor memory, in one slot at `column`.
+#[cfg(feature = "sm100")]
+#[inline(always)]
+pub fn weight_ring(column: u32) -> Ring {
+    Ring::new(Shape { barriers: barrier(WEIGHTS), address: column, slot_size: 0, slots: 1 })
+}
+
+/// Where the address of the block's tensor memory is kept.
+#[cfg(feature = "sm100")]
+#[inline(always)]
+pub fn tensor_base() -> u32 {
+    barrier(TENSOR_BASE).address()
 }

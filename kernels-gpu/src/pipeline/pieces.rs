@@ -5,7 +5,7 @@ use core::mem::transmute;
 use super::memory;
 use super::ring::Ring;
 use crate::attention::schedule::Piece;
-use crate::ptx::{shared, warp};
+use crate::ptx::{block, shared, warp};
 
 /// A piece, or word that there are no more.
 struct Message {
@@ -28,11 +28,14 @@ impl Pieces {
         Self(memory::piece_ring())
     }
 
-    /// For the warps that have no use for the guess.
+    /// For the warps that compute. They pass over the guess, and wait for the previous kernel.
     #[inline(always)]
-    pub fn after_guess() -> Self {
+    pub fn of_consumer() -> Self {
         let mut pieces = Self::new();
-        drop(pieces.0.await_stage());
+        let guess = pieces.0.await_stage();
+        warp::sync();
+        drop(guess);
+        block::await_earlier_kernels();
         pieces
     }
 

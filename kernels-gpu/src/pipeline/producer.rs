@@ -6,7 +6,7 @@
 use fmha_abi::{Cache, DecodeParams, PANEL_COLUMNS, PRODUCERS, Tiling};
 
 use super::pieces::Pieces;
-use super::ring::{Ring, Vacancy};
+use super::ring::{Ring, Stage, Vacancy};
 use super::tile::Tile;
 use super::{gather, memory};
 use crate::attention::schedule::Piece;
@@ -23,11 +23,22 @@ pub struct TensorMaps {
     pub v: TensorMap,
 }
 
-/// Whether tile `index` of a piece may have come by ordinary writes, and not by TMA.
+/// Waits for the next slot, which holds K or V of tile `index` of a piece, for tensor cores that read
+/// it by themselves. A gathered tile came by ordinary writes, which they see only after a fence.
 #[inline(always)]
-pub fn may_be_gathered(p: &DecodeParams, tiling: Tiling, piece: &Piece, index: u32) -> bool {
+pub fn await_tile_for_tensor_cores(
+    p: &DecodeParams,
+    tiling: Tiling,
+    ring: &mut Ring,
+    piece: &Piece,
+    index: u32,
+) -> Stage {
+    let stage = ring.await_stage();
     let whole = piece.sequence.visible.covers(piece.first_key(tiling, index), tiling.keys);
-    !whole | (p.k.box_keys == 0) | (p.v.box_keys == 0)
+    if !whole | (p.k.box_keys == 0) | (p.v.box_keys == 0) {
+        shared::fence_for_async_readers();
+    }
+    stage
 }
 
 /// Runs producer number `turn`.

@@ -1,4 +1,4 @@
-//! A ring of slots in shared memory, through which one role hands things to others.
+//! A ring of slots in shared or tensor memory, through which one role hands things to others.
 
 use crate::ptx::mbarrier::Barrier;
 use crate::ptx::warp;
@@ -21,14 +21,14 @@ pub struct Shape {
     /// The first slot.
     pub address: u32,
     /// From one slot to the next.
-    pub slot_bytes: u32,
+    pub slot_size: u32,
     /// How many slots there are.
     pub slots: u32,
 }
 
-/// An empty slot. Filling it must end with one arrival on `filled`.
+/// An empty slot. Filling it must end with an arrival on `filled` from each writer.
 pub struct Vacancy {
-    /// The slot's shared memory.
+    /// Where the slot lies.
     pub address: u32,
     /// What the readers wait on.
     pub filled: Barrier,
@@ -36,7 +36,7 @@ pub struct Vacancy {
 
 /// A filled slot. It is empty again when every reading warp has dropped it.
 pub struct Stage {
-    /// The slot's shared memory.
+    /// Where the slot lies.
     pub address: u32,
     emptied: Barrier,
     first_lane: bool,
@@ -46,6 +46,15 @@ impl Drop for Stage {
     #[inline(always)]
     fn drop(&mut self) {
         self.emptied.arrive_if(self.first_lane);
+    }
+}
+
+#[cfg(feature = "sm100")]
+impl Stage {
+    /// Leaves it to the caller to arrive on the barrier that frees the slot.
+    #[inline(always)]
+    pub fn into_release(self) -> Barrier {
+        core::mem::ManuallyDrop::new(self).emptied
     }
 }
 
@@ -66,12 +75,13 @@ impl Ring {
         Self { shape, slot: 0, parity: 0, first_lane: warp::lane() == 0 }
     }
 
-    /// Sets up the barriers for `readers` warps. One warp calls this, before the block synchronises.
+    /// Sets up the barriers, for so many warps that fill each slot and that read it. One warp calls
+    /// this, before the block synchronises.
     #[inline(always)]
-    pub fn init(self, readers: u32) {
+    pub fn init(self, writers: u32, readers: u32) {
         let own = Self { slot: warp::lane(), ..self };
         if own.slot < self.shape.slots {
-            own.filled().init(1);
+            own.filled().init(writers);
             own.emptied().init(readers);
         }
     }
@@ -89,10 +99,16 @@ impl Ring {
     /// For a writer: waits until the next slot is empty.
     #[inline(always)]
     pub fn await_vacancy(&mut self) -> Vacancy {
-        self.emptied().wait(self.parity ^ 1);
-        let vacancy = Vacancy { address: self.address(), filled: self.filled() };
+        let vacancy = self.peek_vacancy();
         self.skip(1);
         vacancy
+    }
+
+    /// Likewise, but stays at that slot.
+    #[inline(always)]
+    pub fn peek_vacancy(&self) -> Vacancy {
+        self.emptied().wait(self.parity ^ 1);
+        Vacancy { address: self.address(), filled: self.filled() }
     }
 
     /// For a reader: waits until the next slot is filled.
@@ -107,7 +123,7 @@ impl Ring {
 
     #[inline(always)]
     fn address(&self) -> u32 {
-        self.shape.address + self.slot * self.shape.slot_bytes
+        self.shape.address + self.slot * self.shape.slot_size
     }
 
     #[inline(always)]

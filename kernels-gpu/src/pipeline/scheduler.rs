@@ -44,14 +44,14 @@ pub fn schedule(p: &DecodeParams, tiling: Tiling) {
     shared::await_copies();
 }
 
-/// Loads `rows` of Q, and zeros below them.
+/// Loads `rows` of Q, and zeros below them; again and again if the tile is taller than a block.
 #[inline(always)]
 fn load_query(p: &DecodeParams, tiling: Tiling, rows: Rows, queries: &mut Ring) {
     let vacancy = queries.await_vacancy();
-    let tile = Tile { address: vacancy.address, rows: tiling.rows, columns: tiling.dim };
+    let tile = Tile { address: vacancy.address, rows: tiling.query_rows(), columns: tiling.dim };
     let at_once = tile.rows.min(warp::LANES);
     for group in 0..math::opaque(tile.rows / at_once) {
-        let row = group * at_once + warp::lane();
+        let row = (group * at_once + warp::lane()) % tiling.rows;
         let source = if row < rows.count(p) { rows.get(p, row).address(&p.q) } else { 0 };
         // SAFETY: the slot is empty, and every source is a row of Q.
         unsafe { gather::rows(tile, group * at_once, at_once, source, p.k.dim) };

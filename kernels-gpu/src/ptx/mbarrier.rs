@@ -70,6 +70,7 @@ impl Barrier {
     }
 
     /// Waits for the end of the phase with this parity. Parity 1 of a new barrier has ended.
+    #[cfg(feature = "sm90")]
     #[inline(always)]
     #[allow(named_asm_labels, reason = "the braces give the label a scope of its own")]
     pub fn wait(self, parity: u32) {
@@ -78,6 +79,30 @@ impl Barrier {
             asm!(
                 "{{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra WAIT; }}",
                 in(reg32) self.0, in(reg32) parity,
+            );
+        }
+    }
+
+    /// Waits for the end of the phase with this parity. Parity 1 of a new barrier has ended.
+    ///
+    /// These kernels have not run on hardware, so a fault must not hang a GPU: after 30 s the wait
+    /// traps. No wait spans another kernel's run, and one block gets through a terabyte in that time.
+    #[cfg(feature = "sm100")]
+    #[inline(always)]
+    #[allow(named_asm_labels, reason = "the braces give the labels a scope of their own")]
+    pub fn wait(self, parity: u32) {
+        const LIMIT_NANOSECONDS: u64 = 30_000_000_000;
+        // SAFETY: the barrier owns its address.
+        unsafe {
+            asm!(
+                "{{ .reg .pred p; .reg .b64 now, deadline;",
+                "mbarrier.try_wait.parity.shared::cta.b64 p, [{0}], {1}; @p bra DONE;",
+                "mov.u64 deadline, %globaltimer; add.u64 deadline, deadline, {2};",
+                "WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [{0}], {1}; @p bra DONE;",
+                "mov.u64 now, %globaltimer; setp.lt.u64 p, now, deadline; @p bra WAIT;",
+                "trap;",
+                "DONE: }}",
+                in(reg32) self.0, in(reg32) parity, const LIMIT_NANOSECONDS,
             );
         }
     }

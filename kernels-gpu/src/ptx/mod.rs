@@ -15,7 +15,17 @@ pub mod mbarrier;
 #[cfg(feature = "sm90")]
 pub mod mma;
 pub mod shared;
+#[cfg(feature = "sm100")]
+pub mod tcgen05;
 pub mod tma;
 pub mod warp;
 #[cfg(feature = "sm90")]
 pub mod wgmma;
+
+/// The text for eight more registers in a list of operands, once for each `$step`.
+macro_rules! eight_more {
+    ($step:literal) => {
+        ", {}, {}, {}, {}, {}, {}, {}, {}"
+    };
+}
+use eight_more;

@@ -13,6 +13,18 @@ pub fn base() -> u32 {
     address
 }
 
+/// Loads a word.
+///
+/// # Safety
+/// `address` is aligned, and no one is writing there.
+#[cfg(feature = "sm100")]
+#[inline(always)]
+pub unsafe fn load(address: u32) -> u32 {
+    let value;
+    asm!("ld.shared.b32 {}, [{}];", out(reg32) value, in(reg32) address);
+    value
+}
+
 /// Stores a word.
 ///
 /// # Safety

@@ -83,12 +83,6 @@ pub trait Accumulator {
     );
 }
 
-macro_rules! eight_more {
-    ($step:literal) => {
-        ", {}, {}, {}, {}, {}, {}, {}, {}"
-    };
-}
-
 macro_rules! product {
     ($of:ident, $($rest:tt)*) => {
         match $of {
@@ -100,7 +94,7 @@ macro_rules! product {
         asm!(
             concat!(
                 "wgmma.mma_async.sync.aligned.m64n", $n, "k16.f32.", $type, ".", $type,
-                " {{{}, {}, {}, {}, {}, {}, {}, {}", $(eight_more!($step),)* "}}, ", $tail,
+                " {{{}, {}, {}, {}, {}, {}, {}, {}", $(super::eight_more!($step),)* "}}, ", $tail,
             ),
             inout(reg32) $d[0][0], inout(reg32) $d[0][1], inout(reg32) $d[0][2], inout(reg32) $d[0][3],
             inout(reg32) $d[0][4], inout(reg32) $d[0][5], inout(reg32) $d[0][6], inout(reg32) $d[0][7],

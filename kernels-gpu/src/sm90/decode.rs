@@ -6,11 +6,10 @@ use crate::attention::fragment::Fragment;
 use crate::attention::schedule::Piece;
 use crate::attention::softmax::Mass;
 use crate::merge::Merger;
-use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::producer::{TensorMaps, produce};
+use crate::pipeline::producer::TensorMaps;
 use crate::pipeline::ring::Ring;
-use crate::pipeline::scheduler::schedule;
+use crate::pipeline::{self, LOADERS, memory};
 use crate::ptx::{block, warp};
 use crate::variant::Variant;
 
@@ -26,32 +25,21 @@ pub fn run<V: Variant, const DIM_STEPS: usize>(
     attend: impl Fn(&Piece, &mut Ring, &mut Ring) -> (Fragment<DIM_STEPS>, [Mass; 2]),
 ) {
     let warp = warp::index();
-    let (mut queries, mut cache) =
-        (memory::query_ring(V::TILING), memory::cache_ring(p, V::TILING));
-    match warp {
-        0 => memory::piece_ring().init(PRODUCERS + CONSUMERS),
-        1 => queries.init(CONSUMERS),
-        2 => cache.init(CONSUMERS),
-        _ => {}
-    }
+    pipeline::init(p, V::TILING, warp, PRODUCERS + CONSUMERS, CONSUMERS);
     let mut merger = Merger::new(p, V::TILING);
 
-    if warp <= PRODUCERS {
+    if warp < LOADERS {
         if V::TILING.blocks_per_sm > 1 {
             block::release_registers::<LOADER_REGISTERS>();
         }
-        return if warp == PRODUCERS {
-            schedule(p, V::TILING)
-        } else {
-            produce::<V>(p, maps, warp)
-        };
+        return pipeline::load::<V>(p, maps, warp);
     }
     if V::TILING.blocks_per_sm > 1 {
         block::claim_registers::<CONSUMER_REGISTERS>();
     }
-    let pieces = Pieces::after_guess();
-    block::await_earlier_kernels();
-    for piece in pieces {
+    let (mut queries, mut cache) =
+        (memory::query_ring(V::TILING), memory::cache_ring(p, V::TILING));
+    for piece in Pieces::of_consumer() {
         merger.begin(&piece);
         let (sums, masses) = attend(&piece, &mut queries, &mut cache);
         merger.finish::<V, _>(&piece, &sums, masses);

@@ -10,7 +10,7 @@ use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
 use crate::attention::schedule::Piece;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
-use crate::pipeline::producer::may_be_gathered;
+use crate::pipeline::producer::await_tile_for_tensor_cores;
 use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
 use crate::ptx::wgmma::{self, Accumulator, Descriptor};
@@ -36,16 +36,10 @@ where
     if piece.tile_count() == 0 {
         return (sums, softmax.total());
     }
-    // The tensor cores see ordinary writes, which Q and gathered tiles came by, only after a fence.
+    // Q came by ordinary writes.
     shared::fence_for_async_readers();
     let mut await_tile = #[inline(always)]
-    |index| {
-        let stage = cache.await_stage();
-        if may_be_gathered(p, V::TILING, piece, index) {
-            shared::fence_for_async_readers();
-        }
-        stage
-    };
+    |index| await_tile_for_tensor_cores(p, V::TILING, cache, piece, index);
 
     let k = await_tile(0);
     // SAFETY: here and below, a product is finished before its registers or its stage are touched.

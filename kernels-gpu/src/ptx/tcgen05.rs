@@ -1,0 +1,241 @@
+//! Blackwell's tensor cores, and the tensor memory that they work in.
+//!
+//! A whole warp makes each call here. One elected lane, always the same, issues products and commits.
+//! The loads and stores are `asm!`, so each is tied to an intrinsic that LLVM knows to be convergent.
+
+use core::arch::asm;
+
+use fmha_abi::Element;
+
+use super::mbarrier::Barrier;
+use super::warp;
+
+unsafe extern "unadjusted" {
+    /// Orders this thread's use of tensor memory before its next arrival on a barrier.
+    #[link_name = "llvm.nvvm.tcgen05.fence.before.thread.sync"]
+    pub safe fn fence_before_sync();
+    /// Orders this thread's use of tensor memory after the barrier that it has just passed.
+    #[link_name = "llvm.nvvm.tcgen05.fence.after.thread.sync"]
+    pub safe fn fence_after_sync();
+    /// Waits for this warp's stores to tensor memory.
+    #[link_name = "llvm.nvvm.tcgen05.wait.st"]
+    pub safe fn await_stores();
+}
+
+/// The columns of tensor memory in an SM. Each has 128 lanes of 32 bits.
+pub const COLUMNS: u32 = 512;
+
+/// A place in tensor memory.
+#[derive(Clone, Copy)]
+pub struct TensorAddress(pub u32);
+
+impl TensorAddress {
+    /// The place `columns` further on.
+    #[inline(always)]
+    pub fn column(self, columns: u32) -> Self {
+        Self(self.0 + columns)
+    }
+
+    /// The same column in the 32 lanes that warp `warp` of the block may touch.
+    #[inline(always)]
+    pub fn for_warp(self, warp: u32) -> Self {
+        Self(self.0 + ((warp % 4 * warp::LANES) << 16))
+    }
+}
+
+/// Takes all tensor memory, waiting for it if need be, and stores its address in shared memory.
+///
+/// # Safety
+/// A block does this once, and the same warp calls [`free`]. `slot` is four bytes kept for this.
+#[inline(always)]
+pub unsafe fn allocate(slot: u32) {
+    warp::sync();
+    asm!("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [{}], {};", in(reg32) slot, const COLUMNS);
+    asm!("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
+}
+
+/// Gives tensor memory back.
+///
+/// # Safety
+/// `base` came from [`allocate`], and every use of it is ordered before this.
+#[inline(always)]
+pub unsafe fn free(base: TensorAddress) {
+    warp::sync();
+    asm!("tcgen05.dealloc.cta_group::1.sync.aligned.b32 {}, {};", in(reg32) base.0, const COLUMNS);
+}
+
+/// Describes an operand in shared memory: 128-byte rows, swizzled, in groups of eight.
+#[derive(Clone, Copy)]
+pub struct SharedDescriptor(u64);
+
+impl SharedDescriptor {
+    /// The operand at `address`, whose panels of 64 columns lie `panel_bytes` apart.
+    #[inline(always)]
+    pub fn new(address: u32, panel_bytes: u32) -> Self {
+        const EIGHT_ROWS: u64 = 1024;
+        const VERSION: u64 = 1;
+        const SWIZZLE_128: u64 = 2;
+        let low = ((address & 0x3_ffff) >> 4) | ((panel_bytes >> 4) << 16);
+        Self(u64::from(low) | ((EIGHT_ROWS >> 4) << 32) | (VERSION << 46) | (SWIZZLE_128 << 61))
+    }
+
+    /// The operand that starts `bytes` further on.
+    #[inline(always)]
+    pub fn offset(self, bytes: u32) -> Self {
+        Self(self.0 + u64::from(bytes >> 4))
+    }
+}
+
+/// Which axis of the right operand runs along its rows in shared memory.
+#[derive(Clone, Copy)]
+pub enum Major {
+    /// The one that is summed over, so the product is `a * b^T`.
+    K,
+    /// The columns of the result, so the product is `a * b`.
+    N,
+}
+
+/// Describes a product of 64 rows, 16 deep, summed in f32.
+#[derive(Clone, Copy)]
+pub struct InstructionDescriptor(u32);
+
+impl InstructionDescriptor {
+    /// For operands of one type, and a result with `columns` columns.
+    #[inline(always)]
+    pub const fn new(of: Element, columns: u32, b: Major) -> Self {
+        const F32_RESULT: u32 = 1;
+        const ROWS: u32 = 64;
+        let format = match of {
+            Element::F16 => 0,
+            Element::Bf16 => 1,
+        };
+        let b_major = match b {
+            Major::K => 0,
+            Major::N => 1,
+        };
+        let types = (F32_RESULT << 4) | (format << 7) | (format << 10);
+        Self(types | (b_major << 16) | ((columns / 8) << 17) | ((ROWS / 16) << 24))
+    }
+}
+
+macro_rules! multiply {
+    ($a:literal, $($operands:tt)*) => {
+        asm!(
+            concat!(
+                "{{ .reg .pred elected, add; elect.sync _|elected, -1; setp.ne.b32 add, {}, 0; ",
+                "@elected tcgen05.mma.cta_group::1.kind::f16 [{}], ", $a, ", {}, {}, add; }}",
+            ),
+            $($operands)*
+        )
+    };
+}
+
+/// Starts a product of two operands in shared memory. It is added to `result`, or replaces it.
+///
+/// # Safety
+/// No one else touches the result or writes the operands until a [`commit`] reports it done.
+#[inline(always)]
+pub unsafe fn multiply_shared(
+    shape: InstructionDescriptor,
+    result: TensorAddress,
+    a: SharedDescriptor,
+    b: SharedDescriptor,
+    add: bool,
+) {
+    multiply!("{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.0, in(reg64) b.0, in(reg32) shape.0);
+}
+
+/// [`multiply_shared`], with the left operand in tensor memory, two values to a column.
+///
+/// # Safety
+/// As for [`multiply_shared`].
+#[inline(always)]
+pub unsafe fn multiply_tensor(
+    shape: InstructionDescriptor,
+    result: TensorAddress,
+    a: TensorAddress,
+    b: SharedDescriptor,
+    add: bool,
+) {
+    multiply!("[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.0, in(reg32) shape.0);
+}
+
+/// Arrives on `barrier` when all products started so far are done.
+///
+/// # Safety
+/// The block does not end before that.
+#[inline(always)]
+pub unsafe fn commit(barrier: Barrier) {
+    asm!(
+        "{{ .reg .pred elected; elect.sync _|elected, -1; \
+         @elected tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{}]; }}",
+        in(reg32) barrier.address(),
+    );
+    warp::sync();
+}
+
+/// Loads `STEPS` times 16 columns of a warp's 16 rows, laid out as an accumulator's registers.
+///
+/// # Safety
+/// The columns are allocated and in this warp's lanes, and no product is writing them.
+#[inline(always)]
+pub unsafe fn load<const STEPS: usize>(from: TensorAddress) -> [[f32; 8]; STEPS] {
+    let mut values = [[0.0; 8]; STEPS];
+    // The wait is in the same `asm!`, or LLVM could copy a register before it has its value.
+    macro_rules! load {
+        ($repeat:literal, $first:ident $(, $step:literal)*) => {
+            asm!(
+                concat!(
+                    "tcgen05.ld.sync.aligned.16x256b.", $repeat, ".b32 {{{}, {}, {}, {}, {}, {}, {}, {}",
+                    $(super::eight_more!($step),)* "}}, [{}]; tcgen05.wait::ld.sync.aligned;",
+                ),
+                out(reg32) values[$first][0], out(reg32) values[$first][1], out(reg32) values[$first][2],
+                out(reg32) values[$first][3], out(reg32) values[$first][4], out(reg32) values[$first][5],
+                out(reg32) values[$first][6], out(reg32) values[$first][7],
+                $(
+                    out(reg32) values[$first + $step][0], out(reg32) values[$first + $step][1],
+                    out(reg32) values[$first + $step][2], out(reg32) values[$first + $step][3],
+                    out(reg32) values[$first + $step][4], out(reg32) values[$first + $step][5],
+                    out(reg32) values[$first + $step][6], out(reg32) values[$first + $step][7],
+                )*
+                in(reg32) from.column($first as u32 * 16).0,
+            )
+        };
+    }
+    warp::sync();
+    let mut first = 0;
+    while first + 4 <= STEPS {
+        load!("x8", first, 1, 2, 3);
+        first += 4;
+    }
+    for step in first..STEPS {
+        load!("x2", step);
+    }
+    values
+}
+
+/// Starts storing 16 columns of a warp's 16 rows, from an accumulator's registers.
+///
+/// # Safety
+/// The columns are allocated and in this warp's lanes, and no product is using them.
+/// [`await_stores`] follows.
+#[inline(always)]
+pub unsafe fn store(to: TensorAddress, values: [f32; 8]) {
+    asm!(
+        "tcgen05.st.sync.aligned.16x256b.x2.b32 [{}], {{{}, {}, {}, {}, {}, {}, {}, {}}};",
+        in(reg32) to.0, in(reg32) values[0], in(reg32) values[1], in(reg32) values[2], in(reg32) values[3],
+        in(reg32) values[4], in(reg32) values[5], in(reg32) values[6], in(reg32) values[7],
+    );
+}
+
+/// Starts storing 16 values of each of a warp's 16 rows in eight columns, as a left operand.
+///
+/// # Safety
+/// As for [`store`].
+#[inline(always)]
+pub unsafe fn store_packed(to: TensorAddress, [a, b, c, d]: [u32; 4]) {
+    asm!(
+        "tcgen05.st.sync.aligned.16x128b.x2.b32 [{}], {{{}, {}, {}, {}}};",
+        in(reg32) to.0, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+    );
+}

@@ -1,0 +1,69 @@
+//! Decode: one warpgroup schedules and loads, one runs the softmax, and a warp of a third multiplies.
+
+use fmha_abi::{CONSUMERS, DecodeParams, PRODUCERS};
+
+use super::columns::Columns;
+use super::{products, softmax};
+use crate::merge::Merger;
+use crate::pipeline::pieces::Pieces;
+use crate::pipeline::producer::TensorMaps;
+use crate::pipeline::{self, LOADERS, memory};
+use crate::ptx::tcgen05::{self, TensorAddress};
+use crate::ptx::{block, shared, warp};
+use crate::variant::Variant;
+
+/// The first softmax warp also allocates and frees tensor memory.
+const FIRST_SOFTMAX_WARP: u32 = LOADERS;
+const PRODUCTS_WARP: u32 = LOADERS + CONSUMERS;
+
+/// The three warpgroups start with 168 registers a thread, and the softmax needs more.
+const OTHER_REGISTERS: u32 = 128;
+const SOFTMAX_REGISTERS: u32 = 3 * 168 - 2 * OTHER_REGISTERS;
+
+/// The kernel.
+#[inline(always)]
+pub fn run<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    p: &DecodeParams,
+    maps: TensorMaps,
+) {
+    const { assert!(Columns::fit(V::TILING)) };
+    let warp = warp::index();
+    pipeline::init(p, V::TILING, warp, PRODUCERS + CONSUMERS + 1, 1);
+    if warp == FIRST_SOFTMAX_WARP {
+        let rings = Columns::new(V::TILING, TensorAddress(0));
+        rings.scores.init(1, CONSUMERS);
+        rings.weights.init(CONSUMERS, 1);
+        // SAFETY: once, and freed below.
+        unsafe { tcgen05::allocate(memory::tensor_base()) };
+    }
+    tcgen05::fence_before_sync();
+    let mut merger = Merger::new(p, V::TILING);
+    tcgen05::fence_after_sync();
+    // SAFETY: the allocation wrote it before the block synchronised.
+    let base = TensorAddress(unsafe { shared::load(memory::tensor_base()) });
+    if !(FIRST_SOFTMAX_WARP..PRODUCTS_WARP).contains(&warp) {
+        block::release_registers::<OTHER_REGISTERS>();
+        if warp < LOADERS {
+            pipeline::load::<V>(p, maps, warp);
+        } else if warp == PRODUCTS_WARP {
+            products::multiply::<V>(p, Columns::new(V::TILING, base));
+        }
+        return;
+    }
+
+    block::claim_registers::<SOFTMAX_REGISTERS>();
+    let mut columns = Columns::new(V::TILING, base.for_warp(warp));
+    softmax::clear_weights::<V>(&columns);
+    for piece in Pieces::of_consumer() {
+        merger.begin(&piece);
+        let (sums, masses) = softmax::attend::<V, DIM_STEPS, KEY_STEPS>(p, &piece, &mut columns);
+        merger.finish::<V, _>(&piece, &sums, masses);
+    }
+    tcgen05::fence_before_sync();
+    block::sync_warpgroup();
+    if warp == FIRST_SOFTMAX_WARP {
+        tcgen05::fence_after_sync();
+        // SAFETY: every softmax warp has seen its last product done, and has read the result.
+        unsafe { tcgen05::free(base) };
+    }
+}

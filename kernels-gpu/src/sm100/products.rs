@@ -1,0 +1,118 @@
+//! The products role: one warp that feeds the tensor cores, and never waits for them.
+
+use fmha_abi::DecodeParams;
+
+use super::columns::{Columns, PACKED_STEP};
+use crate::attention::element::Element;
+use crate::attention::fragment::STEP_COLUMNS;
+use crate::attention::schedule::Piece;
+use crate::pipeline::memory;
+use crate::pipeline::pieces::Pieces;
+use crate::pipeline::producer::await_tile_for_tensor_cores;
+use crate::pipeline::ring::{Ring, Stage};
+use crate::pipeline::tile::Tile;
+use crate::ptx::tcgen05::{self, InstructionDescriptor, Major, SharedDescriptor};
+use crate::ptx::{shared, warp};
+use crate::variant::Variant;
+
+/// Runs the role. Each tile's scores are started before the values of the tile before are added, so
+/// the tensor cores work on them while the softmax is busy.
+#[inline(always)]
+pub fn multiply<V: Variant>(p: &DecodeParams, columns: Columns) {
+    let mut queries = memory::query_ring(V::TILING);
+    let mut products = Products { p, columns, cache: memory::cache_ring(p, V::TILING) };
+    for piece in Pieces::of_consumer() {
+        let q = queries.await_stage();
+        let Some(last) = piece.tile_count().checked_sub(1) else { continue };
+        // Q came by ordinary writes.
+        shared::fence_for_async_readers();
+        products.start_scores::<V>(&piece, 0, &q);
+        for index in 0..last {
+            let v = await_tile_for_tensor_cores(p, V::TILING, &mut products.cache, &piece, index);
+            products.start_scores::<V>(&piece, index + 1, &q);
+            products.start_values::<V>(v, index > 0);
+        }
+        release_when_read(q);
+        let v = await_tile_for_tensor_cores(p, V::TILING, &mut products.cache, &piece, last);
+        products.start_values::<V>(v, last > 0);
+    }
+}
+
+struct Products<'a> {
+    p: &'a DecodeParams,
+    columns: Columns,
+    cache: Ring,
+}
+
+impl Products<'_> {
+    /// Starts `q * k^T` for tile `index`.
+    #[inline(always)]
+    fn start_scores<V: Variant>(&mut self, piece: &Piece, index: u32, q: &Stage) {
+        let k = await_tile_for_tensor_cores(self.p, V::TILING, &mut self.cache, piece, index);
+        let scores = self.columns.scores.await_vacancy();
+        after_wait();
+        let shape = InstructionDescriptor::new(V::Element::KIND, V::TILING.keys, Major::K);
+        for step in 0..V::TILING.dim / STEP_COLUMNS {
+            let q = descriptor(V::queries(q.address), 0, step * STEP_COLUMNS);
+            let k = descriptor(V::keys(k.address), 0, step * STEP_COLUMNS);
+            // SAFETY: the slot of scores is empty, and Q and K are released only by a commit.
+            unsafe {
+                tcgen05::multiply_shared(
+                    shape,
+                    self.columns.base.column(scores.address),
+                    q,
+                    k,
+                    step > 0,
+                )
+            };
+        }
+        release_when_read(k);
+        // SAFETY: the softmax waits for every tile of scores.
+        unsafe { tcgen05::commit(scores.filled) };
+    }
+
+    /// Starts `weights * v`, added to the sums or in their place.
+    #[inline(always)]
+    fn start_values<V: Variant>(&mut self, v: Stage, add: bool) {
+        let weights = self.columns.weights.await_stage();
+        after_wait();
+        let major = if V::V_TRANSPOSED { Major::K } else { Major::N };
+        let shape = InstructionDescriptor::new(V::Element::KIND, V::TILING.dim, major);
+        for step in 0..V::TILING.keys / STEP_COLUMNS {
+            let (row, column) =
+                if V::V_TRANSPOSED { (0, step * STEP_COLUMNS) } else { (step * STEP_COLUMNS, 0) };
+            let values = descriptor(V::values(v.address), row, column);
+            let weights = self.columns.base.column(weights.address + step * PACKED_STEP);
+            // SAFETY: the softmax leaves weights and sums alone, and V stays, until the commits below.
+            unsafe {
+                tcgen05::multiply_tensor(
+                    shape,
+                    self.columns.sums(),
+                    weights,
+                    values,
+                    add || step > 0,
+                )
+            };
+        }
+        release_when_read(v);
+        release_when_read(weights);
+    }
+}
+
+#[inline(always)]
+fn after_wait() {
+    warp::sync();
+    tcgen05::fence_after_sync();
+}
+
+/// Frees a slot once the products started so far are done with it.
+#[inline(always)]
+fn release_when_read(stage: Stage) {
+    // SAFETY: a piece's last commit frees the weights, and the softmax waits for that.
+    unsafe { tcgen05::commit(stage.into_release()) };
+}
+
+#[inline(always)]
+fn descriptor(tile: Tile, row: u32, column: u32) -> SharedDescriptor {
+    SharedDescriptor::new(tile.address, tile.panel_bytes()).offset(tile.offset(row, column))
+}

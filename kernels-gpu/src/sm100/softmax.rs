@@ -1,0 +1,103 @@
+//! The softmax role: scores come from tensor memory, and weights go back to it.
+
+use fmha_abi::{DecodeParams, PANEL_COLUMNS};
+
+use super::columns::{Columns, PACKED_STEP};
+use crate::attention::fragment::{self, Fragment, STEP_COLUMNS};
+use crate::attention::schedule::Piece;
+use crate::attention::score::Scorer;
+use crate::attention::softmax::{Mass, Softmax, rescale};
+use crate::ptx::{math, tcgen05, warp};
+use crate::variant::Variant;
+
+/// Zeroes this warp's weights, if it only ever writes a part of them.
+#[inline(always)]
+pub fn clear_weights<V: Variant>(columns: &Columns) {
+    if V::TILING.parts() > 1 {
+        let weights = columns.base.column(columns.weights.peek_vacancy().address);
+        for step in 0..V::TILING.keys / STEP_COLUMNS {
+            // SAFETY: no product has started.
+            unsafe { tcgen05::store_packed(weights.column(step * PACKED_STEP), [0; 4]) };
+        }
+        tcgen05::await_stores();
+    }
+}
+
+/// This warp's sums and masses over a piece. `KEY_STEPS` is its part of a tile, and `columns` is
+/// based at its own lanes.
+#[inline(always)]
+pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
+    p: &DecodeParams,
+    piece: &Piece,
+    columns: &mut Columns,
+) -> (Fragment<DIM_STEPS>, [Mass; 2]) {
+    let own_step = fragment::part(V::TILING) * KEY_STEPS as u32;
+    let (scorer, mut softmax) = (Scorer::new(p, V::TILING, piece), Softmax::START);
+    if piece.tile_count() == 0 {
+        return (Fragment::ZERO, softmax.total());
+    }
+    for index in 0..piece.tile_count() {
+        let mut tile = take_scores::<KEY_STEPS>(columns, own_step);
+        scorer.apply(&mut tile, piece.first_key(V::TILING, index) + own_step * STEP_COLUMNS);
+        let factors = softmax.step::<V::Element, _>(&mut tile);
+        let packed = tile.pack::<V::Element>();
+
+        let weights = columns.weights.await_vacancy();
+        tcgen05::fence_after_sync();
+        // The first tile's product replaces the sums.
+        if index > 0 && factors.is_some() {
+            rescale_sums::<V>(columns, factors);
+        }
+        for step in 0..KEY_STEPS {
+            let to = columns.base.column(weights.address + (own_step + step as u32) * PACKED_STEP);
+            // SAFETY: the slot is empty.
+            unsafe { tcgen05::store_packed(to, packed.0[step]) };
+        }
+        tcgen05::await_stores();
+        before_arrival();
+        weights.filled.arrive_if(warp::lane() == 0);
+    }
+    columns.weights.peek_vacancy();
+    tcgen05::fence_after_sync();
+    // SAFETY: the last product is done, and the next waits for this warp's weights.
+    (Fragment(unsafe { tcgen05::load(columns.sums()) }), softmax.total())
+}
+
+/// Loads this warp's part of the next tile of scores, and frees its slot.
+#[inline(always)]
+fn take_scores<const KEY_STEPS: usize>(
+    columns: &mut Columns,
+    own_step: u32,
+) -> Fragment<KEY_STEPS> {
+    let scores = columns.scores.await_stage();
+    tcgen05::fence_after_sync();
+    // SAFETY: the product is done, and the slot is held.
+    let tile =
+        unsafe { tcgen05::load(columns.base.column(scores.address + own_step * STEP_COLUMNS)) };
+    before_arrival();
+    Fragment(tile)
+}
+
+/// Rescales the sums in place, a panel at a time. The caller holds the empty slot of weights.
+#[inline(always)]
+fn rescale_sums<V: Variant>(columns: &Columns, factors: Option<[f32; 2]>) {
+    const STEPS: usize = (PANEL_COLUMNS / STEP_COLUMNS) as usize;
+    for panel in 0..math::opaque(V::TILING.dim / PANEL_COLUMNS) {
+        let start = columns.sums().column(panel * PANEL_COLUMNS);
+        // SAFETY: no product is running on the sums, and the caller awaits the stores.
+        unsafe {
+            let mut sums = Fragment::<STEPS>(tcgen05::load(start));
+            rescale(&mut sums, factors);
+            for step in 0..STEPS {
+                tcgen05::store(start.column(step as u32 * STEP_COLUMNS), sums.0[step]);
+            }
+        }
+    }
+}
+
+/// One lane arrives for the warp, so all must have finished and fenced.
+#[inline(always)]
+fn before_arrival() {
+    tcgen05::fence_before_sync();
+    warp::sync();
+}
