@@ -57,7 +57,8 @@ pub struct Launch {
     /// Dynamic shared memory per block.
     pub shared_bytes: u32,
     /// Lets the kernel start before the one ahead of it in the stream has ended (programmatic
-    /// dependent launch). It must then run `griddepcontrol.wait` before it touches global memory.
+    /// dependent launch). Until it runs `griddepcontrol.wait`, it must not write global memory, and
+    /// what it reads there may be stale.
     pub early_start: bool,
 }
 

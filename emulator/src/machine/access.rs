@@ -11,12 +11,13 @@ impl Cluster<'_> {
     pub(super) fn load(&mut self, site: Site, transfer: &Transfer) -> Result<()> {
         let Transfer { address, element_bytes, signed, ref elements } = *transfer;
         let length = transfer.bytes();
+        let staleness = self.staleness(site);
         if address.is_uniform(&self.warps[site.warp].registers, site.lanes) {
             let place = self.place(site, address, length)?;
             let bytes = site.blame(self.memory.bytes(place, length))?;
             let registers = &mut self.warps[site.warp].registers;
             for (element, bytes) in elements.iter().zip(bytes.chunks(element_bytes)) {
-                element.fill(registers, extend(bytes, signed), site.lanes);
+                element.fill(registers, staleness.blur(place, extend(bytes, signed)), site.lanes);
             }
             return Ok(());
         }
@@ -25,7 +26,7 @@ impl Cluster<'_> {
             let bytes = site.lane(lane).blame(self.memory.bytes(place, length))?;
             let registers = &mut self.warps[site.warp].registers;
             for (element, bytes) in elements.iter().zip(bytes.chunks(element_bytes)) {
-                element.set_lane(registers, lane, extend(bytes, signed));
+                element.set_lane(registers, lane, staleness.blur(place, extend(bytes, signed)));
             }
         }
         Ok(())
@@ -85,15 +86,6 @@ impl Cluster<'_> {
             self.require_prior_grid_ended(site)?;
         }
         Ok(place)
-    }
-
-    #[inline(always)]
-    pub(super) fn require_prior_grid_ended(&self, site: Site) -> Result<()> {
-        let block = &self.blocks[self.warps[site.warp].block];
-        if self.launch.early_start && !block.waited_for_prior_grid {
-            return site.fault("global memory is used before griddepcontrol.wait");
-        }
-        Ok(())
     }
 }
 

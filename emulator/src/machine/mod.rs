@@ -5,6 +5,7 @@ mod async_copy;
 mod barrier;
 mod collective;
 mod delivery;
+mod early_start;
 mod fault;
 mod gemm;
 mod matrix;

@@ -23,12 +23,15 @@ pub struct Habits {
     pub products: Timing,
     /// Whether a warp may lose its turn where it synchronises, without having to wait.
     pub preempts: bool,
+    /// Whether the kernel ahead is still writing what a block that starts early loads.
+    pub loads_stale: bool,
 }
 
 impl Habits {
     pub fn choose(random: &mut Random) -> Self {
         let mut timing = || [Timing::Earliest, Timing::Scattered, Timing::Latest][random.below(3)];
-        Self { copies: timing(), products: timing(), preempts: random.one_in(2) }
+        let (copies, products) = (timing(), timing());
+        Self { copies, products, preempts: random.one_in(2), loads_stale: random.one_in(2) }
     }
 }
 

@@ -74,11 +74,22 @@ fn bad_accesses_are_faults() {
     }
 }
 
+fn early(body: &str) -> Snippet {
+    Snippet { launch: Launch { early_start: true, ..ONE_WARP }, ..Snippet::new(body) }
+}
+
+#[test]
+fn an_early_start_may_load_stale_values_until_it_waits() {
+    early("griddepcontrol.wait; ld.global.b32 %result, [%input+4];").assert_gives(|_| 1);
+    early(
+        "ld.global.b32 %r0, [%input+4]; griddepcontrol.wait; \
+         setp.eq.u32 %p0, %r0, 1; selp.b32 %result, 1, 0, %p0;",
+    )
+    .assert_races([0, 1]);
+}
+
 #[test]
 fn an_early_start_has_to_wait_before_it_writes() {
-    let early =
-        |body| Snippet { launch: Launch { early_start: true, ..ONE_WARP }, ..Snippet::new(body) };
-    early("ld.global.b32 %result, [%input+4]; griddepcontrol.wait;").assert_gives(|_| 1);
     for body in [
         "st.global.b32 [%input], 1; griddepcontrol.wait;",
         "red.global.add.u32 [%input], 1; griddepcontrol.wait;",
