@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 
+use fmha_abi::Chip;
 use fmha_driver::{DriverError, OpenError};
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-const DRIVER_NEEDED: &str = "fmha needs NVIDIA driver 530 (CUDA 12.1) or later";
+/// What to ask of a driver before the GPU is known: as little as any chip does.
+const LEAST_DEMANDING: Chip = Chip::Sm90;
 
 /// Why a call failed. The message says what was given and what is needed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,18 +80,20 @@ pub enum Error {
         pages: usize,
     },
     /// The CUDA driver is not installed, or would not start.
-    #[error("no usable CUDA driver ({reason}); {DRIVER_NEEDED}")]
+    #[error("no usable CUDA driver ({reason}); fmha needs {}", driver_for(LEAST_DEMANDING))]
     #[non_exhaustive]
     NoDriver {
         /// The system's own account.
         reason: String,
     },
-    /// The CUDA driver is too old for the kernels.
-    #[error("the driver serves CUDA {}.{}; {DRIVER_NEEDED}", version.0, version.1)]
+    /// The CUDA driver is too old for the kernels. Blackwell's need a newer one than Hopper's.
+    #[error("the driver serves CUDA {}.{}; fmha needs {needed}", version.0, version.1)]
     #[non_exhaustive]
     OldDriver {
         /// The major and minor CUDA version that it serves.
         version: (u32, u32),
+        /// The drivers that would do.
+        needed: String,
     },
     /// There is no GPU with this ordinal.
     #[error("there is no CUDA device {ordinal}: the driver sees {count}")]
@@ -154,6 +158,16 @@ impl Error {
     ) -> Self {
         Self::Unsupported { argument, value: value.to_string(), allowed: allowed.to_string() }
     }
+
+    #[cold]
+    pub(crate) fn old_driver(version: (u32, u32), chip: Chip) -> Self {
+        Self::OldDriver { version, needed: driver_for(chip) }
+    }
+}
+
+fn driver_for(chip: Chip) -> String {
+    let ((major, minor), driver) = chip.first_driver();
+    format!("NVIDIA driver {driver} (CUDA {major}.{minor}) or later")
 }
 
 #[doc(hidden)]
@@ -172,7 +186,9 @@ impl From<OpenError> for Error {
     fn from(error: OpenError) -> Self {
         match error {
             OpenError::NoDriver(reason) => Self::NoDriver { reason },
-            OpenError::OldDriver(version) => Self::OldDriver { version: cuda_version(version) },
+            OpenError::OldDriver(version) => {
+                Self::old_driver(cuda_version(version), LEAST_DEMANDING)
+            }
             OpenError::NoDevice { ordinal, count } => Self::NoDevice { ordinal, count },
             OpenError::Driver(error) => error.into(),
         }

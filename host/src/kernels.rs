@@ -86,3 +86,41 @@ macro_rules! embed {
 
 /// Every kernel.
 pub(crate) static ALL: &[Embedded] = fmha_abi::with_kernels!(embed);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The statements of a wait that gives up, by how each begins.
+    const BOUNDED_WAIT: [&str; 10] = [
+        "mbarrier.try_wait",
+        "@p bra DONE",
+        "mov.u64 deadline, %globaltimer",
+        "add.u64 deadline, deadline,",
+        "WAIT: mbarrier.try_wait",
+        "@p bra DONE",
+        "mov.u64 now, %globaltimer",
+        "setp.lt.u64 p, now, deadline",
+        "@p bra WAIT",
+        "trap",
+    ];
+
+    /// A fault in a kernel that no GPU has run must not hang the first one that does.
+    #[test]
+    fn every_mbarrier_wait_on_blackwell_traps_at_a_deadline() {
+        let is_wait = |text: &str| text.contains("try_wait") || text.contains("test_wait");
+        for kernel in ALL.iter().filter(|kernel| kernel.spec.chip == Chip::Sm100) {
+            let (name, ptx) = (kernel.spec.name, kernel.ptx());
+            let mut statements = ptx.split(';').map(str::trim);
+            let mut waits = 0;
+            while let Some(first) = statements.find(|statement| is_wait(statement)) {
+                let wait = std::iter::once(first).chain(&mut statements);
+                for (expected, found) in BOUNDED_WAIT.into_iter().zip(wait) {
+                    assert!(found.starts_with(expected), "{name}: `{found}` for `{expected}`");
+                }
+                waits += 1;
+            }
+            assert!(waits > 0 || !matches!(kernel.spec.job, Job::Decode(_)), "{name} never waits");
+        }
+    }
+}

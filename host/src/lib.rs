@@ -1,7 +1,8 @@
 //! Fused attention for LLM inference, with every GPU kernel written in Rust.
 //!
 //! The kernels ship inside this crate as PTX. It builds on stable Rust with no CUDA toolkit, and
-//! at run time needs only an NVIDIA driver, version 530 or later.
+//! at run time needs only an NVIDIA driver: version 530 or later for Hopper, and 575 or later for
+//! Blackwell. The Blackwell kernels are emulated and assembled, but have not run on hardware.
 //!
 //! Describe a [`Problem`], turn it into a [`Plan`] on a [`Device`] once, and run the plan for each
 //! layer and step. A plan knows only upper bounds: sequence lengths and page tables are read on the
@@ -40,7 +41,8 @@
 //!
 //! [`Plan::run`] is safe: it checks the element type, size and device of every buffer.
 //! [`Plan::run_raw`] takes device addresses and a `CUstream`, so it fits any CUDA binding; pair it
-//! with [`Device::from_context`]. Neither allocates, copies, synchronises or loads.
+//! with [`Device::from_context`]. Neither allocates, copies, synchronises or loads: a run is
+//! one launch, or two when few sequences have many rows.
 //!
 //! [`mod@reference`] computes the same problem in f64 on the host.
 //!

@@ -5,9 +5,9 @@ mod buffer;
 mod emulator;
 mod kernel_cache;
 mod stream;
+mod support;
 mod view;
 
-use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
@@ -87,7 +87,8 @@ impl Device {
     /// Opens a GPU on its primary context: the one that the CUDA runtime, PyTorch and most other
     /// libraries use.
     ///
-    /// Any GPU opens. On one that has no kernels, planning gives [`Error::UnsupportedGpu`].
+    /// Any GPU opens. On one that has no kernels, planning gives [`Error::UnsupportedGpu`], and on
+    /// one whose kernels need a newer driver, [`Error::OldDriver`].
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Ok(Self::new(Backend::Cuda(Cuda::primary(ordinal)?)))
     }
@@ -115,7 +116,7 @@ impl Device {
         &self.0.info
     }
 
-    /// Checks a problem, picks its kernel and loads it.
+    /// Checks a problem, picks its kernels and loads them.
     ///
     /// The first plan to use a kernel waits while the driver compiles it, which can take a second.
     /// Plan before capturing a graph, not during it.
@@ -216,19 +217,7 @@ impl Device {
     }
 
     pub(crate) fn check_supported(&self) -> Result<()> {
-        let DeviceInfo { name, capability, supported, .. } = self.info();
-        if *supported {
-            return Ok(());
-        }
-        let capabilities: BTreeSet<_> =
-            kernels::ALL.iter().flat_map(|each| each.spec.chip.capabilities()).collect();
-        let needed: Vec<_> =
-            capabilities.iter().map(|(major, minor)| format!("{major}.{minor}")).collect();
-        Err(Error::UnsupportedGpu {
-            name: name.clone(),
-            capability: *capability,
-            needed: needed.join(" or "),
-        })
+        support::check(self.info())
     }
 }
 

@@ -87,6 +87,8 @@ pub struct KernelInfo {
     pub name: &'static str,
     /// The compute capabilities that it runs on.
     pub capabilities: &'static [(u32, u32)],
+    /// Whether it has been run on such a GPU, and not only assembled and emulated.
+    pub has_run_on_hardware: bool,
     /// Its type and dims, in a line.
     pub summary: String,
 }
@@ -109,12 +111,13 @@ pub fn kernels() -> Vec<KernelInfo> {
         .map(|kernel| KernelInfo {
             name: kernel.spec.name,
             capabilities: kernel.spec.chip.capabilities(),
+            has_run_on_hardware: kernel.spec.chip.has_run_on_hardware(),
             summary: kernel.summary(),
         })
         .collect()
 }
 
-/// The name of the kernel that a plan launches.
+/// The name of the decode kernel that a plan launches.
 pub fn kernel_name(plan: &Plan) -> &'static str {
     plan.kernel_name()
 }

@@ -15,11 +15,11 @@ use crate::dispatch::{Decode, Loaded};
 use crate::problem::{Checked, Operands};
 use crate::{Device, Problem, Result, StreamRef, Workspace};
 
-/// A checked [`Problem`] with its kernel loaded, made by [`Device::plan`].
+/// A checked [`Problem`] with its kernels loaded, made by [`Device::plan`].
 ///
-/// Running a plan only launches. It never allocates, copies, synchronises or loads, so a CUDA graph
-/// can capture it. A plan has no state that runs change: threads may share it, each with its own
-/// stream and workspace.
+/// Running a plan only launches: one kernel, or two when few sequences have many rows. It never
+/// allocates, copies, synchronises or loads, so a CUDA graph can capture it. A plan has no state that
+/// runs change: threads may share it, each with its own stream and workspace.
 ///
 /// # Lengths and page ids
 ///
