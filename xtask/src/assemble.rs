@@ -1,6 +1,5 @@
 //! Asking ptxas what a kernel costs, and whether anything would make it slow.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,10 +8,10 @@ use regex_lite::Regex;
 
 use crate::{process, tools};
 
-/// ptxas, and nvdisasm when SASS is wanted.
+/// ptxas and nvdisasm.
 pub struct Assembler {
     ptxas: PathBuf,
-    nvdisasm: Option<PathBuf>,
+    nvdisasm: PathBuf,
 }
 
 /// What ptxas said of one kernel.
@@ -28,22 +27,23 @@ pub struct Report {
 
 impl Assembler {
     /// Finds or installs the tools.
-    pub fn locate(with_sass: bool) -> Result<Self> {
-        let nvdisasm = with_sass.then(|| tools::NVDISASM.locate()).transpose()?;
-        Ok(Self { ptxas: tools::PTXAS.locate()?, nvdisasm })
+    pub fn locate() -> Result<Self> {
+        Ok(Self { ptxas: tools::PTXAS.locate()?, nvdisasm: tools::NVDISASM.locate()? })
     }
 
-    /// Assembles a module, leaving its cubin and any SASS beside it.
+    /// Assembles a module, leaving its cubin beside it.
     pub fn assemble(&self, ptx: &Path, architecture: &str) -> Result<Report> {
         let cubin = ptx.with_extension("cubin");
         let mut ptxas = Command::new(&self.ptxas);
         ptxas.args(["--verbose", "--warn-on-local-memory-usage", "--gpu-name", architecture]);
         let log = process::capture(ptxas.arg(ptx).arg("--output-file").arg(&cubin))?.stderr;
-        if let Some(nvdisasm) = &self.nvdisasm {
-            let sass = process::stdout(Command::new(nvdisasm).arg("--print-code").arg(&cubin))?;
-            fs::write(ptx.with_extension("sass"), sass)?;
-        }
         Report::parse(&String::from_utf8_lossy(&log))
+    }
+
+    /// The SASS of a module that has been assembled.
+    pub fn disassemble(&self, ptx: &Path) -> Result<String> {
+        let cubin = ptx.with_extension("cubin");
+        process::stdout(Command::new(&self.nvdisasm).arg("--print-code").arg(cubin))
     }
 }
 

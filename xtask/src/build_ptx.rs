@@ -9,7 +9,11 @@ use rayon::prelude::*;
 use crate::assemble::Assembler;
 use crate::kernel_crate::{CHIP_BUILDS, ChipBuild};
 use crate::ptx::CompiledPtx;
-use crate::{root, shipped};
+use crate::{root, sass, shipped};
+
+/// One mistake in shared code fails dozens of kernels alike, each perhaps at many lines.
+const MAX_FAULTS_SHOWN: usize = 6;
+const MAX_LINES_OF_A_FAULT: usize = 4;
 
 /// The arguments of `build-ptx`.
 #[derive(clap::Args)]
@@ -30,10 +34,10 @@ impl Options {
     }
 }
 
-/// Builds every selected kernel, and reports all faults rather than the first.
+/// Builds every selected kernel, even after one has failed.
 pub fn run(options: &Options) -> Result<()> {
     ensure!(KERNELS.iter().any(|kernel| options.selects(kernel)), "no kernel matches the filter");
-    let assembler = Assembler::locate(options.sass)?;
+    let assembler = Assembler::locate()?;
     let mut faults = Vec::new();
     for build in CHIP_BUILDS {
         faults.extend(build_chip(build, &assembler, options)?);
@@ -45,8 +49,16 @@ pub fn run(options: &Options) -> Result<()> {
             fs::remove_file(file)?;
         }
     }
-    ensure!(faults.is_empty(), "the kernels are not fit to ship\n{}", faults.join("\n"));
+    ensure!(faults.is_empty(), "the kernels are not fit to ship\n{}", abridge(&faults));
     Ok(())
+}
+
+/// The first lines of the first faults, and a count of the rest.
+fn abridge(faults: &[String]) -> String {
+    let (shown, rest) = faults.split_at(faults.len().min(MAX_FAULTS_SHOWN));
+    let lines = shown.iter().flat_map(|fault| fault.lines().take(MAX_LINES_OF_A_FAULT));
+    let more = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
+    lines.chain(more.as_deref()).collect::<Vec<_>>().join("\n")
 }
 
 /// Builds the selected kernels of one chip, and returns their faults.
@@ -93,11 +105,30 @@ fn build_kernel(
     let report = assembler.assemble(&file, build.architecture)?;
     let shared_bytes = report.static_shared_bytes + kernel.shared_bytes;
     println!("{name:<44} {:>9} {shared_bytes:>12} {:>9}", report.registers, ptx.lines().count());
+    let sass = assembler.disassemble(&file)?;
+    if options.sass {
+        fs::write(file.with_extension("sass"), &sass)?;
+    }
     ensure!(report.faults.is_empty(), "{}", report.faults.join("\n    "));
+    let missing = sass::missing(&sass, sass::required_opcodes(kernel));
+    ensure!(missing.is_empty(), "its SASS has no {}", missing.join(" and no "));
 
     if shipped::is_current(name, &ptx) {
         return Ok(());
     }
     ensure!(!options.check, "the shipped PTX is out of date: run `cargo xtask build-ptx`");
     shipped::write(name, &ptx)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_long_faults_are_abridged() {
+        assert_eq!(abridge(&["a\nb".to_owned(), "c".to_owned()]), "a\nb\nc");
+        let text = abridge(&vec!["line\n".repeat(100); MAX_FAULTS_SHOWN + 50]);
+        assert_eq!(text.lines().count(), MAX_FAULTS_SHOWN * MAX_LINES_OF_A_FAULT + 1);
+        assert!(text.ends_with("and 50 more"), "{text}");
+    }
 }

@@ -7,6 +7,7 @@ mod packages;
 mod process;
 mod ptx;
 mod rustc_wrapper;
+mod sass;
 mod shipped;
 mod tools;
 
