@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fmha::{Device, EmulatorOptions, Error};
+use fmha::{Chip, Device, EmulatorOptions, Error};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
 
@@ -15,8 +15,6 @@ use crate::outputs::Outputs;
 use crate::run::Run;
 use crate::sample::Sample;
 
-/// From a single SM, through counts that divide nothing evenly, to a whole H100.
-const SM_COUNTS: [u32; 6] = [1, 2, 3, 7, 20, 132];
 const DEFAULT_CASES: u32 = 100;
 const MAX_SHRINK_STEPS: u32 = 400;
 /// A batch of thousands of lengths would bury the rest of a message.
@@ -31,8 +29,20 @@ pub fn is_emulated(device: &Device) -> bool {
     device.info().cuda_version.is_none()
 }
 
-pub fn emulator(sm_count: u32) -> Result<Device> {
-    Ok(Device::emulator(EmulatorOptions::default().with_sm_count(sm_count))?)
+/// The chip whose kernels a device runs.
+pub fn chip(device: &Device) -> Chip {
+    if device.info().capability < (10, 0) { Chip::Sm90 } else { Chip::Sm100 }
+}
+
+/// A new emulator that runs the same kernels as `device`.
+pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
+    let options = EmulatorOptions::default().with_chip(chip(device)).with_sm_count(sm_count);
+    Ok(Device::emulator(options)?)
+}
+
+/// From a single SM, through counts that divide nothing evenly, to a whole H100 or B200.
+fn sm_counts(chip: Chip) -> [u32; 6] {
+    [1, 2, 3, 7, 20, if chip == Chip::Sm90 { 132 } else { 148 }]
 }
 
 /// The surroundings of one check.
@@ -51,7 +61,8 @@ pub struct Harness {
 impl Harness {
     pub fn new(device: &Device, check: &str) -> Result<Self> {
         let devices = if is_emulated(device) {
-            SM_COUNTS.into_iter().map(emulator).collect::<Result<_>>()?
+            let emulator = |sm_count| emulator_like(device, sm_count);
+            sm_counts(chip(device)).into_iter().map(emulator).collect::<Result<_>>()?
         } else {
             vec![device.clone()]
         };

@@ -21,7 +21,7 @@ mod strategies;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{PoisonError, RwLock};
 
-use fmha::Device;
+use fmha::{Device, Error};
 
 use harness::{Harness, Skip, is_emulated};
 
@@ -48,6 +48,9 @@ pub enum Outcome {
     Skipped(String),
     /// It did not hold. The text gives the case and what differed.
     Failed(String),
+    /// It failed, and the GPU now refuses every call, as it does once a kernel has trapped. The
+    /// cause may be any check that was running. No other can pass in this process.
+    ContextLost(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,11 +84,18 @@ impl Check {
         let _shared = (!alone).then(|| GPU.read().unwrap_or_else(PoisonError::into_inner));
 
         let body = AssertUnwindSafe(|| (self.body)(&Harness::new(device, self.name)?));
-        match panic::catch_unwind(body) {
-            Ok(Ok(())) => Outcome::Passed,
-            Ok(Err(error)) if error.is::<Skip>() => Outcome::Skipped(error.to_string()),
-            Ok(Err(error)) => Outcome::Failed(format!("{error:#}")),
-            Err(_) => Outcome::Failed("panicked; the message is on standard error".to_owned()),
-        }
+        let why = match panic::catch_unwind(body) {
+            Ok(Ok(())) => return Outcome::Passed,
+            Ok(Err(error)) if error.is::<Skip>() => return Outcome::Skipped(error.to_string()),
+            Ok(Err(error)) => format!("{error:#}"),
+            Err(_) => "panicked; the message is on standard error".to_owned(),
+        };
+        if has_lost_context(device) { Outcome::ContextLost(why) } else { Outcome::Failed(why) }
     }
+}
+
+/// Reading waits for all of the context's work, so it meets any fault that is still on its way.
+fn has_lost_context(device: &Device) -> bool {
+    let round_trip = device.upload(&[0u8]).and_then(|buffer| buffer.to_vec());
+    matches!(round_trip, Err(Error::Driver { .. }))
 }

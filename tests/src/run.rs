@@ -166,7 +166,7 @@ impl Run {
         self.finish()
     }
 
-    /// Records one launch.
+    /// Records one run.
     pub fn capture(&mut self) -> Result<Graph> {
         Ok(Rc::clone(&self.stream).capture(|| self.launch())?)
     }

@@ -3,27 +3,40 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use fmha::Device;
 use fmha_driver::{
     DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Result, Stream, TensorMap, TensorMapSpec,
 };
-use fmha_emulator::{Config, Emulator};
+use fmha_emulator::{Chip, Config, Emulator};
+
+use crate::harness::chip;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Launch(Launch),
+    /// Any other, by name.
+    Other(&'static str),
+}
 
 pub struct Spy {
     emulator: Emulator,
-    calls: Mutex<Vec<&'static str>>,
+    calls: Mutex<Vec<Call>>,
 }
 
 impl Spy {
-    pub fn new() -> Self {
-        Self { emulator: Emulator::new(Config::default()), calls: Mutex::default() }
+    /// A spy with the chip and the SM count of `device`, so that plans come out the same.
+    pub fn like(device: &Device) -> Self {
+        let chip = if chip(device) == fmha::Chip::Sm90 { Chip::Sm90 } else { Chip::Sm100 };
+        let config = Config { chip, sm_count: device.info().sm_count, ..Config::default() };
+        Self { emulator: Emulator::new(config), calls: Mutex::default() }
     }
 
-    /// The names of the calls made since this was last asked.
-    pub fn take_calls(&self) -> Vec<&'static str> {
+    /// The calls made since this was last asked.
+    pub fn take_calls(&self) -> Vec<Call> {
         std::mem::take(&mut self.calls())
     }
 
-    fn calls(&self) -> MutexGuard<'_, Vec<&'static str>> {
+    fn calls(&self) -> MutexGuard<'_, Vec<Call>> {
         self.calls.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -31,13 +44,13 @@ impl Spy {
 macro_rules! forward {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
         fn $name(&self, $($argument: $type),*) -> Result<$output> {
-            self.calls().push(stringify!($name));
+            self.calls().push(Call::Other(stringify!($name)));
             self.emulator.$name($($argument),*)
         }
     )*};
     ($(unsafe fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
         unsafe fn $name(&self, $($argument: $type),*) -> Result<$output> {
-            self.calls().push(stringify!($name));
+            self.calls().push(Call::Other(stringify!($name)));
             // SAFETY: the same call, under the same promises.
             unsafe { self.emulator.$name($($argument),*) }
         }
@@ -47,6 +60,18 @@ macro_rules! forward {
 impl Driver for Spy {
     fn info(&self) -> &DeviceInfo {
         self.emulator.info()
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        launch: &Launch,
+        stream: Stream,
+        params: &[&[u8]],
+    ) -> Result<()> {
+        self.calls().push(Call::Launch(*launch));
+        // SAFETY: the same call, under the same promises.
+        unsafe { self.emulator.launch(kernel, launch, stream, params) }
     }
 
     forward! {
@@ -62,7 +87,6 @@ impl Driver for Spy {
         unsafe fn read(from: DevicePtr, to: &mut [u8]) -> ();
         unsafe fn copy(to: DevicePtr, from: DevicePtr, bytes: usize) -> ();
         unsafe fn fill(to: DevicePtr, value: u8, bytes: usize) -> ();
-        unsafe fn launch(kernel: Kernel, launch: &Launch, stream: Stream, params: &[&[u8]]) -> ();
         unsafe fn destroy_stream(stream: Stream) -> ();
         unsafe fn synchronize(stream: Stream) -> ();
         unsafe fn begin_capture(stream: Stream) -> ();

@@ -9,7 +9,7 @@ use libloading::Library;
 
 use super::invalid::expect_refused;
 use crate::case::Case;
-use crate::harness::{Harness, emulator};
+use crate::harness::{Harness, emulator_like};
 use crate::run::Run;
 use crate::sample::Sample;
 
@@ -77,7 +77,8 @@ fn expect_arguments_refused(device: &Device, other: &Device) -> Result<()> {
 }
 
 fn another_devices_arguments_are_refused(harness: &Harness) -> Result<()> {
-    expect_arguments_refused(harness.device(), &emulator(1)?)
+    let device = harness.device();
+    expect_arguments_refused(device, &emulator_like(device, 1)?)
 }
 
 fn another_context_may_be_current(harness: &Harness) -> Result<()> {

@@ -7,7 +7,7 @@ use fmha::internal::{kernel_name, kernels, load_kernel};
 use fmha::{DType, HeadValues, bf16, f16};
 
 use crate::case::{Case, Rules, Scores, Sinks, Storage};
-use crate::harness::{Harness, describe, emulator};
+use crate::harness::{Harness, describe, emulator_like};
 use crate::outputs::Outputs;
 use crate::run::Run;
 use crate::sample::Sample;
@@ -15,6 +15,7 @@ use crate::sample::Sample;
 checks! { "kernels":
     one_tile,
     each_decode_kernel_runs,
+    widest_heads_with_sixteen_rows,
     none_uses_local_memory: Gpu,
     emulator_agrees_with_gpu: Gpu,
 }
@@ -61,6 +62,15 @@ fn each_decode_kernel_runs(harness: &Harness) -> Result<()> {
     Ok(())
 }
 
+/// Hopper's kernel for this has the shortest ring. Blackwell has none, and uses one for 64 rows.
+fn widest_heads_with_sixteen_rows(harness: &Harness) -> Result<()> {
+    for storage in Storage::EACH {
+        let case = Case { storage, group: 16, lengths: vec![900, 0, 65], ..Case::of_dim(256) };
+        harness.verify(&case)?;
+    }
+    Ok(())
+}
+
 /// The user's driver does the real compiling, and may spill where the pinned ptxas did not.
 fn none_uses_local_memory(harness: &Harness) -> Result<()> {
     let device = harness.device();
@@ -76,7 +86,7 @@ fn none_uses_local_memory(harness: &Harness) -> Result<()> {
 /// Machines without a GPU rely on the emulator, so it must give what the hardware gives.
 fn emulator_agrees_with_gpu(harness: &Harness) -> Result<()> {
     let gpu = harness.device();
-    let twin = emulator(gpu.info().sm_count)?;
+    let twin = emulator_like(gpu, gpu.info().sm_count)?;
     let with_options = Case {
         scores: Scores::Peaked,
         sinks: Some(Sinks::Random(HeadValues::PerHead)),

@@ -15,9 +15,11 @@ macro_rules! checks {
 
 mod bits;
 mod contexts;
+mod early_start;
 mod invalid;
 mod kernels;
 mod large;
+mod launches;
 mod numerics;
 mod random;
 mod reads;
@@ -28,6 +30,7 @@ mod untrusted;
 pub const GROUPS: &[&[crate::Check]] = &[
     kernels::CHECKS,
     semantics::CHECKS,
+    launches::CHECKS,
     random::CHECKS,
     numerics::CHECKS,
     bits::CHECKS,
@@ -35,6 +38,7 @@ pub const GROUPS: &[&[crate::Check]] = &[
     untrusted::CHECKS,
     reads::CHECKS,
     streams::CHECKS,
+    early_start::CHECKS,
     contexts::CHECKS,
     large::CHECKS,
 ];

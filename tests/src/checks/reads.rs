@@ -1,8 +1,6 @@
 //! What a run leaves alone. These checks take memory away from under a kernel, which is harmless
 //! only on the emulator: it reports an access outside every allocation as a fault.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, ensure};
 use fmha::{Align, Cache, Pointers, Problem, Splits};
 
@@ -10,13 +8,11 @@ use crate::case::{Case, Rules, Storage};
 use crate::harness::{Harness, describe};
 use crate::run::{Buffers, Run};
 use crate::sample::{HostTensor, Sample};
-use crate::spy::Spy;
 
 checks! { "reads":
     nothing_past_the_page_table,
     no_hidden_pages: Emulator,
     no_hidden_tiles_of_a_dense_cache: Emulator,
-    running_only_launches: Emulator,
 }
 
 /// The largest tile. A kernel may read the hidden keys that share a tile with visible ones.
@@ -114,24 +110,6 @@ fn no_hidden_tiles_of_a_dense_cache(harness: &Harness) -> Result<()> {
             pointers.v -= missing_bytes;
         })
         .with_context(|| describe(&case))?;
-    }
-    Ok(())
-}
-
-/// No allocation, copy, wait or load, even in a plan's first run: any of them would break a capture.
-fn running_only_launches(_: &Harness) -> Result<()> {
-    let spy = Arc::new(Spy::new());
-    let device = fmha::internal::device_over(spy.clone());
-    for storage in Storage::EACH {
-        for splits in [Splits::Balanced, Splits::Fixed(3), Splits::BatchInvariant] {
-            let case = Case { storage, splits, lengths: vec![400, 9], ..Case::default() };
-            let mut run = Run::new(&device, &Sample::new(&case)?)?;
-            spy.take_calls();
-            run.launch()?;
-            let mut calls = spy.take_calls();
-            calls.retain(|&call| call != "encode_tensor_map");
-            ensure!(calls == ["launch"], "a run made the calls {calls:?}: {}", describe(&case));
-        }
     }
     Ok(())
 }

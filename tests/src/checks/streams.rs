@@ -74,7 +74,7 @@ fn graph_follows_changed_queries(harness: &Harness) -> Result<()> {
     expect_same_bits(replayed.rows(), run.once()?.rows())
 }
 
-/// A kernel may start before the one ahead of it ends, but must wait before it touches memory.
+/// A kernel may start before the one ahead of it ends, but must wait before it reads Q.
 fn each_output_feeds_the_next_run(harness: &Harness) -> Result<()> {
     // Sharp scores keep each output about as large as V, and sensitive to its query.
     let case = Case { scores: Scores::Peaked, scale: Some(1.0), ..split_case(harness, 0) };

@@ -1,0 +1,136 @@
+//! The launches of a run, and the ways to join split keys that only some shapes take. Each check
+//! of a way also makes sure that its cases take it.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use fmha::{DType, Device, HeadValues, Splits};
+use fmha_driver::Launch;
+
+use crate::case::{Case, Rules, Sinks, Storage};
+use crate::harness::{Harness, describe};
+use crate::run::Run;
+use crate::sample::Sample;
+use crate::spy::{Call, Spy};
+
+checks! { "launches":
+    a_batch_of_few_rows_takes_one,
+    clusters_join_ragged_sequences,
+    a_second_joins_many_rows,
+    a_second_joins_ragged_and_empty_sequences,
+    a_second_adds_sinks_once,
+    a_second_writes_narrow_values,
+}
+
+const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
+
+/// What a plan's first run launches on a device like this one. Any allocation, copy, wait or load
+/// is an error, since it would break a capture.
+fn launches(device: &Device, sample: &Sample) -> Result<Vec<Launch>> {
+    let spy = Arc::new(Spy::like(device));
+    let mut run = Run::new(&fmha::internal::device_over(spy.clone()), sample)?;
+    spy.take_calls();
+    // Captured, so that nothing has to be emulated.
+    let _graph = run.capture()?;
+    let mut launches = Vec::new();
+    for call in spy.take_calls() {
+        match call {
+            Call::Launch(launch) => launches.push(launch),
+            Call::Other("begin_capture" | "end_capture" | "encode_tensor_map") => {}
+            Call::Other(name) => bail!("a run called {name}"),
+        }
+    }
+    Ok(launches)
+}
+
+/// Holds a case to the accuracy rule on a whole GPU, where its launches must be as `expected`.
+fn verify(harness: &Harness, case: &Case, expected: fn(&[Launch]) -> bool) -> Result<()> {
+    let verify = || {
+        let (device, sample) = (harness.widest_device(), Sample::new(case)?);
+        let launches = launches(device, &sample)?;
+        ensure!(expected(&launches), "a run made the launches {launches:?}");
+        Run::verified(device, &sample).map(drop)
+    };
+    verify().with_context(|| describe(case))
+}
+
+fn a_batch_of_few_rows_takes_one(harness: &Harness) -> Result<()> {
+    for storage in Storage::EACH {
+        for splits in [Splits::Balanced, Splits::Fixed(3), Splits::BatchInvariant] {
+            let case = Case { storage, splits, lengths: vec![400, 9], ..Case::default() };
+            verify(harness, &case, |launches| launches.len() == 1)?;
+        }
+    }
+    Ok(())
+}
+
+/// Some blocks of a cluster get no tile, and with three rows, some have no row to join.
+fn clusters_join_ragged_sequences(harness: &Harness) -> Result<()> {
+    for storage in Storage::EACH {
+        for (dtype, dim, group) in [(DType::Bf16, 128, 3), (DType::F16, 64, 16)] {
+            let case = Case {
+                dtype,
+                storage,
+                group,
+                sinks: Some(Sinks::Random(HeadValues::PerHead)),
+                lengths: vec![1000, 0, 1, 129, 513],
+                ..Case::of_dim(dim)
+            };
+            verify(harness, &case, |launches| matches!(launches, [only] if only.cluster > 1))?;
+        }
+    }
+    Ok(())
+}
+
+/// Few sequences of many rows, with room for so many keys that each is planned in many pieces.
+fn many_rows(dim: usize) -> Case {
+    Case {
+        q_len: 3,
+        group: 16,
+        rules: Rules::causal(),
+        min_capacity: 4096,
+        lengths: vec![1100],
+        ..Case::of_dim(dim)
+    }
+}
+
+fn verify_in_two_launches(harness: &Harness, case: Case) -> Result<()> {
+    DTYPES.into_iter().try_for_each(|dtype| {
+        verify(harness, &Case { dtype, ..case.clone() }, |launches| launches.len() == 2)
+    })
+}
+
+fn a_second_joins_many_rows(harness: &Harness) -> Result<()> {
+    let in_two_blocks = Case { q_len: 5, kv_heads: 2, wants_lse: false, ..many_rows(64) };
+    let in_a_narrow_block = Case { q_len: 1, min_capacity: 32_768, ..many_rows(128) };
+    let cases = [64, 128, 192, 256].map(many_rows).into_iter();
+    cases
+        .chain([in_two_blocks, in_a_narrow_block])
+        .try_for_each(|case| verify_in_two_launches(harness, case))
+}
+
+/// A sequence of one tile is never cut, and one shorter than `q_len` has queries that see no key.
+fn a_second_joins_ragged_and_empty_sequences(harness: &Harness) -> Result<()> {
+    for storage in Storage::EACH {
+        for lengths in [vec![0, 900, 2, 257], vec![0, 0]] {
+            verify_in_two_launches(harness, Case { storage, lengths, ..many_rows(64) })?;
+        }
+    }
+    Ok(())
+}
+
+fn a_second_adds_sinks_once(harness: &Harness) -> Result<()> {
+    for shape in [HeadValues::PerHead, HeadValues::PerSequenceAndHead] {
+        let (sinks, lengths) = (Some(Sinks::Random(shape)), vec![700, 0, 30]);
+        verify_in_two_launches(harness, Case { sinks, lengths, ..many_rows(64) })?;
+    }
+    Ok(())
+}
+
+/// The partial results are as wide as the kernel's tiles, and the output is not.
+fn a_second_writes_narrow_values(harness: &Harness) -> Result<()> {
+    for (head_dim, value_dim) in [(64, 8), (72, 72), (192, 128)] {
+        verify_in_two_launches(harness, Case { value_dim, ..many_rows(head_dim) })?;
+    }
+    Ok(())
+}
