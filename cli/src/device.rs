@@ -3,9 +3,13 @@
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use fmha::{Chip, Device, EmulatorOptions};
+use fmha::{Chip, Device, EmulatorOptions, internal};
 
 use crate::progress;
+
+/// What must be said wherever kernels that no GPU has run are listed or used.
+pub const NOT_RUN_ON_HARDWARE: &str =
+    "the Blackwell kernels are emulated and assembled, but have not run on hardware";
 
 /// Where a command was asked to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,8 +66,7 @@ impl Choice {
 impl Opened {
     fn gpu(ordinal: usize) -> fmha::Result<Self> {
         let device = Device::cuda(ordinal)?;
-        // The least of problems is refused only by a GPU with no kernels, in the library's words.
-        device.supports(&fmha::Problem::new(fmha::DType::Bf16, 1, 64, fmha::Cache::dense(1)))?;
+        check_usable(&device)?;
         Ok(Self { device, name: format!("cuda:{ordinal}"), no_gpu: None })
     }
 
@@ -77,6 +80,14 @@ impl Opened {
         self.device.info().cuda_version.is_some()
     }
 
+    /// Whether its kernels have been run on a real GPU of its kind.
+    pub fn has_run_on_hardware(&self) -> bool {
+        let capability = self.device.info().capability;
+        let mut kernels = internal::kernels().into_iter();
+        kernels
+            .any(|kernel| kernel.has_run_on_hardware && kernel.capabilities.contains(&capability))
+    }
+
     /// Says which device this is. It waits until the input has been accepted, so that a refusal
     /// is the only line on standard error.
     pub fn announce(&self) {
@@ -85,7 +96,15 @@ impl Opened {
             None => progress::note(format_args!("using {name} ({})", device.info().name)),
             Some(why) => progress::note(format_args!("using {name}, the CPU emulator: {why}")),
         }
+        if !self.has_run_on_hardware() {
+            progress::note(NOT_RUN_ON_HARDWARE);
+        }
     }
+}
+
+/// The least of problems is refused only for want of kernels or a driver, in the library's words.
+pub fn check_usable(device: &Device) -> fmha::Result<()> {
+    device.supports(&fmha::Problem::new(fmha::DType::Bf16, 1, 64, fmha::Cache::dense(1)))
 }
 
 /// The first GPU that has kernels, or else what is wrong with GPU 0.

@@ -27,8 +27,11 @@ pub fn main() -> Result<()> {
     writeln!(out, "\nkernels")?;
     let kernels = internal::kernels();
     let width = kernels.iter().map(|kernel| kernel.name.len()).fold(0, usize::max);
-    for internal::KernelInfo { name, summary, .. } in kernels {
+    for internal::KernelInfo { name, summary, .. } in &kernels {
         writeln!(out, "  {name:width$}  {summary}")?;
+    }
+    if kernels.iter().any(|kernel| !kernel.has_run_on_hardware) {
+        writeln!(out, "\nnote: {}", device::NOT_RUN_ON_HARDWARE)?;
     }
     Ok(writeln!(out, "\n{SUPPORT}")?)
 }
@@ -36,8 +39,10 @@ pub fn main() -> Result<()> {
 /// Each device's name for `--device`, and a line about it.
 fn devices() -> Result<Vec<(String, String)>> {
     let gpu = |ordinal| match Device::cuda(ordinal) {
-        Ok(gpu) if gpu.info().supported => device::describe(&gpu),
-        Ok(gpu) => format!("{}: no kernels for it", device::describe(&gpu)),
+        Ok(gpu) => match device::check_usable(&gpu) {
+            Ok(()) => device::describe(&gpu),
+            Err(why) => format!("{}: unusable: {why}", device::describe(&gpu)),
+        },
         Err(error) => error.to_string(),
     };
     let mut devices = match Device::cuda_count() {

@@ -57,6 +57,19 @@ fn check_ends_in_a_report() {
 }
 
 #[test]
+fn blackwell_is_said_not_to_have_run_on_hardware() {
+    const NOTE: &str = "emulated and assembled, but have not run on hardware";
+    assert!(success(&fmha("info")).contains(NOTE));
+    for (device, noted) in [("emu-sm90", false), ("emu-sm100", true)] {
+        let report = success(&fmha(&format!("check --only kernels::one_tile --device {device}")));
+        assert_eq!(report.contains(NOTE), noted, "{report}");
+        let decode = fmha(&format!("decode --lens 70 --device {device}"));
+        assert!(success(&decode).contains("passed"));
+        assert_eq!(String::from_utf8_lossy(&decode.stderr).contains(NOTE), noted);
+    }
+}
+
+#[test]
 fn a_failed_check_gives_status_1_and_its_account() {
     // No check can start with this seed.
     let output = command("check --only kernels::one_tile").env("FMHA_SEED", "x").output().unwrap();

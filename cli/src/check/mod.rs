@@ -1,5 +1,7 @@
 //! `fmha check`: the conformance suite on this machine's device.
 
+mod tally;
+
 use std::env::consts::{ARCH, OS};
 use std::io::{self, Write};
 use std::num::NonZero;
@@ -9,17 +11,16 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use fmha::{Device, internal};
+use fmha::internal;
 use fmha_conformance::{Check, Outcome};
 
 use crate::device::{self, Choice, Opened};
 use crate::exit::WrongResult;
 use crate::progress;
+use tally::Tally;
 
 /// More checks at once would mostly wait for the device, and hold more of its memory.
 const MAX_DEFAULT_JOBS: usize = 8;
-/// One fault on a GPU fails every later check, and the report should stay short.
-const MAX_FAILURES_NAMED: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,27 +30,35 @@ pub struct Args {
     /// Run only the checks whose names contain one of these
     #[arg(long, value_name = "TEXT,..", value_delimiter = ',')]
     only: Vec<String>,
-    /// Checks to run at once [default: one for each core, up to 8]
+    /// Checks to run at once [default: one for each core, up to 8; on a Blackwell, 1]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let checks = select(&args.only)?;
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let jobs = args.jobs.map_or(cores.min(MAX_DEFAULT_JOBS), usize::from).min(checks.len());
     let opened = args.device.open()?;
+    let jobs = args.jobs.map_or_else(|| default_jobs(&opened), usize::from).min(checks.len());
     opened.announce();
 
     let out = &mut io::stdout();
     let start = Instant::now();
-    let tally = progress::during("checking", || run_all(out, &checks, &opened.device, jobs))?;
+    let run = |check: &Check| check.run(&opened.device);
+    let tally = progress::during("checking", || run_all(out, &checks, jobs, run))?;
     writeln!(out, "\nreport (please send this part with any fault)")?;
     describe_machine(out, &opened)?;
     tally.write(out, start.elapsed().as_secs())?;
-    let failed = tally.failures.len();
+    let failed = tally.failed();
     ensure!(failed == 0, WrongResult(format!("{failed} of {} checks failed", checks.len())));
     Ok(())
+}
+
+fn default_jobs(opened: &Opened) -> usize {
+    // A trap fails every check that is running, so only one that runs alone can be blamed for it.
+    if opened.is_gpu() && !opened.has_run_on_hardware() {
+        return 1;
+    }
+    thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_JOBS)
 }
 
 fn select(only: &[String]) -> Result<Vec<Check>> {
@@ -62,20 +71,30 @@ fn select(only: &[String]) -> Result<Vec<Check>> {
     Ok(checks)
 }
 
-/// Runs the checks on `jobs` threads, and writes a line as each one ends.
-fn run_all(out: &mut impl Write, checks: &[Check], device: &Device, jobs: usize) -> Result<Tally> {
-    let next = &AtomicUsize::new(0);
+/// Runs the checks on `jobs` threads, and writes a line as each one ends. None starts once the
+/// context is lost.
+fn run_all(
+    out: &mut impl Write,
+    checks: &[Check],
+    jobs: usize,
+    run: impl Fn(&Check) -> Outcome + Sync,
+) -> Result<Tally> {
+    let (next, run) = (&AtomicUsize::new(0), &run);
     thread::scope(|scope| {
         let (sender, finished) = mpsc::channel();
         for sender in vec![sender; jobs] {
             scope.spawn(move || {
-                // Sending fails once the output is closed, and then nobody wants the rest.
-                while let Some(check) = checks.get(next.fetch_add(1, Ordering::Relaxed))
-                    && sender.send((check.name, check.run(device))).is_ok()
-                {}
+                while let Some(check) = checks.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    let outcome = run(check);
+                    let lost = matches!(outcome, Outcome::ContextLost(_));
+                    // Sending fails once the output is closed, and then nobody wants the rest.
+                    if sender.send((check.name, outcome)).is_err() || lost {
+                        next.store(checks.len(), Ordering::Relaxed);
+                    }
+                }
             });
         }
-        let mut tally = Tally::default();
+        let mut tally = Tally::new(checks.len());
         for (done, (name, outcome)) in (1..).zip(finished) {
             write!(out, "[{done:3}/{}] ", checks.len())?;
             tally.record(out, name, outcome)?;
@@ -87,6 +106,9 @@ fn run_all(out: &mut impl Write, checks: &[Check], device: &Device, jobs: usize)
 fn describe_machine(out: &mut impl Write, opened: &Opened) -> io::Result<()> {
     writeln!(out, "  fmha     {} on {ARCH} {OS}", env!("CARGO_PKG_VERSION"))?;
     writeln!(out, "  device   {}: {}", opened.name, device::describe(&opened.device))?;
+    if !opened.has_run_on_hardware() {
+        writeln!(out, "  note     {}", device::NOT_RUN_ON_HARDWARE)?;
+    }
     // The driver compiles the PTX, so these differ from one machine to the next.
     for internal::KernelInfo { name, .. } in internal::kernels() {
         if let Some(kernel) = internal::loaded_kernel(&opened.device, name)
@@ -99,54 +121,21 @@ fn describe_machine(out: &mut impl Write, opened: &Opened) -> io::Result<()> {
     Ok(())
 }
 
-#[derive(Default)]
-struct Tally {
-    passed: usize,
-    skipped: usize,
-    /// Each failed check's name and account.
-    failures: Vec<(&'static str, String)>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Tally {
-    fn record(
-        &mut self,
-        out: &mut impl Write,
-        name: &'static str,
-        outcome: Outcome,
-    ) -> io::Result<()> {
-        match outcome {
-            Outcome::Passed => {
-                self.passed += 1;
-                writeln!(out, "ok       {name}")
-            }
-            Outcome::Skipped(why) => {
-                self.skipped += 1;
-                writeln!(out, "skipped  {name} ({why})")
-            }
-            Outcome::Failed(why) => {
-                writeln!(out, "FAILED   {name}\n{}", indented(&why))?;
-                self.failures.push((name, why));
-                Ok(())
-            }
-        }
+    #[test]
+    fn no_check_starts_after_the_context_is_lost() {
+        let checks = &fmha_conformance::checks()[..5];
+        let run = |check: &Check| match checks.iter().position(|each| each.name == check.name) {
+            Some(0) => Outcome::Passed,
+            _ => Outcome::ContextLost("trapped".to_owned()),
+        };
+        let mut out = Vec::new();
+        run_all(&mut io::sink(), checks, 1, run).unwrap().write(&mut out, 0).unwrap();
+        let report = String::from_utf8(out).unwrap();
+        assert!(report.starts_with(&format!("  failed   {}\n", checks[1].name)), "{report}");
+        assert!(report.contains("1 passed, 0 skipped, 1 failed, 3 not finished"), "{report}");
     }
-
-    /// The counts, and the first failure in full, since the later ones may follow from it.
-    fn write(&self, out: &mut impl Write, seconds: u64) -> io::Result<()> {
-        for (index, (name, why)) in self.failures.iter().take(MAX_FAILURES_NAMED).enumerate() {
-            writeln!(out, "  failed   {name}")?;
-            if index == 0 {
-                writeln!(out, "{}", indented(why))?;
-            }
-        }
-        let (passed, skipped, failed) = (self.passed, self.skipped, self.failures.len());
-        writeln!(
-            out,
-            "  result   {passed} passed, {skipped} skipped, {failed} failed, in {seconds} s"
-        )
-    }
-}
-
-fn indented(text: &str) -> String {
-    text.lines().map(|line| format!("           {line}")).collect::<Vec<_>>().join("\n")
 }
