@@ -80,12 +80,13 @@ fn measure(device: &Device, shape: &Shape, copies: usize) -> Result<Measurement>
     let mut workload = Workload::new(device, shape, copies)?;
     let kernel = workload.kernel_name();
     let relative_error = workload.verify(Coverage::Sample)?.relative_error;
+    let (time, serial_time) = (workload.time_on_device()?, workload.time_without_overlap()?);
     Ok(Measurement {
         bytes: shape.visible_bytes(),
-        time: workload.time_on_device()?,
+        time,
+        serial_time,
         read_time: workload.time_reading_alone()?,
         host_time: workload.time_on_host()?,
-        serial_time: workload.time_without_overlap()?,
         load_time: internal::load_kernel(device, kernel)?.load_time,
         relative_error,
         workspace_bytes: workload.workspace_bytes(),

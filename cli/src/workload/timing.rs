@@ -54,10 +54,12 @@ impl Workload {
         Ok(time)
     }
 
-    /// The same when a step cannot start until the last has ended. The plan stays that way.
+    /// The same when a step cannot start until the last has ended.
     pub fn time_without_overlap(&mut self) -> Result<Duration> {
-        internal::forgo_early_start(&mut self.plan);
-        self.time_on_device()
+        internal::set_early_start(&mut self.plan, false);
+        let time = self.time_on_device();
+        internal::set_early_start(&mut self.plan, true);
+        time
     }
 
     /// The device's time for a kernel that only reads as many bytes, rotating likewise.

@@ -84,7 +84,7 @@ impl TensorBox {
             };
             for column in (0..row_bytes).step_by(CHUNK_BYTES) {
                 let from = source.get(column.wrapping_sub(leading_zeros)..).unwrap_or_default();
-                copy_and_pad(shared.async_write(swizzle(row + column, width), CHUNK_BYTES)?, from);
+                copy_and_pad(shared.tma_write(swizzle(row + column, width))?, from);
             }
             advance(&mut position, &tensor.box_extents);
         }

@@ -39,8 +39,7 @@ impl Cluster<'_> {
         for (lane, line) in cores.as_flattened_mut().iter_mut().enumerate() {
             let site = site.lane(lane);
             let place = self.shared_place(site, load.address, CHUNK_BYTES)?;
-            let bytes = self.memory.shared[place.block].bytes(place.address, CHUNK_BYTES);
-            *line = bytemuck::pod_read_unaligned(site.blame(bytes)?);
+            *line = site.blame(self.memory.shared[place.block].matrix_read(place.address))?;
         }
         for (core, row) in cores.iter().zip(load.matrices) {
             let core = if load.transposed { transpose(core) } else { *core };

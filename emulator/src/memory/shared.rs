@@ -15,11 +15,18 @@ pub fn swizzle(address: usize, width: usize) -> usize {
     address ^ (address >> 3 & width.wrapping_sub(CHUNK_BYTES))
 }
 
+/// Ordinary accesses that TMA and the tensor cores are not yet ordered after.
+#[derive(Clone, Copy, Default)]
+struct Unfenced {
+    written: bool,
+    read: bool,
+}
+
 #[derive(Default)]
 pub struct SharedMemory {
     bytes: Vec<u8>,
-    /// For each chunk, whether it has had an ordinary write since the last proxy fence.
-    unfenced: Vec<bool>,
+    /// For each chunk, how it was used since the last proxy fence.
+    unfenced: Vec<Unfenced>,
     any_unfenced: bool,
 }
 
@@ -29,7 +36,7 @@ impl SharedMemory {
         self.bytes.clear();
         self.bytes.resize(size, 0xff);
         self.unfenced.clear();
-        self.unfenced.resize(size.div_ceil(CHUNK_BYTES), false);
+        self.unfenced.resize(size.div_ceil(CHUNK_BYTES), Unfenced::default());
         self.any_unfenced = false;
     }
 
@@ -47,16 +54,35 @@ impl SharedMemory {
     #[inline(always)]
     pub fn generic_write(&mut self, address: usize, length: usize) -> Result<&mut [u8]> {
         let range = self.range(address, length)?;
-        self.unfenced[range.start / CHUNK_BYTES] = true;
+        self.unfenced[range.start / CHUNK_BYTES].written = true;
         self.any_unfenced = true;
         Ok(&mut self.bytes[range])
+    }
+
+    /// A read by `ldmatrix`, which TMA may overtake until there is a proxy fence.
+    #[inline(always)]
+    pub fn matrix_read(&mut self, address: usize) -> Result<[u32; 4]> {
+        let range = self.range(address, CHUNK_BYTES)?;
+        self.unfenced[range.start / CHUNK_BYTES].read = true;
+        self.any_unfenced = true;
+        Ok(bytemuck::pod_read_unaligned(&self.bytes[range]))
+    }
+
+    /// A write of one chunk by TMA.
+    #[inline(always)]
+    pub fn tma_write(&mut self, address: usize) -> Result<&mut [u8]> {
+        let start = self.range(address, CHUNK_BYTES)?.start;
+        if self.any_unfenced && self.unfenced[start / CHUNK_BYTES].read {
+            return Err(missing_fence(start, "read by ldmatrix"));
+        }
+        self.async_write(address, CHUNK_BYTES)
     }
 
     /// A write that needs no proxy fence.
     #[inline(always)]
     pub fn async_write(&mut self, address: usize, length: usize) -> Result<&mut [u8]> {
         let range = self.range(address, length)?;
-        self.unfenced[range.start / CHUNK_BYTES] = false;
+        self.unfenced[range.start / CHUNK_BYTES].written = false;
         Ok(&mut self.bytes[range])
     }
 
@@ -64,15 +90,15 @@ impl SharedMemory {
     #[inline(always)]
     pub fn async_read(&self, address: usize) -> Result<[u32; 4]> {
         let range = self.range(address, CHUNK_BYTES)?;
-        if self.any_unfenced && self.unfenced[range.start / CHUNK_BYTES] {
-            return Err(missing_fence(range.start));
+        if self.any_unfenced && self.unfenced[range.start / CHUNK_BYTES].written {
+            return Err(missing_fence(range.start, "written by st or cp.async"));
         }
         Ok(bytemuck::pod_read_unaligned(&self.bytes[range]))
     }
 
     pub fn proxy_fence(&mut self) {
         if std::mem::take(&mut self.any_unfenced) {
-            self.unfenced.fill(false);
+            self.unfenced.fill(Unfenced::default());
         }
     }
 
@@ -95,9 +121,9 @@ fn out_of_bounds(offset: isize, length: usize, size: usize) -> String {
 }
 
 #[cold]
-fn missing_fence(offset: usize) -> String {
+fn missing_fence(offset: usize, access: &str) -> String {
     format!(
-        "missing proxy fence: shared memory at offset {offset} was written by st or cp.async, \
+        "missing proxy fence: shared memory at offset {offset} was {access}, \
          with no fence.proxy.async since"
     )
 }

@@ -61,7 +61,8 @@ fn no_wait_for_a_product() {
 
 #[test]
 fn no_proxy_fence() {
-    assert_caught(WIDE, remove("fence.proxy.async"), "missing proxy fence");
+    assert_caught(WIDE, remove("fence.proxy.async"), "written by st or cp.async");
+    assert_caught(NARROW, remove("fence.proxy.async"), "read by ldmatrix");
 }
 
 #[test]

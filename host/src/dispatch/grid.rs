@@ -42,14 +42,18 @@ impl Work {
     }
 
     pub(super) fn of(problem: &Checked, tiling: Tiling) -> Self {
+        if problem.sizes.out == 0 {
+            // Nothing runs, and the other extents may be of any size.
+            return Self { block_rows: 1, row_blocks: 1, units: 1, all_units: 1, tiles: 1 };
+        }
         let rows = Self::rows_per_kv_head(problem);
         let row_blocks = rows.div_ceil(tiling.rows);
-        let units = (problem.kv_heads as u32).saturating_mul(row_blocks);
+        let units = problem.kv_heads as u32 * row_blocks;
         Self {
             block_rows: rows.div_ceil(row_blocks),
             row_blocks,
             units,
-            all_units: (problem.batch as u32 * units).max(1),
+            all_units: problem.batch as u32 * units,
             tiles: (problem.max_len as u32).div_ceil(tiling.keys).max(1),
         }
     }

@@ -86,9 +86,8 @@ impl Decode {
         self.workspace.bytes
     }
 
-    /// Makes each launch wait for the kernel before it to end, as if it could not start early.
-    pub(crate) fn forgo_early_start(&mut self) {
-        self.main.1.early_start = false;
+    pub(crate) fn set_early_start(&mut self, allowed: bool) {
+        self.main.1.early_start = allowed;
     }
 
     pub(crate) fn load(&self, load: impl Fn(&Embedded) -> Result<Kernel>) -> Result<Loaded> {

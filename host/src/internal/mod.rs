@@ -122,10 +122,10 @@ pub fn kernel_name(plan: &Plan) -> &'static str {
     plan.kernel_name()
 }
 
-/// Makes a plan's runs start only when the kernel before them has ended, as they do after a kernel
-/// that knows nothing of programmatic dependent launch.
-pub fn forgo_early_start(plan: &mut Plan) {
-    plan.forgo_early_start();
+/// Whether a plan's runs may start before the previous kernel has ended. Without that they behave as
+/// they do after a kernel that knows nothing of programmatic dependent launch.
+pub fn set_early_start(plan: &mut Plan, allowed: bool) {
+    plan.set_early_start(allowed);
 }
 
 /// Describes a kernel, if the device has loaded it.

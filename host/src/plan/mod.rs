@@ -126,8 +126,8 @@ impl Plan {
         self.decode.kernel_name()
     }
 
-    pub(crate) fn forgo_early_start(&mut self) {
-        self.decode.forgo_early_start();
+    pub(crate) fn set_early_start(&mut self, allowed: bool) {
+        self.decode.set_early_start(allowed);
     }
 
     /// # Safety

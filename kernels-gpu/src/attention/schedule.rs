@@ -90,17 +90,15 @@ impl Sequence {
     }
 }
 
-/// The key count of a sequence, within the plan's bound; zero past the end of the batch.
+/// The key count of a sequence, within the plan's bound. Past the batch, that of its last.
 #[inline(always)]
 fn load_length(p: &DecodeParams, sequence: u32) -> u32 {
-    if sequence >= p.batch {
-        return 0;
-    }
     if p.lengths == 0 {
         return p.max_keys;
     }
     // SAFETY: every sequence has a length.
-    let length = unsafe { global::load_u32(p.lengths + u64::from(sequence) * 4) } as i32;
+    let length =
+        unsafe { global::load_u32(p.lengths + u64::from(sequence.min(p.batch - 1)) * 4) } as i32;
     p.max_keys.min(length.max(0) as u32)
 }
 
@@ -189,16 +187,8 @@ impl<'a> Schedule<'a> {
         let mut candidates = p.batch;
         loop {
             let stretch = candidates.div_ceil(warp::LANES);
-            let mut length = 0;
-            for index in warp::lane() * stretch..((warp::lane() + 1) * stretch).min(candidates) {
-                let keys = if p.batch <= warp::LANES {
-                    schedule.held
-                } else {
-                    load_length(p, schedule.sequence + index)
-                };
-                length += Sequence::new(p, keys, tiling).pass_length();
-            }
-            length *= sharing.passes;
+            let own = warp::lane() * stretch..((warp::lane() + 1) * stretch).min(candidates);
+            let length = schedule.measure(own) * sharing.passes;
             let end = schedule.sequence_start + warp::running_sum(length);
             if candidates == p.batch {
                 let total = warp::from_lane(end, warp::LANES - 1);
@@ -214,6 +204,28 @@ impl<'a> Schedule<'a> {
             }
             candidates = stretch.min(candidates - passed * stretch);
         }
+    }
+
+    /// The length of one pass over each of `sequences`, counted from the first candidate.
+    #[inline(always)]
+    fn measure(&self, mut sequences: Range<u32>) -> u32 {
+        const IN_FLIGHT: usize = 4;
+        let pass_length = #[inline(always)]
+        |keys| Sequence::new(self.p, keys, self.tiling).pass_length();
+        if self.p.batch <= warp::LANES {
+            return if sequences.is_empty() { 0 } else { pass_length(self.held) };
+        }
+        let mut length = 0;
+        while !sequences.is_empty() {
+            let mut lengths = [0; IN_FLIGHT];
+            for (index, keys) in (sequences.start..).zip(&mut lengths) {
+                *keys = load_length(self.p, self.sequence + index);
+            }
+            for &keys in &lengths {
+                length += if sequences.next().is_some() { pass_length(keys) } else { 0 };
+            }
+        }
+        length
     }
 
     /// Whether the lengths are known to be still those that the schedule was made from.

@@ -37,6 +37,13 @@ impl<'a> Scorer<'a> {
         Self { p, rows: [rules(0), rules(1)] }
     }
 
+    /// Whether both rows see all `count` keys from `first_key` on.
+    #[inline(always)]
+    pub fn sees_all(&self, first_key: u32, count: u32) -> bool {
+        self.rows[0].visible.covers(first_key, count)
+            & self.rows[1].visible.covers(first_key, count)
+    }
+
     /// Turns the products with the tile at `first_key` into scores, -inf where a key is hidden.
     #[inline(always)]
     pub fn apply<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>, first_key: u32) {
@@ -58,10 +65,7 @@ impl<'a> Scorer<'a> {
                 });
             }
         }
-        let keys = STEPS as u32 * STEP_COLUMNS;
-        if !(self.rows[0].visible.covers(first_key, keys)
-            & self.rows[1].visible.covers(first_key, keys))
-        {
+        if !self.sees_all(first_key, STEPS as u32 * STEP_COLUMNS) {
             cold_path();
             for (half, row) in self.rows.iter().enumerate() {
                 let words = [0, 1, 2, 3].map(|word| row.visible.bits(own_key + word * 32));

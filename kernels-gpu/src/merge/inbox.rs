@@ -77,15 +77,12 @@ pub struct ClusterInbox {
 }
 
 impl ClusterInbox {
-    /// Sets up the barriers. Every thread of the cluster calls this together.
+    /// Sets up the barriers. The cluster must synchronise before they are used.
     #[inline(always)]
     pub fn new(p: &DecodeParams, layout: Layout, place: Place) -> Self {
-        if place.ranks() > 1 {
-            if block::thread() == block::WARPGROUP {
-                memory::inboxes_open().init(place.ranks());
-                memory::inbox_filled().init(1);
-            }
-            cluster::sync_after_init();
+        if place.ranks() > 1 && block::thread() == block::WARPGROUP {
+            memory::inboxes_open().init(place.ranks());
+            memory::inbox_filled().init(1);
         }
         Self { layout, place, address: memory::cluster_inbox(p), parity: 0 }
     }

@@ -18,7 +18,7 @@ use crate::attention::fragment::{self, Fragment, QUAD};
 use crate::attention::schedule::{Piece, Place};
 use crate::attention::softmax::Mass;
 use crate::pipeline::memory;
-use crate::ptx::block;
+use crate::ptx::{block, cluster, mbarrier};
 use crate::variant::Variant;
 
 /// The consumer's way from a piece's sums to the output. The warpgroup makes each call together.
@@ -35,6 +35,10 @@ impl<'a> Merger<'a> {
     pub fn new(p: &'a DecodeParams, tiling: Tiling) -> Self {
         let (layout, place) = (Layout { dim: tiling.dim }, Place::of_block(p, tiling));
         let inbox = ClusterInbox::new(p, layout, place);
+        mbarrier::publish_init();
+        if place.ranks() > 1 {
+            cluster::sync();
+        }
         block::sync();
         Self { p, layout, place, inbox }
     }
@@ -130,6 +134,8 @@ impl<'a> Merger<'a> {
                 let whole = workspace::add_up::<COUNT, BATCH>(p, self.layout, split, row, first);
                 whole.write_output::<V::Element>(p, piece.rows.get(p, row), first);
             }
+            // The next piece may reuse the slots.
+            block::sync_warpgroup();
         }
     }
 

@@ -32,9 +32,7 @@ impl Pieces {
     #[inline(always)]
     pub fn of_consumer() -> Self {
         let mut pieces = Self::new();
-        let guess = pieces.0.await_stage();
-        warp::sync();
-        drop(guess);
+        drop(pieces.0.await_stage());
         block::await_earlier_kernels();
         pieces
     }

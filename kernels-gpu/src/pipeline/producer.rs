@@ -23,20 +23,13 @@ pub struct TensorMaps {
     pub v: TensorMap,
 }
 
-/// Waits for the next slot, which holds K or V of tile `index` of a piece, for tensor cores that read
-/// it by themselves. A gathered tile came by ordinary writes, which they see only after a fence.
+/// Waits for the next tile, for tensor cores that read it by themselves. Unless all its keys are
+/// visible (`whole`) it may have come by ordinary writes, which they see only after a fence.
 #[inline(always)]
-pub fn await_tile_for_tensor_cores(
-    p: &DecodeParams,
-    tiling: Tiling,
-    ring: &mut Ring,
-    piece: &Piece,
-    index: u32,
-) -> Stage {
+pub fn await_tile_for_tensor_cores(p: &DecodeParams, ring: &mut Ring, whole: bool) -> Stage {
     let stage = ring.await_stage();
-    let whole = piece.sequence.visible.covers(piece.first_key(tiling, index), tiling.keys);
     if !whole | (p.k.box_keys == 0) | (p.v.box_keys == 0) {
-        shared::fence_for_async_readers();
+        shared::fence_async_proxy();
     }
     stage
 }
@@ -176,7 +169,8 @@ impl<'a> Load<'a> {
     fn boxes(&self, ring: &mut Ring, policy: CachePolicy) {
         let (row, column) = self.own_box();
         // Ask for the page before waiting, so that the answer is in when the slot comes free.
-        let corner = if row < self.tiling.keys { self.corner(row, column) } else { [0; 4] };
+        // Lanes with no box ask too: a branch here would be joined with the one below, round the wait.
+        let corner = self.corner(row % self.tiling.keys, column);
         let vacancy = ring.await_vacancy();
         let tile = self.tile(&vacancy);
         if row + column == 0 {

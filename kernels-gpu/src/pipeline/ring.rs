@@ -3,7 +3,8 @@
 use crate::ptx::mbarrier::Barrier;
 use crate::ptx::warp;
 
-/// A place in a ring. Each warp walks it with a copy of its own.
+/// A place in a ring. Each warp walks it with a copy of its own, and its lanes leave each wait
+/// together: one that lagged could miss a phase.
 #[derive(Clone, Copy)]
 pub struct Ring {
     shape: Shape,
@@ -108,6 +109,7 @@ impl Ring {
     #[inline(always)]
     pub fn peek_vacancy(&self) -> Vacancy {
         self.emptied().wait(self.parity ^ 1);
+        warp::sync();
         Vacancy { address: self.address(), filled: self.filled() }
     }
 
@@ -115,6 +117,7 @@ impl Ring {
     #[inline(always)]
     pub fn await_stage(&mut self) -> Stage {
         self.filled().wait(self.parity);
+        warp::sync();
         let stage =
             Stage { address: self.address(), emptied: self.emptied(), first_lane: self.first_lane };
         self.skip(1);

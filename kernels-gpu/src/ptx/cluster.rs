@@ -11,11 +11,9 @@ unsafe extern "unadjusted" {
     safe fn wait();
 }
 
-/// Waits for every thread of the cluster, and shows them the barriers that this one has set up.
+/// Waits for every thread of the cluster. It orders no memory accesses.
 #[inline(always)]
-pub fn sync_after_init() {
-    // SAFETY: only orders.
-    unsafe { asm!("fence.mbarrier_init.release.cluster;") };
+pub fn sync() {
     arrive_relaxed();
     wait();
 }

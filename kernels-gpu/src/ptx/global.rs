@@ -8,11 +8,12 @@
 
 use core::arch::asm;
 
-/// Loads a word, and has L2 fetch its neighbours: tables are read front to back.
+/// Loads a word, and has L2 fetch its neighbours: tables are read front to back. It bypasses L1,
+/// which could keep what was read before the previous kernel ended.
 #[inline(always)]
 pub unsafe fn load_u32(address: u64) -> u32 {
     let value;
-    asm!("ld.global.L2::256B.b32 {}, [{}];", out(reg32) value, in(reg64) address);
+    asm!("ld.relaxed.gpu.global.L2::256B.b32 {}, [{}];", out(reg32) value, in(reg64) address);
     value
 }
 

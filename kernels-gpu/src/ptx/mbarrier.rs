@@ -2,6 +2,13 @@
 
 use core::arch::asm;
 
+/// Makes the barriers that this thread has set up ready for TMA, the tensor cores and other blocks.
+#[inline(always)]
+pub fn publish_init() {
+    // SAFETY: only orders.
+    unsafe { asm!("fence.mbarrier_init.release.cluster;") }
+}
+
 /// An mbarrier. A phase ends when all arrivals, and all bytes that they announced, are in.
 #[derive(Clone, Copy)]
 pub struct Barrier(u32);

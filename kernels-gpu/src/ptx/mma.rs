@@ -1,10 +1,10 @@
 //! Products by a single warp, on operands in its registers, and the loads that feed them.
+//!
+//! They are `asm!`, so callers keep them in a straight line with a `warp::sync`.
 
 use core::arch::asm;
 
 use fmha_abi::Element;
-
-use super::warp;
 
 /// Loads four 8 x 8 matrices, whose rows the lanes name in order; or their transposes.
 ///
@@ -55,11 +55,4 @@ pub fn multiply(of: Element, sums: &mut [f32; 8], a: [u32; 4], b: [u32; 4]) {
             }
         }
     }
-}
-
-/// Ends a run of the calls above. They are `asm!`, and this ties them to an intrinsic that LLVM
-/// knows to be convergent. It also orders every lane's loads before what follows.
-#[inline(always)]
-pub fn end() {
-    warp::sync();
 }

@@ -50,9 +50,10 @@ pub fn await_copies() {
     unsafe { asm!("cp.async.wait_all;") }
 }
 
-/// Shows the tensor cores and TMA the ordinary writes that this thread has made or seen.
+/// Orders the ordinary accesses that this thread has made or seen before those of TMA and the tensor
+/// cores.
 #[inline(always)]
-pub fn fence_for_async_readers() {
+pub fn fence_async_proxy() {
     // SAFETY: only orders.
     unsafe { asm!("fence.proxy.async.shared::cta;") }
 }

@@ -11,8 +11,8 @@ use crate::pipeline::pieces::Pieces;
 use crate::pipeline::producer::await_tile_for_tensor_cores;
 use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
+use crate::ptx::shared;
 use crate::ptx::tcgen05::{self, InstructionDescriptor, Major, SharedDescriptor};
-use crate::ptx::{shared, warp};
 use crate::variant::Variant;
 
 /// Runs the role. Each tile's scores are started before the values of the tile before are added, so
@@ -25,15 +25,15 @@ pub fn multiply<V: Variant>(p: &DecodeParams, columns: Columns) {
         let q = queries.await_stage();
         let Some(last) = piece.tile_count().checked_sub(1) else { continue };
         // Q came by ordinary writes.
-        shared::fence_for_async_readers();
+        shared::fence_async_proxy();
         products.start_scores::<V>(&piece, 0, &q);
         for index in 0..last {
-            let v = await_tile_for_tensor_cores(p, V::TILING, &mut products.cache, &piece, index);
+            let v = products.await_tile::<V>(&piece, index);
             products.start_scores::<V>(&piece, index + 1, &q);
             products.start_values::<V>(v, index > 0);
         }
         release_when_read(q);
-        let v = await_tile_for_tensor_cores(p, V::TILING, &mut products.cache, &piece, last);
+        let v = products.await_tile::<V>(&piece, last);
         products.start_values::<V>(v, last > 0);
     }
 }
@@ -45,12 +45,20 @@ struct Products<'a> {
 }
 
 impl Products<'_> {
+    /// Waits for K or V of tile `index`, whichever is next.
+    #[inline(always)]
+    fn await_tile<V: Variant>(&mut self, piece: &Piece, index: u32) -> Stage {
+        let whole =
+            piece.sequence.visible.covers(piece.first_key(V::TILING, index), V::TILING.keys);
+        await_tile_for_tensor_cores(self.p, &mut self.cache, whole)
+    }
+
     /// Starts `q * k^T` for tile `index`.
     #[inline(always)]
     fn start_scores<V: Variant>(&mut self, piece: &Piece, index: u32, q: &Stage) {
-        let k = await_tile_for_tensor_cores(self.p, V::TILING, &mut self.cache, piece, index);
+        let k = self.await_tile::<V>(piece, index);
         let scores = self.columns.scores.await_vacancy();
-        after_wait();
+        tcgen05::fence_after_sync();
         let shape = InstructionDescriptor::new(V::Element::KIND, V::TILING.keys, Major::K);
         for step in 0..V::TILING.dim / STEP_COLUMNS {
             let q = descriptor(V::queries(q.address), 0, step * STEP_COLUMNS);
@@ -75,7 +83,7 @@ impl Products<'_> {
     #[inline(always)]
     fn start_values<V: Variant>(&mut self, v: Stage, add: bool) {
         let weights = self.columns.weights.await_stage();
-        after_wait();
+        tcgen05::fence_after_sync();
         let major = if V::V_TRANSPOSED { Major::K } else { Major::N };
         let shape = InstructionDescriptor::new(V::Element::KIND, V::TILING.dim, major);
         for step in 0..V::TILING.keys / STEP_COLUMNS {
@@ -97,12 +105,6 @@ impl Products<'_> {
         release_when_read(v);
         release_when_read(weights);
     }
-}
-
-#[inline(always)]
-fn after_wait() {
-    warp::sync();
-    tcgen05::fence_after_sync();
 }
 
 /// Frees a slot once the products started so far are done with it.

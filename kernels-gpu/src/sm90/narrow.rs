@@ -11,7 +11,7 @@ use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
 use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
-use crate::ptx::{mma, warp};
+use crate::ptx::{mma, shared, warp};
 use crate::variant::Variant;
 
 /// This warp's sums and masses over its keys of a piece. `KEY_STEPS` is its part of a tile.
@@ -81,7 +81,7 @@ fn query_key<V: Variant, const KEY_STEPS: usize>(
             mma::multiply(V::Element::KIND, &mut products.0[step], queries, keys);
         }
     }
-    mma::end();
+    release(k);
     for (sum, other) in even.0.as_flattened_mut().iter_mut().zip(odd.0.as_flattened()) {
         *sum += other;
     }
@@ -110,5 +110,14 @@ fn add_values<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
             mma::multiply(V::Element::KIND, &mut sums.0[dim_step], weights.0[step], values);
         }
     }
-    mma::end();
+    release(v);
+}
+
+/// Frees a slot that this warp has read. TMA refills it by another path, and without the fence it
+/// can overtake loads that are still queued.
+#[inline(always)]
+fn release(stage: Stage) {
+    shared::fence_async_proxy();
+    warp::sync();
+    drop(stage);
 }

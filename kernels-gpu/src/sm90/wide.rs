@@ -37,9 +37,12 @@ where
         return (sums, softmax.total());
     }
     // Q came by ordinary writes.
-    shared::fence_for_async_readers();
+    shared::fence_async_proxy();
     let mut await_tile = #[inline(always)]
-    |index| await_tile_for_tensor_cores(p, V::TILING, cache, piece, index);
+    |index| {
+        let whole = scorer.sees_all(piece.first_key(V::TILING, index), V::TILING.keys);
+        await_tile_for_tensor_cores(p, cache, whole)
+    };
 
     let k = await_tile(0);
     // SAFETY: here and below, a product is finished before its registers or its stage are touched.
