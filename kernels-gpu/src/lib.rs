@@ -1,7 +1,8 @@
 //! The GPU kernels of `fmha`.
 //!
 //! - [`ptx`] wraps instructions, and holds all the assembly.
-//! - [`attention`] is the maths and the division of work, the same on every chip.
+//! - [`attention`] is the maths, the same on every chip.
+//! - [`schedule`] divides the work among the blocks.
 //! - [`pipeline`] brings tiles into shared memory.
 //! - [`merge`] joins the results of blocks that shared a sequence.
 //! - One module for each chip drives its tensor cores and gives the warps their roles.
@@ -19,6 +20,7 @@ mod merge;
 mod pipeline;
 mod ptx;
 mod read;
+mod schedule;
 #[cfg(feature = "sm100")]
 mod sm100;
 #[cfg(feature = "sm90")]

@@ -4,6 +4,8 @@ mod cache;
 mod grid;
 mod memory;
 mod params;
+#[cfg(test)]
+mod tests;
 
 use bytemuck::bytes_of;
 use fmha_abi::{DecodeParams, Element, JOIN_THREADS, READ_BLOCKS_PER_SM, READ_THREADS, Tiling};

@@ -6,9 +6,9 @@ use core::hint::cold_path;
 use fmha_abi::{DecodeParams, Tiling};
 
 use super::fragment::{self, Fragment, STEP_COLUMNS};
-use super::schedule::Piece;
 use super::visible::{self, Visible};
 use crate::ptx::math::{exp2, fma, reciprocal};
+use crate::schedule::Piece;
 
 /// What a thread must know to score its two rows.
 pub struct Scorer<'a> {

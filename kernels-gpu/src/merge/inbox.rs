@@ -6,11 +6,11 @@ use core::array;
 use fmha_abi::DecodeParams;
 
 use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
-use crate::attention::schedule::Place;
 use crate::attention::softmax::Mass;
 use crate::pipeline::memory;
 use crate::ptx::cluster::{self, Peer};
 use crate::ptx::{block, shared};
+use crate::schedule::Place;
 
 /// A partial row in an inbox. Barriers of the warpgroup keep its writers and readers apart.
 #[derive(Clone, Copy)]

@@ -9,8 +9,8 @@ use super::partial::Layout;
 use super::workspace;
 use crate::attention::element::Element;
 use crate::attention::rows::Rows;
-use crate::attention::schedule::{Piece, Split};
 use crate::ptx::{block, global, warp};
+use crate::schedule::{Piece, Split};
 
 /// Tells the join kernel, if one follows, how the pass of `piece` was cut.
 #[inline(always)]

@@ -15,10 +15,10 @@ use self::inbox::{ClusterInbox, InboxRow};
 use self::partial::{Layout, Partial};
 use self::workspace::SlotRow;
 use crate::attention::fragment::{self, Fragment, QUAD};
-use crate::attention::schedule::{Piece, Place};
 use crate::attention::softmax::Mass;
 use crate::pipeline::memory;
 use crate::ptx::{block, cluster, mbarrier};
+use crate::schedule::{Piece, Place};
 use crate::variant::Variant;
 
 /// The consumer's way from a piece's sums to the output. The warpgroup makes each call together.

@@ -5,9 +5,9 @@ use core::array;
 use fmha_abi::{DecodeParams, WORKSPACE_HEADER_BYTES};
 
 use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
-use crate::attention::schedule::{Place, Split};
 use crate::attention::softmax::Mass;
 use crate::ptx::{block, global};
+use crate::schedule::{Place, Split};
 
 /// One row of one slot.
 #[derive(Clone, Copy)]

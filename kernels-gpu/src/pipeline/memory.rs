@@ -2,11 +2,12 @@
 
 use fmha_abi::{CONTROL_BYTES, DecodeParams, MAX_STAGES, Tiling};
 
-use super::pieces::PIECE_BYTES;
 use super::ring::{Ring, Shape};
 use crate::ptx::mbarrier::Barrier;
 use crate::ptx::shared;
 
+/// The size of a message about a piece.
+pub const PIECE_BYTES: u32 = 64;
 const PIECE_SLOTS: u32 = 4;
 /// Barriers take the first half of the control area, and pieces the second.
 const PIECES_OFFSET: u32 = CONTROL_BYTES / 2;

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! scheduler ──pieces──► producers ──K and V──► consumer
-//!     └─────────────pieces, and Q─────────────────┘
+//!     └─────────────pieces, and Q────────────────►┘
 //! ```
 
 mod gather;

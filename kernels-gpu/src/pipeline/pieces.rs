@@ -4,8 +4,8 @@ use core::mem::transmute;
 
 use super::memory;
 use super::ring::Ring;
-use crate::attention::schedule::Piece;
 use crate::ptx::{block, shared, warp};
+use crate::schedule::Piece;
 
 /// A piece, or word that there are no more.
 struct Message {
@@ -13,10 +13,7 @@ struct Message {
     present: u32,
 }
 
-/// The size of a message.
-pub const PIECE_BYTES: u32 = size_of::<Message>() as u32;
-
-type Words = [[f32; 4]; PIECE_BYTES as usize / 16];
+type Words = [[f32; 4]; memory::PIECE_BYTES as usize / 16];
 
 /// One warp's end of the ring of pieces. The first message is the scheduler's guess.
 pub struct Pieces(Ring);

@@ -9,9 +9,9 @@ use super::pieces::Pieces;
 use super::ring::{Ring, Stage, Vacancy};
 use super::tile::Tile;
 use super::{gather, memory};
-use crate::attention::schedule::Piece;
 use crate::ptx::tma::{CachePolicy, TensorMap};
 use crate::ptx::{block, global, math, shared, warp};
+use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// The tensor maps of the cache.

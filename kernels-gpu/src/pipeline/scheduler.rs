@@ -7,9 +7,9 @@ use super::ring::Ring;
 use super::tile::Tile;
 use super::{gather, memory};
 use crate::attention::rows::Rows;
-use crate::attention::schedule::Schedule;
 use crate::merge::join;
 use crate::ptx::{block, math, shared, warp};
+use crate::schedule::Schedule;
 
 /// Runs the scheduler.
 ///

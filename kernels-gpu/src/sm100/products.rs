@@ -5,7 +5,6 @@ use fmha_abi::DecodeParams;
 use super::columns::{Columns, PACKED_STEP};
 use crate::attention::element::Element;
 use crate::attention::fragment::STEP_COLUMNS;
-use crate::attention::schedule::Piece;
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
 use crate::pipeline::producer::await_tile_for_tensor_cores;
@@ -13,6 +12,7 @@ use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
 use crate::ptx::shared;
 use crate::ptx::tcgen05::{self, InstructionDescriptor, Major, SharedDescriptor};
+use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// Runs the role. Each tile's scores are started before the values of the tile before are added, so

@@ -4,10 +4,10 @@ use fmha_abi::{DecodeParams, PANEL_COLUMNS};
 
 use super::columns::{Columns, PACKED_STEP};
 use crate::attention::fragment::{self, Fragment, STEP_COLUMNS};
-use crate::attention::schedule::Piece;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
 use crate::ptx::{math, tcgen05, warp};
+use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// Zeroes this warp's weights, if it only ever writes a part of them.

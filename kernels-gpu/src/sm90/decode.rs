@@ -3,7 +3,6 @@
 use fmha_abi::{CONSUMERS, DecodeParams, PRODUCERS};
 
 use crate::attention::fragment::Fragment;
-use crate::attention::schedule::Piece;
 use crate::attention::softmax::Mass;
 use crate::merge::Merger;
 use crate::pipeline::pieces::Pieces;
@@ -11,6 +10,7 @@ use crate::pipeline::producer::TensorMaps;
 use crate::pipeline::ring::Ring;
 use crate::pipeline::{self, LOADERS, memory};
 use crate::ptx::{block, warp};
+use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// With two blocks on an SM, the warpgroups share 256 registers for each pair of threads.

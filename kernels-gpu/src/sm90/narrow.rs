@@ -6,12 +6,12 @@ use fmha_abi::DecodeParams;
 
 use crate::attention::element::Element;
 use crate::attention::fragment::{self, Fragment, Packed, STEP_COLUMNS};
-use crate::attention::schedule::Piece;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
 use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
 use crate::ptx::{mma, shared, warp};
+use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// This warp's sums and masses over its keys of a piece. `KEY_STEPS` is its part of a tile.

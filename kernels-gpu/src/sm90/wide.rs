@@ -7,7 +7,6 @@ use fmha_abi::DecodeParams;
 
 use crate::attention::element::Element;
 use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
-use crate::attention::schedule::Piece;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
 use crate::pipeline::producer::await_tile_for_tensor_cores;
@@ -15,6 +14,7 @@ use crate::pipeline::ring::{Ring, Stage};
 use crate::pipeline::tile::Tile;
 use crate::ptx::wgmma::{self, Accumulator, Descriptor};
 use crate::ptx::{math, shared};
+use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// This warp's sums and masses over a piece.

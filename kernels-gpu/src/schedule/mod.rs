@@ -5,155 +5,18 @@
 //! *pass*. All tiles of all passes stand in one line, and each team takes an equal *share* of it. A
 //! pass that is cut up falls into *pieces*. The blocks of a cluster divide each piece among them.
 
+mod piece;
+mod place;
+
 use core::ops::Range;
 
-use fmha_abi::{DecodeParams, Sharing, Tiling};
+use fmha_abi::{DecodeParams, Tiling};
 
-use super::rows::Rows;
-use super::visible::{Tiles, Visible};
-use crate::ptx::{block, global, warp};
-
-/// A block's place in the grid.
-#[derive(Clone, Copy)]
-pub struct Place {
-    team: u32,
-    /// Its cluster's index in the team.
-    member: u32,
-    /// Its index in the cluster.
-    pub rank: u32,
-    rank_bits: u32,
-}
-
-impl Place {
-    /// This block's.
-    #[inline(always)]
-    pub fn of_block(p: &DecodeParams, tiling: Tiling) -> Self {
-        let rank_bits = if tiling.may_cluster() { p.sharing.cluster_log2 } else { 0 };
-        let (team, member) = p.sharing.team_size.div_rem(block::index() >> rank_bits);
-        Self { team, member, rank: block::index() & ((1 << rank_bits) - 1), rank_bits }
-    }
-
-    /// Blocks in the cluster.
-    #[inline(always)]
-    pub fn ranks(self) -> u32 {
-        1 << self.rank_bits
-    }
-
-    /// The rank that joins `row`.
-    #[inline(always)]
-    pub fn owner(self, row: u32) -> u32 {
-        row & (self.ranks() - 1)
-    }
-
-    /// How many of `rows` rows this block joins.
-    #[inline(always)]
-    pub fn own_rows(self, rows: u32) -> u32 {
-        (rows + self.ranks() - 1 - self.rank) >> self.rank_bits
-    }
-
-    /// The `nth` row that this block joins.
-    #[inline(always)]
-    pub fn own_row(self, nth: u32) -> u32 {
-        (nth << self.rank_bits) + self.rank
-    }
-
-    /// This block's part of its cluster's tiles.
-    #[inline(always)]
-    fn part_of(self, tiles: Range<u32>) -> [u32; 2] {
-        let edge = |rank: u32| tiles.start + (((tiles.end - tiles.start) * rank) >> self.rank_bits);
-        [edge(self.rank), edge(self.rank + 1)]
-    }
-}
-
-/// One sequence's keys.
-#[derive(Clone, Copy, Default)]
-pub struct Sequence {
-    /// How many it has.
-    pub keys: u32,
-    /// Those that any of its queries sees. The others may hold anything.
-    pub visible: Visible,
-    /// The tiles that hold them.
-    pub tiles: Tiles,
-}
-
-impl Sequence {
-    #[inline(always)]
-    fn new(p: &DecodeParams, keys: u32, tiling: Tiling) -> Self {
-        let visible = Visible::from_sequence(&p.rules, p.q_len, keys);
-        Self { keys, visible, tiles: visible.tiles(tiling.keys) }
-    }
-
-    /// The length of a pass in the line. An empty one takes room too, since someone must write zeros.
-    #[inline(always)]
-    fn pass_length(self) -> u32 {
-        self.tiles.count.max(1)
-    }
-}
-
-/// The key count of a sequence, within the plan's bound. Past the batch, that of its last.
-#[inline(always)]
-fn load_length(p: &DecodeParams, sequence: u32) -> u32 {
-    if p.lengths == 0 {
-        return p.max_keys;
-    }
-    // SAFETY: every sequence has a length.
-    let length =
-        unsafe { global::load_u32(p.lengths + u64::from(sequence.min(p.batch - 1)) * 4) } as i32;
-    p.max_keys.min(length.max(0) as u32)
-}
-
-/// What a block does in one go: some rows against a run of tiles.
-#[derive(Clone, Copy, Default)]
-pub struct Piece {
-    /// The queries.
-    pub rows: Rows,
-    /// Their keys.
-    pub sequence: Sequence,
-    /// This block's tiles, as the first and the end of a range of `sequence.tiles`.
-    tiles: [u32; 2],
-    /// Its place among the pieces of its pass.
-    pub split: Split,
-}
-
-impl Piece {
-    /// How many tiles this block has of it.
-    #[inline(always)]
-    pub fn tile_count(&self) -> u32 {
-        self.tiles[1] - self.tiles[0]
-    }
-
-    /// The first key of this block's tile `index`.
-    #[inline(always)]
-    pub fn first_key(&self, tiling: Tiling, index: u32) -> u32 {
-        self.sequence.tiles.position(self.tiles[0] + index) * tiling.keys
-    }
-}
-
-/// Where the pieces of a pass meet.
-#[derive(Clone, Copy, Default)]
-pub struct Split {
-    /// This piece's number.
-    pub index: u32,
-    /// How many pieces there are.
-    pub count: u32,
-    /// The workspace counter of those that are done.
-    pub counter: u32,
-}
-
-impl Split {
-    /// The workspace slot of piece `index`.
-    #[inline(always)]
-    pub fn slot(self, sharing: &Sharing, index: u32) -> u32 {
-        let team_size = sharing.team_size.get();
-        let (first, stride) = match sharing.max_pieces {
-            // A cluster continues at most one pass and leaves at most one unfinished: two slots.
-            0 if index == 0 => (self.counter + sharing.teams.get() * team_size, 0),
-            0 => (self.counter, team_size),
-            pieces => (self.counter * pieces, 1),
-        };
-        first + index * stride
-    }
-}
+use self::piece::Sequence;
+pub use self::piece::{Piece, Split};
+pub use self::place::Place;
+use crate::attention::rows::Rows;
+use crate::ptx::{global, warp};
 
 /// The pieces of this block, in order.
 pub struct Schedule<'a> {
@@ -309,4 +172,16 @@ impl Iterator for Schedule<'_> {
         }
         None
     }
+}
+
+/// The key count of a sequence, within the plan's bound. Past the batch, that of its last.
+#[inline(always)]
+fn load_length(p: &DecodeParams, sequence: u32) -> u32 {
+    if p.lengths == 0 {
+        return p.max_keys;
+    }
+    // SAFETY: every sequence has a length.
+    let length =
+        unsafe { global::load_u32(p.lengths + u64::from(sequence.min(p.batch - 1)) * 4) } as i32;
+    p.max_keys.min(length.max(0) as u32)
 }

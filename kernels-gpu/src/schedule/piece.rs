@@ -1,0 +1,84 @@
+//! The unit of work that the schedule hands out.
+
+use fmha_abi::{DecodeParams, Sharing, Tiling};
+
+use crate::attention::rows::Rows;
+use crate::attention::visible::{Tiles, Visible};
+
+/// One sequence's keys.
+#[derive(Clone, Copy, Default)]
+pub struct Sequence {
+    /// How many it has.
+    pub keys: u32,
+    /// Those that any of its queries sees. The others may hold anything.
+    pub visible: Visible,
+    /// The tiles that hold them.
+    pub tiles: Tiles,
+}
+
+impl Sequence {
+    #[inline(always)]
+    pub(super) fn new(p: &DecodeParams, keys: u32, tiling: Tiling) -> Self {
+        let visible = Visible::from_sequence(&p.rules, p.q_len, keys);
+        Self { keys, visible, tiles: visible.tiles(tiling.keys) }
+    }
+
+    /// The length of a pass in the line. An empty one takes room too, since someone must write zeros.
+    #[inline(always)]
+    pub(super) fn pass_length(self) -> u32 {
+        self.tiles.count.max(1)
+    }
+}
+
+/// What a block does in one go: some rows against a run of tiles.
+#[derive(Clone, Copy, Default)]
+pub struct Piece {
+    /// The queries.
+    pub rows: Rows,
+    /// Their keys.
+    pub sequence: Sequence,
+    /// This block's tiles, as the first and the end of a range of `sequence.tiles`.
+    pub(super) tiles: [u32; 2],
+    /// Its place among the pieces of its pass.
+    pub split: Split,
+}
+
+impl Piece {
+    /// How many tiles this block has of it.
+    #[inline(always)]
+    pub fn tile_count(&self) -> u32 {
+        self.tiles[1] - self.tiles[0]
+    }
+
+    /// The first key of this block's tile `index`.
+    #[inline(always)]
+    pub fn first_key(&self, tiling: Tiling, index: u32) -> u32 {
+        self.sequence.tiles.position(self.tiles[0] + index) * tiling.keys
+    }
+}
+
+/// Where the pieces of a pass meet.
+#[derive(Clone, Copy, Default)]
+pub struct Split {
+    /// This piece's number.
+    pub index: u32,
+    /// How many pieces there are.
+    pub count: u32,
+    /// The workspace counter of those that are done.
+    pub counter: u32,
+}
+
+impl Split {
+    /// The workspace slot of piece `index`.
+    #[inline(always)]
+    pub fn slot(self, sharing: &Sharing, index: u32) -> u32 {
+        let team_size = sharing.team_size.get();
+        let (first, stride) = match sharing.max_pieces {
+            // A cluster continues at most one pass and leaves at most one unfinished: two slots.
+            0 if index == 0 => (self.counter + sharing.teams.get() * team_size, 0),
+            0 => (self.counter, team_size),
+            pieces => (self.counter * pieces, 1),
+        };
+        first + index * stride
+    }
+}
