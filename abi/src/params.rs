@@ -157,6 +157,6 @@ pub struct DecodeParams {
     pub cluster_inbox: u32,
     /// Tiles that each block has L2 fetch before the previous kernel has ended.
     pub prefetched_tiles: u32,
-    /// Tuning switches.
-    pub flags: u32,
+    /// Keeps the size a multiple of 8.
+    pub padding: u32,
 }

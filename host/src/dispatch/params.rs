@@ -62,8 +62,8 @@ pub(super) fn without_addresses(
         stages: shared.stages,
         warp_inbox: shared.warp_inbox,
         cluster_inbox: shared.cluster_inbox,
-        prefetched_tiles: super::tune("pre").unwrap_or(3),
-        flags: super::tune("flags").unwrap_or(0),
+        prefetched_tiles: super::tune("pre").unwrap_or(4),
+        padding: 0,
     }
 }
 

@@ -59,8 +59,7 @@ pub fn produce<V: Variant>(p: &DecodeParams, maps: TensorMaps, turn: u32) {
     }
     block::await_earlier_kernels();
 
-    let policy =
-        if p.flags & 1 == 0 { CachePolicy::evict_first() } else { CachePolicy::evict_normal() };
+    let policy = CachePolicy::evict_first();
     let mut number = turn;
     for piece in pieces {
         while number < 2 * piece.tile_count() {
@@ -77,6 +76,7 @@ pub fn produce<V: Variant>(p: &DecodeParams, maps: TensorMaps, turn: u32) {
         }
         number -= 2 * piece.tile_count();
     }
+    // Any sooner, and the next kernel's prefetch would only compete with this one's loads.
     block::let_next_kernel_start();
     shared::await_copies();
 }

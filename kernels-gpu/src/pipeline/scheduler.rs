@@ -28,9 +28,6 @@ pub fn schedule(p: &DecodeParams, tiling: Tiling) {
                 guessing = false;
                 pieces.send(piece);
                 block::await_earlier_kernels();
-                if p.flags & 2 != 0 {
-                    block::let_next_kernel_start();
-                }
                 if !schedule.is_current() {
                     continue 'restart;
                 }

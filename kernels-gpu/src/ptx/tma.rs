@@ -44,17 +44,6 @@ impl CachePolicy {
         }
         Self(policy)
     }
-
-    /// The default.
-    #[inline(always)]
-    pub fn evict_normal() -> Self {
-        let policy;
-        // SAFETY: touches only its operand.
-        unsafe {
-            asm!("createpolicy.fractional.L2::evict_normal.b64 {}, 1.0;", out(reg64) policy, options(pure, nomem));
-        }
-        Self(policy)
-    }
 }
 
 impl TensorMap {
