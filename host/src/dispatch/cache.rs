@@ -57,8 +57,7 @@ impl CacheAccess {
         // The stride of an axis with one element means nothing, but the driver checks it.
         let strides = [(rows, tensor.row), (heads, tensor.head), (outer, tensor.outer)]
             .map(|(extent, stride)| if extent == 1 { ALIGNMENT } else { stride });
-        let describable = super::tune("gather").is_none()
-            && !extents.contains(&0)
+        let describable = !extents.contains(&0)
             && box_keys >= MIN_BOX_KEYS
             && strides.iter().all(|&stride| stride != 0 && stride.is_multiple_of(ALIGNMENT));
         let map = describable.then_some(TensorMapSpec {
@@ -69,11 +68,7 @@ impl CacheAccess {
             strides: [strides[0], strides[1], strides[2], 0],
             box_extents: [PANEL_COLUMNS, box_rows, 1, 1, 1],
             swizzle: Swizzle::Bytes128,
-            promotion: match super::tune("promo") {
-                Some(0) => L2Promotion::None,
-                Some(256) => L2Promotion::Bytes256,
-                _ => L2Promotion::Bytes128,
-            },
+            promotion: L2Promotion::Bytes128,
         });
         Self { params: fmha_abi::Cache { tensor, dim: dim as u32, box_keys }, map }
     }

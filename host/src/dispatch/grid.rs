@@ -3,7 +3,6 @@
 
 use fmha_abi::{Divisor, Sharing, Tiling};
 
-use super::tune;
 use crate::problem::Checked;
 use crate::{Error, Result, Splits};
 
@@ -79,16 +78,13 @@ impl Grid {
         };
         let balanced = splits == Splits::Balanced;
         let cluster = if balanced && tiling.may_cluster() { cluster_size(sms, work) } else { 1 };
-        let cluster = tune("cluster").unwrap_or(cluster);
         // With few rows one block keeps up with an SM's share of memory. With many, a second one
         // fills the gaps between its products.
         let per_sm = if tiling.parts() > 1 { 1 } else { tiling.blocks_per_sm };
         let room = if cluster > 1 { work.all_units } else { sms * per_sm };
-        let room = tune("blocks").map_or(room, |blocks| blocks / cluster);
 
         let fits = |&size: &u32| work.units.is_multiple_of(size);
-        let team_size =
-            (1..=tune("team").unwrap_or(MAX_TEAM).min(room)).rev().find(fits).unwrap_or(1);
+        let team_size = (1..=MAX_TEAM.min(room)).rev().find(fits).unwrap_or(1);
         let line = u64::from(work.all_units / team_size) * u64::from(work.tiles);
         if line >= 1 << 31 {
             return Err(Error::unsupported("the batch's count of tiles", line, "fewer than 2^31"));
@@ -107,12 +103,8 @@ impl Grid {
         };
         let pieces_in_a_pass = clusters / work.all_units;
         let joined_later = balanced && pieces_in_a_pass * work.block_rows > MAX_ROWS_TO_JOIN_ALONE;
-        Ok(Self {
-            sharing,
-            exclusive: tune("alone")
-                .map_or(tiling.blocks_per_sm == 1 || (cluster == 1 && per_sm == 1), |x| x == 1),
-            joined_later: tune("join").map_or(joined_later, |x| x == 1),
-        })
+        let exclusive = tiling.blocks_per_sm == 1 || (cluster == 1 && per_sm == 1);
+        Ok(Self { sharing, exclusive, joined_later })
     }
 
     pub(super) fn cluster(&self) -> u32 {

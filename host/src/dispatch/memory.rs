@@ -38,7 +38,6 @@ impl SharedMemory {
         let room = if grid.exclusive { max_bytes } else { half_an_sm };
         let stages = (room.saturating_sub(beside_ring) / tiling.tile_bytes())
             .clamp(tiling.min_stages(), wanted_stages(tiling.chip));
-        let stages = super::tune("stages").unwrap_or(stages);
         let warp_inbox = tiling.shared_bytes(stages);
         let needed = beside_ring + stages * tiling.tile_bytes();
         Self {

@@ -18,11 +18,6 @@ use crate::kernels::Embedded;
 use crate::problem::{Checked, ValueStrides};
 use crate::{DType, Error, Pointers, Result};
 
-pub(crate) fn tune(key: &str) -> Option<u32> {
-    let all = std::env::var("FMHA_TUNE").ok()?;
-    all.split(',').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
-}
-
 /// The kernels for a problem and how to launch them. Only addresses are left to fill in.
 pub(crate) struct Decode {
     main: (&'static Embedded, Launch),

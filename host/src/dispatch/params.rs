@@ -7,6 +7,9 @@ use super::memory::{SharedMemory, WorkspaceLayout};
 use crate::problem::Checked;
 use crate::{Align, Cache, HeadValues, Pointers, Strides};
 
+/// About what memory can deliver in the few microseconds between two kernels' loads.
+const PREFETCHED_TILES: u32 = 4;
+
 /// A tensor that has no address yet.
 pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
     let bytes = |stride: usize| (stride * element_bytes) as u64;
@@ -62,7 +65,7 @@ pub(super) fn without_addresses(
         stages: shared.stages,
         warp_inbox: shared.warp_inbox,
         cluster_inbox: shared.cluster_inbox,
-        prefetched_tiles: super::tune("pre").unwrap_or(4),
+        prefetched_tiles: PREFETCHED_TILES,
         padding: 0,
     }
 }
