@@ -27,8 +27,7 @@ impl<'a> Scorer<'a> {
     #[inline(always)]
     pub fn new(p: &'a DecodeParams, tiling: Tiling, piece: &Piece) -> Self {
         let keys = piece.sequence.keys;
-        let rules = #[inline(always)]
-        |half| {
+        let rules = |half| {
             let row = piece.rows.get(p, fragment::row(tiling, half));
             let position = visible::position(&p.rules, row.token, p.q_len, keys);
             let visible = Visible::from_position(&p.rules, position, keys);

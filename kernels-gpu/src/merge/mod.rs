@@ -95,8 +95,7 @@ impl<'a> Merger<'a> {
             self.inbox.await_all_open();
         }
         for (row, quartet) in self.tasks::<1>(piece.rows.count(self.p)) {
-            let read = #[inline(always)]
-            |part| self.warp_inbox::<V>(row, part).read::<1>(quartet);
+            let read = |part| self.warp_inbox::<V>(row, part).read::<1>(quartet);
             let joined = Partial::add_up::<4>(V::TILING.parts(), read);
             if self.place.ranks() > 1 {
                 self.inbox.send(row, quartet, &joined);
@@ -112,8 +111,7 @@ impl<'a> Merger<'a> {
         self.inbox.await_filled();
         for (nth, quartet) in self.tasks::<1>(self.place.own_rows(piece.rows.count(self.p))) {
             let row = self.place.own_row(nth);
-            let read = #[inline(always)]
-            |rank| self.inbox.row(rank, row).read::<1>(quartet);
+            let read = |rank| self.inbox.row(rank, row).read::<1>(quartet);
             self.deliver::<V, _>(
                 piece,
                 row,
@@ -164,13 +162,10 @@ impl<'a> Merger<'a> {
     ) -> impl Iterator<Item = (u32, u32)> + use<COUNT> {
         let per_row = self.layout.quartets() / COUNT as u32;
         let mut next = block::thread() % block::WARPGROUP;
-        core::iter::from_fn(
-            #[inline(always)]
-            move || {
-                let (row, within) = (next / per_row, next % per_row);
-                next += block::WARPGROUP;
-                (row < rows).then_some((row, within / QUAD * QUAD * COUNT as u32 + within % QUAD))
-            },
-        )
+        core::iter::from_fn(move || {
+            let (row, within) = (next / per_row, next % per_row);
+            next += block::WARPGROUP;
+            (row < rows).then_some((row, within / QUAD * QUAD * COUNT as u32 + within % QUAD))
+        })
     }
 }

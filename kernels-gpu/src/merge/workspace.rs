@@ -70,8 +70,7 @@ pub fn add_up<const COUNT: usize, const BATCH: usize>(
     row: u32,
     first: u32,
 ) -> Partial<COUNT> {
-    let read = #[inline(always)]
-    |index| SlotRow::new(p, layout, split, index, row).read(first);
+    let read = |index| SlotRow::new(p, layout, split, index, row).read(first);
     Partial::add_up::<BATCH>(split.count, read)
 }
 

@@ -73,8 +73,7 @@ impl<'a> Schedule<'a> {
     #[inline(always)]
     fn measure(&self, mut sequences: Range<u32>) -> u32 {
         const IN_FLIGHT: usize = 4;
-        let pass_length = #[inline(always)]
-        |keys| Sequence::new(self.p, keys, self.tiling).pass_length();
+        let pass_length = |keys| Sequence::new(self.p, keys, self.tiling).pass_length();
         if self.p.batch <= warp::LANES {
             return if sequences.is_empty() { 0 } else { pass_length(self.held) };
         }

@@ -38,8 +38,7 @@ where
     }
     // Q came by ordinary writes.
     shared::fence_async_proxy();
-    let mut await_tile = #[inline(always)]
-    |index| {
+    let mut await_tile = |index| {
         let whole = scorer.sees_all(piece.first_key(V::TILING, index), V::TILING.keys);
         await_tile_for_tensor_cores(p, cache, whole)
     };
