@@ -78,28 +78,38 @@ pub fn position(thread: u32, register: u32) -> (usize, usize) {
     (row as usize, (register / 4 * 8 + thread % 4 * 2 + register % 2) as usize)
 }
 
+/// The first `bytes` of shared memory: A, and `columns` of B at `b_offset`. An A with no layout is
+/// stored as each thread's registers.
+pub fn shared_image(
+    is_bf16: bool,
+    a_layout: Option<Layout>,
+    b_layout: Layout,
+    columns: usize,
+    b_offset: usize,
+    bytes: usize,
+) -> Vec<u32> {
+    let bits = |x| if is_bf16 { bf16::from_f32(x).to_bits() } else { f16::from_f32(x).to_bits() };
+    let mut image = vec![0xffff; bytes / 2];
+    for k in 0..16 {
+        for column in 0..columns {
+            image[(b_offset + b_layout.byte_of(column, k)) / 2] = bits(b(column, k));
+        }
+        if let Some(layout) = a_layout {
+            (0..64).for_each(|row| image[layout.byte_of(row, k) / 2] = bits(a(row, k)));
+        }
+    }
+    if a_layout.is_none() {
+        for (index, slot) in (0..128 * 8).zip(&mut image) {
+            let (row, k) = position(index / 8, index % 8);
+            *slot = bits(a(row, k));
+        }
+    }
+    image.chunks(2).map(|pair| u32::from(pair[0]) | u32::from(pair[1]) << 16).collect()
+}
+
 impl Product {
     fn shared_image(&self) -> Vec<u32> {
-        let bits = |x| match self.format {
-            "bf16" => bf16::from_f32(x).to_bits(),
-            _ => f16::from_f32(x).to_bits(),
-        };
-        let mut image = vec![0xffff; B_OFFSET];
-        for k in 0..16 {
-            for column in 0..N {
-                image[(B_OFFSET + self.b.byte_of(column, k)) / 2] = bits(b(column, k));
-            }
-            if let Some(layout) = self.a {
-                (0..64).for_each(|row| image[layout.byte_of(row, k) / 2] = bits(a(row, k)));
-            }
-        }
-        if self.a.is_none() {
-            for (index, slot) in (0..128 * 8).zip(&mut image) {
-                let (row, k) = position(index / 8, index % 8);
-                *slot = bits(a(row, k));
-            }
-        }
-        image.chunks(2).map(|pair| u32::from(pair[0]) | u32::from(pair[1]) << 16).collect()
+        shared_image(self.format == "bf16", self.a, self.b, N, B_OFFSET, 2 * B_OFFSET)
     }
 
     /// Computes `a * b` and then adds it again.

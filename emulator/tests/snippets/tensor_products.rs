@@ -1,10 +1,8 @@
 //! The forms of `tcgen05.mma` that Triton does not emit, and the descriptors that are refused.
 //! Operands are laid out element by element, as CUTLASS's `mma_sm100_desc.hpp` defines them.
 
-use half::{bf16, f16};
-
 use crate::harness::Snippet;
-use crate::products::{Layout, USUAL, a, b, position};
+use crate::products::{Layout, USUAL, a, b, position, shared_image};
 use crate::tensor_memory::allocated;
 use crate::threads::wait;
 
@@ -31,24 +29,7 @@ const PRODUCT: Product =
 
 impl Product {
     fn shared_image(&self) -> Vec<u32> {
-        let bits =
-            |x| if self.bf16 { bf16::from_f32(x).to_bits() } else { f16::from_f32(x).to_bits() };
-        let mut image = vec![0xffff; MBARRIER / 2];
-        for k in 0..16 {
-            for column in 0..self.n {
-                image[(B_OFFSET + self.b.byte_of(column, k)) / 2] = bits(b(column, k));
-            }
-            if let Some(layout) = self.a {
-                (0..64).for_each(|row| image[layout.byte_of(row, k) / 2] = bits(a(row, k)));
-            }
-        }
-        if self.a.is_none() {
-            for (index, slot) in (0..128 * 8).zip(&mut image) {
-                let (row, k) = position(index / 8, index % 8);
-                *slot = bits(a(row, k));
-            }
-        }
-        image.chunks(2).map(|pair| u32::from(pair[0]) | u32::from(pair[1]) << 16).collect()
+        shared_image(self.bf16, self.a, self.b, self.n, B_OFFSET, MBARRIER)
     }
 
     fn instruction_descriptor(&self) -> usize {
