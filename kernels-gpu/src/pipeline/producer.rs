@@ -50,7 +50,7 @@ pub fn produce<V: Variant>(p: &DecodeParams, maps: TensorMaps, turn: u32) {
     if let Some(guess) = pieces.next() {
         let mut number = turn;
         while number < 2 * guess.tile_count().min(p.prefetched_tiles) {
-            let load = Load::new(p, V::TILING, maps, &guess, number);
+            let load = Load { is_guess: true, ..Load::new(p, V::TILING, maps, &guess, number) };
             if !(V::V_TRANSPOSED && load.values) {
                 load.prefetch();
             }
@@ -90,6 +90,8 @@ struct Load<'a> {
     cache: Cache,
     map: TensorMap,
     first_key: u32,
+    /// Whether the kernel before this one may still be writing the page table.
+    is_guess: bool,
 }
 
 impl<'a> Load<'a> {
@@ -112,6 +114,7 @@ impl<'a> Load<'a> {
             cache,
             map,
             first_key: piece.first_key(tiling, number / 2),
+            is_guess: false,
         }
     }
 
@@ -134,9 +137,13 @@ impl<'a> Load<'a> {
             return (sequence, key);
         }
         let (entry, row) = p.page_size.div_rem(key);
-        let table = p.page_table + u64::from(sequence) * p.page_table_stride;
+        let address =
+            p.page_table + u64::from(sequence) * p.page_table_stride + u64::from(entry) * 4;
         // SAFETY: lengths are clamped to what a row of the table can hold.
-        (unsafe { global::load_u32(table + u64::from(entry) * 4) }, row)
+        let page = unsafe {
+            if self.is_guess { global::load_u32(address) } else { global::load_u32_cached(address) }
+        };
+        (page, row)
     }
 
     /// The row and column of this lane's box. Lanes past the last box get a row past the tile.

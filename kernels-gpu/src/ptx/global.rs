@@ -17,6 +17,14 @@ pub unsafe fn load_u32(address: u64) -> u32 {
     value
 }
 
+/// [`load_u32`] through L1, for what is read often, and only once the previous kernel has ended.
+#[inline(always)]
+pub unsafe fn load_u32_cached(address: u64) -> u32 {
+    let value;
+    asm!("ld.global.L2::256B.b32 {}, [{}];", out(reg32) value, in(reg64) address);
+    value
+}
+
 /// Loads two bytes.
 #[inline(always)]
 pub unsafe fn load_u16(address: u64) -> u16 {
