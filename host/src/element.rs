@@ -35,9 +35,11 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that a tensor can hold: [`bf16`], [`f16`](struct@f16), `f32`, `i32` or `u16`.
+/// A Rust type that a tensor can hold: [`bf16`], [`f16`](struct@f16), `f32`, `i32`, `u32`, `u16`
+/// or `u8`.
 ///
-/// `u16` stands for the bits of either 16-bit float, for bindings that lack those types.
+/// `u16` stands for the bits of either 16-bit float, for bindings that lack those types, and
+/// `i32` likewise for the `u32` words of a mask.
 pub trait Element: Pod + sealed::Sealed {}
 
 pub(crate) use sealed::Kind;
@@ -51,6 +53,8 @@ mod sealed {
         Bits16,
         F32,
         I32,
+        U32,
+        U8,
     }
 
     pub trait Sealed {
@@ -66,19 +70,24 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(bf16 => Bf16, f16 => F16, u16 => Bits16, f32 => F32, i32 => I32);
+elements!(bf16 => Bf16, f16 => F16, u16 => Bits16, f32 => F32, i32 => I32, u32 => U32, u8 => U8);
 
 impl Kind {
     pub(crate) const fn bytes(self) -> usize {
         match self {
+            Self::U8 => 1,
             Self::Bf16 | Self::F16 | Self::Bits16 => 2,
-            Self::F32 | Self::I32 => 4,
+            Self::F32 | Self::I32 | Self::U32 => 4,
         }
     }
 
     /// Whether elements of this kind may be passed where `wanted` is expected.
     pub(crate) fn serves_as(self, wanted: Self) -> bool {
-        self == wanted || (self == Self::Bits16 && matches!(wanted, Self::Bf16 | Self::F16))
+        self == wanted
+            || matches!(
+                (self, wanted),
+                (Self::Bits16, Self::Bf16 | Self::F16) | (Self::I32, Self::U32)
+            )
     }
 }
 
@@ -90,6 +99,8 @@ impl fmt::Display for Kind {
             Self::Bits16 => "u16",
             Self::F32 => "f32",
             Self::I32 => "i32",
+            Self::U32 => "u32",
+            Self::U8 => "u8",
         })
     }
 }

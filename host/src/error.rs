@@ -63,8 +63,21 @@ pub enum Error {
         sequence: usize,
         /// Its length.
         value: i32,
-        /// The most keys that the cache holds for one sequence.
+        /// The most keys that one sequence may have.
         max: usize,
+    },
+    /// [`Plan::check`](crate::Plan::check) found a bad entry in `cu_seqlens_q` or `cu_seqlens_k`.
+    #[error("{argument}[{entry}] is {value}, but must be {allowed}")]
+    #[non_exhaustive]
+    BadOffset {
+        /// Which of the two it is.
+        argument: &'static str,
+        /// The index of the entry.
+        entry: usize,
+        /// What it holds.
+        value: i32,
+        /// What is allowed.
+        allowed: String,
     },
     /// [`Plan::check`](crate::Plan::check) found a page id outside the pool.
     #[error("page_table[{sequence}][{entry}] is {value}, but the pool has {pages} pages")]

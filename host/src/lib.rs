@@ -53,6 +53,7 @@
 //! | `emulator` | `Device::emulator`, which runs the same kernels on the CPU, slowly |
 //! | `cust` | the buffers and streams of the `cust` crate as arguments of [`Plan::run`] |
 
+mod alibi;
 #[cfg(feature = "cust")]
 mod cust_adapter;
 mod device;
@@ -66,6 +67,7 @@ mod plan;
 mod problem;
 pub mod reference;
 
+pub use alibi::alibi_slopes;
 pub use device::{Buffer, Device, DeviceInfo, Graph, Stream, StreamRef, View, ViewMut, Workspace};
 #[cfg(feature = "emulator")]
 pub use device::{Chip, EmulatorOptions};
@@ -74,5 +76,6 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use plan::{Plan, Pointers, Tensors};
 pub use problem::{
-    Align, Cache, HeadValues, Layout, Problem, Sizes, Splits, Strides, TransposedStrides,
+    Align, BiasType, Cache, HeadValues, Layout, Problem, ScoreStrides, Sizes, Splits, Strides,
+    TransposedStrides,
 };

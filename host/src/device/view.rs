@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 
 use super::Origin;
 use crate::element::Kind;
-use crate::{Buffer, Element};
+use crate::problem::Operand;
+use crate::{Buffer, Device, Element, Result};
 
 /// Device memory that a run reads. A reference to any supported buffer converts into one.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +35,16 @@ impl View<'_> {
         let skipped = elements.min(self.len);
         let address = self.address + (skipped * self.kind.bytes()) as u64;
         Self { address, len: self.len - skipped, ..self }
+    }
+
+    /// The address, if type, size and device are what `operand` asks.
+    pub(crate) fn checked_address(&self, device: &Device, operand: &Operand) -> Result<u64> {
+        operand.check_given(self.kind, self.len)?;
+        // Other bindings allocate nothing for an empty buffer, so it has no device.
+        if self.address != 0 {
+            device.check_owns(operand.name, self.origin)?;
+        }
+        Ok(self.address)
     }
 }
 

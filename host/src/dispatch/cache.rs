@@ -36,7 +36,7 @@ impl CacheAccess {
     fn rows(problem: &Checked, tiling: Tiling, strides: Strides, dim: usize) -> Self {
         // A box crosses neither a page nor a tile, whose size is a power of two.
         let box_keys = match problem.cache {
-            Cache::Dense { .. } => tiling.keys,
+            Cache::Dense { .. } | Cache::Packed { .. } => tiling.keys,
             Cache::Paged { page_size, .. } => tiling.keys.min(1 << page_size.trailing_zeros()),
         };
         let (outer, tokens) = problem.cache.extents(problem.batch);

@@ -34,7 +34,7 @@ pub(super) fn without_addresses(
         PerHead { address: 0, stride: if per_sequence { 4 * problem.heads as u64 } else { 0 } }
     };
     let (pages, page_size) = match problem.cache {
-        Cache::Dense { .. } => (problem.batch, 1),
+        Cache::Dense { .. } | Cache::Packed { .. } => (problem.batch, 1),
         Cache::Paged { pages, page_size, .. } => (pages, page_size),
     };
     DecodeParams {

@@ -1,9 +1,10 @@
 //! The accuracy rule that every kernel is held to.
 
+use std::convert::identity;
 use std::fmt;
 
-use crate::problem::Checked;
-use crate::reference::{self, Exact, Inputs, Output, Plain, Source};
+use crate::problem::{Checked, Role};
+use crate::reference::{self, Exact, Inputs, Output, OwnedRow, Plain, Source};
 use crate::{DType, Element, Problem, Result};
 
 /// Outputs count as cancelled when the largest is below this share of the size that terms of random
@@ -17,9 +18,11 @@ pub fn plain_attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output>
 }
 
 /// The right answer to one problem, and how far from it a kernel may be.
+///
+/// Packed rows that belong to no sequence, or to several, are not judged.
 #[derive(Clone, Debug)]
 pub struct Expected {
-    problem: Problem,
+    problem: Checked,
     exact: Output,
     largest_output: f64,
     plain_error: f64,
@@ -47,16 +50,35 @@ pub struct Report {
     pub allowed_lse_error: f64,
 }
 
+/// How a result with one value for each row measures up, at the row that comes closest to its
+/// tolerance or goes furthest past it.
+#[derive(Clone, Debug)]
+pub struct RowReport {
+    /// The error. Infinite for a NaN.
+    pub error: f64,
+    /// The sequence, query and head.
+    pub error_at: [usize; 3],
+    /// The tolerance of that row's LSE.
+    pub allowed_error: f64,
+}
+
 impl Expected {
     /// Computes the reference and plain attention.
     pub fn new(problem: &Problem, inputs: &Inputs<'_>) -> Result<Self> {
         let exact = reference::evaluate::<Exact>(problem, inputs)?;
         let plain = plain_attention(problem, inputs)?;
-        let largest_output = exact.out.iter().fold(0.0, |max, value| value.abs().max(max));
-        let plain_error =
-            plain.out.iter().zip(&exact.out).map(|(&a, &b)| distance(a, b)).fold(0.0, f64::max);
+        let problem = Checked::new(problem)?;
+        let (mut largest_output, mut plain_error) = (0.0, 0.0);
+        for row in exact.owners.rows(&problem) {
+            for (&plain, &exact) in
+                row_of(&plain, &problem, row).iter().zip(row_of(&exact, &problem, row))
+            {
+                largest_output = exact.abs().max(largest_output);
+                plain_error = distance(plain, exact).max(plain_error);
+            }
+        }
 
-        let (mantissa_bits, min_normal, relative_bound) = match problem.dtype() {
+        let (mantissa_bits, min_normal, relative_bound) = match problem.dtype {
             DType::Bf16 => (7, half::bf16::MIN_POSITIVE.to_f64(), 0.01),
             DType::F16 => (10, half::f16::MIN_POSITIVE.to_f64(), 0.003),
         };
@@ -66,7 +88,7 @@ impl Expected {
         if largest_output >= min_normal.max(CANCELLATION * exact.uncancelled_size) {
             allowed_error = allowed_error.min(relative_bound * largest_output);
         }
-        Ok(Self { problem: problem.clone(), exact, largest_output, plain_error, allowed_error })
+        Ok(Self { problem, exact, largest_output, plain_error, allowed_error })
     }
 
     /// The f64 reference.
@@ -76,47 +98,83 @@ impl Expected {
 
     /// Measures a kernel's output, laid out by the problem's `out_strides`, and its LSE.
     pub fn judge<T: Element>(&self, out: &[T], lse: Option<&[f32]>) -> Result<Report> {
-        let problem = Checked::new(&self.problem)?;
-        let operands = problem.operands();
-        let out = Source::new(out).checked(&operands.out)?;
-        if let Some(lse) = lse {
-            operands.lse.check_given(operands.lse.kind, lse.len())?;
-        }
-
+        let problem = &self.problem;
+        let out: &[u16] = Source::new(out).checked(&problem.operand(Role::Out))?;
+        let lse = match lse {
+            Some(lse) => self.judge_rows(Role::Lse, lse, &self.exact.lse, identity)?,
+            None => RowReport::flawless(problem),
+        };
         let mut report = Report {
             error: 0.0,
             error_at: [0; 4],
             allowed_error: self.allowed_error,
             plain_error: self.plain_error,
             largest_output: self.largest_output,
-            lse_error: 0.0,
-            lse_error_at: [0; 3],
-            allowed_lse_error: lse_tolerance(&problem, 0.0),
+            lse_error: lse.error,
+            lse_error_at: lse.error_at,
+            allowed_lse_error: lse.allowed_error,
         };
-        let (heads, q_len, value_dim) = (problem.heads, problem.q_len, problem.value_dim);
-        for index in 0..problem.sizes.lse {
-            let (sequence, query, head) =
-                (index / heads / q_len, index / heads % q_len, index % heads);
-            let row = problem.lse_strides.offset(sequence, query, head);
-            let found = &out[problem.out_strides.offset(sequence, query, head)..];
-            for (dim, &exact) in self.exact.out[row * value_dim..][..value_dim].iter().enumerate() {
+        for row in self.exact.owners.rows(problem) {
+            let found = &out[problem.out_strides.offset(row.sequence, row.token, row.head)..];
+            for (dim, &exact) in row_of(&self.exact, problem, row).iter().enumerate() {
                 let error = distance(reference::widen(problem.dtype, found[dim]).into(), exact);
                 if error > report.error {
                     report.error = error;
-                    report.error_at = [sequence, query, head, dim];
-                }
-            }
-            if let Some(lse) = lse {
-                let error = distance(lse[row].into(), self.exact.lse[row]);
-                let allowed = lse_tolerance(&problem, self.exact.lse[row]);
-                if error / allowed > report.lse_error / report.allowed_lse_error {
-                    report.lse_error = error;
-                    report.lse_error_at = [sequence, query, head];
-                    report.allowed_lse_error = allowed;
+                    report.error_at = [row.sequence, row.query, row.head, dim];
                 }
             }
         }
         Ok(report)
+    }
+
+    /// Measures a kernel's row maxima, with the LSE's tolerance.
+    pub fn judge_row_max(&self, row_max: &[f32]) -> Result<RowReport> {
+        self.judge_rows(Role::RowMax, row_max, &self.exact.row_max, identity)
+    }
+
+    /// Measures the logarithms of a kernel's row sums, with the LSE's tolerance.
+    pub fn judge_row_sum(&self, row_sum: &[f32]) -> Result<RowReport> {
+        self.judge_rows(Role::RowSum, row_sum, &self.exact.row_sum, f64::ln)
+    }
+
+    /// Compares values after `to_score` has brought them to the LSE's scale.
+    fn judge_rows(
+        &self,
+        role: Role,
+        found: &[f32],
+        exact: &[f64],
+        to_score: fn(f64) -> f64,
+    ) -> Result<RowReport> {
+        let problem = &self.problem;
+        let found: &[f32] = Source::new(found).checked(&problem.operand(role))?;
+        let mut worst = RowReport::flawless(problem);
+        for OwnedRow { sequence, query, token, head } in self.exact.owners.rows(problem) {
+            let index = problem.lse_strides.offset(sequence, token, head);
+            let error = distance(to_score(found[index].into()), to_score(exact[index]));
+            let allowed_error = lse_tolerance(problem, self.exact.lse[index]);
+            if error / allowed_error > worst.error / worst.allowed_error {
+                worst = RowReport { error, error_at: [sequence, query, head], allowed_error };
+            }
+        }
+        Ok(worst)
+    }
+}
+
+impl RowReport {
+    fn flawless(problem: &Checked) -> Self {
+        Self { error: 0.0, error_at: [0; 3], allowed_error: lse_tolerance(problem, 0.0) }
+    }
+
+    /// Whether every row is within the rule.
+    pub fn passed(&self) -> bool {
+        self.error <= self.allowed_error
+    }
+}
+
+impl fmt::Display for RowReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { error, error_at, allowed_error } = self;
+        write!(f, "error {error:.2e} at {error_at:?} (allowed {allowed_error:.2e})")
     }
 }
 
@@ -145,6 +203,11 @@ impl fmt::Display for Report {
             self.allowed_lse_error,
         )
     }
+}
+
+fn row_of<'a>(output: &'a Output, problem: &Checked, row: OwnedRow) -> &'a [f64] {
+    let index = problem.lse_strides.offset(row.sequence, row.token, row.head);
+    &output.out[index * problem.value_dim..][..problem.value_dim]
 }
 
 fn lse_tolerance(problem: &Checked, exact: f64) -> f64 {

@@ -8,9 +8,10 @@ use std::time::Duration;
 use bytemuck::Pod;
 use fmha_driver::Driver;
 
-pub use accuracy::{Expected, Report, plain_attention};
+pub use accuracy::{Expected, Report, RowReport, plain_attention};
 
 use crate::device::Backend;
+pub use crate::plan::Indices;
 use crate::problem::Checked;
 use crate::{Buffer, Device, Error, Plan, Problem, Result, Stream, Workspace, dispatch, kernels};
 
@@ -63,21 +64,18 @@ pub fn workspace_buffer(workspace: &mut Workspace) -> &mut Buffer<u8> {
     &mut workspace.0
 }
 
-/// [`Plan::check`] for lengths and a page table (empty for a dense cache) that are on the host.
+/// [`Plan::check`] for lengths, offsets and a page table that are on the host.
+pub fn check_indices(problem: &Problem, indices: &Indices<'_>) -> Result<()> {
+    indices.check(&Checked::new(problem)?)
+}
+
+/// [`check_indices`] for a problem with nothing packed.
 pub fn check_lengths_and_pages(
     problem: &Problem,
     kv_lens: &[i32],
     page_table: &[i32],
 ) -> Result<()> {
-    let problem = Checked::new(problem)?;
-    let operands = problem.operands();
-    for (operand, values) in [(operands.kv_lens, kv_lens), (operands.page_table, page_table)] {
-        match values {
-            [] => operand.check_presence(false)?,
-            _ => operand.check_given(operand.kind, values.len())?,
-        }
-    }
-    crate::plan::check_values(&problem, kv_lens, page_table)
+    check_indices(problem, &Indices { kv_lens, page_table, ..Indices::default() })
 }
 
 /// A kernel that ships in this crate.

@@ -1,53 +1,136 @@
-//! The synchronous check of lengths and page ids.
+//! The synchronous check of what kernels read on the device and cannot refuse.
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use fmha_driver::Driver;
 
 use super::Pointers;
 use crate::error::try_filled;
-use crate::problem::Checked;
+use crate::problem::{Checked, Role};
 use crate::{Cache, Error, Result};
 
-/// Reads the lengths and the page table back, and checks them.
+/// The tensors that say where sequences are, on the host. An absent one is empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Indices<'a> {
+    /// The number of keys in each sequence.
+    pub kv_lens: &'a [i32],
+    /// The page ids of a paged cache.
+    pub page_table: &'a [i32],
+    /// The offsets of packed queries.
+    pub cu_seqlens_q: &'a [i32],
+    /// The offsets of packed keys.
+    pub cu_seqlens_k: &'a [i32],
+}
+
+/// Reads the indices and the scale back, and checks them.
 ///
 /// # Safety
-/// `kv_lens` and `page_table`, unless zero, are as large as the problem needs.
+/// Each of those, unless its address is zero, is as large as the problem needs.
 pub(super) unsafe fn check(
     driver: &dyn Driver,
     problem: &Checked,
     pointers: &Pointers,
 ) -> Result<()> {
-    let download = |address: u64, len: usize| -> Result<Vec<i32>> {
-        if address == 0 || len == 0 {
-            return Ok(Vec::new());
-        }
-        let mut values = try_filled(0, len)?;
-        // SAFETY: the caller's promise.
-        unsafe { driver.read(address, bytemuck::cast_slice_mut(&mut values)) }?;
-        Ok(values)
-    };
-    let kv_lens = download(pointers.kv_lens, problem.sizes.kv_lens)?;
-    let page_table = download(pointers.page_table, problem.sizes.page_table)?;
-    check_values(problem, &kv_lens, &page_table)
+    let sizes = &problem.sizes;
+    // SAFETY: the caller's promise.
+    let indices = |address, len| unsafe { download::<i32>(driver, address, len) };
+    Indices {
+        kv_lens: &indices(pointers.kv_lens, sizes.kv_lens)?,
+        page_table: &indices(pointers.page_table, sizes.page_table)?,
+        cu_seqlens_q: &indices(pointers.cu_seqlens_q, sizes.cu_seqlens_q)?,
+        cu_seqlens_k: &indices(pointers.cu_seqlens_k, sizes.cu_seqlens_k)?,
+    }
+    .check(problem)?;
+    // SAFETY: the caller's promise.
+    match unsafe { download::<f32>(driver, pointers.scale, sizes.scale) }?[..] {
+        [scale] if !scale.is_finite() => Err(Error::invalid("scale", scale, "finite")),
+        _ => Ok(()),
+    }
 }
 
-/// Names the first length out of bounds, or page id that is read and lies outside the pool.
-pub(crate) fn check_values(problem: &Checked, kv_lens: &[i32], page_table: &[i32]) -> Result<()> {
-    for (sequence, &value) in kv_lens.iter().enumerate().take(problem.batch) {
-        let kv_len = usize::try_from(value)
-            .ok()
-            .filter(|&kv_len| kv_len <= problem.max_len)
-            .ok_or(Error::BadLength { sequence, value, max: problem.max_len })?;
-        let Cache::Paged { pages, page_size, .. } = problem.cache else { continue };
-        for keys in keys_read(problem, kv_len).into_iter().filter(|keys| !keys.is_empty()) {
+/// # Safety
+/// `address` is zero, or holds `len` elements.
+unsafe fn download<T: Pod>(driver: &dyn Driver, address: u64, len: usize) -> Result<Vec<T>> {
+    if address == 0 || len == 0 {
+        return Ok(Vec::new());
+    }
+    let mut values = try_filled(T::zeroed(), len)?;
+    // SAFETY: the caller's promise.
+    unsafe { driver.read(address, bytemuck::cast_slice_mut(&mut values)) }?;
+    Ok(values)
+}
+
+impl Indices<'_> {
+    /// Names the first offset or length out of bounds, or page id that is read and is not in the pool.
+    pub(crate) fn check(&self, problem: &Checked) -> Result<()> {
+        for (role, values) in [
+            (Role::KvLens, self.kv_lens),
+            (Role::PageTable, self.page_table),
+            (Role::CuSeqlensQ, self.cu_seqlens_q),
+            (Role::CuSeqlensK, self.cu_seqlens_k),
+        ] {
+            let operand = problem.operand(role);
+            match values {
+                [] => operand.check_presence(false)?,
+                _ => operand.check_given(operand.kind, values.len())?,
+            }
+        }
+        if let Some(tokens) = problem.packed_queries {
+            let offsets = &self.cu_seqlens_q[..=problem.batch];
+            check_offsets("cu_seqlens_q", offsets, tokens, ("q_len", problem.q_len))?;
+        }
+        if let Cache::Packed { tokens } = problem.cache {
+            let offsets = &self.cu_seqlens_k[..=problem.batch];
+            check_offsets("cu_seqlens_k", offsets, tokens, ("max_kv_len", problem.max_len))?;
+        }
+        for (sequence, &value) in self.kv_lens.iter().enumerate().take(problem.batch) {
+            let kv_len = usize::try_from(value)
+                .ok()
+                .filter(|&kv_len| kv_len <= problem.max_len)
+                .ok_or(Error::BadLength { sequence, value, max: problem.max_len })?;
+            self.check_pages(problem, sequence, kv_len)?;
+        }
+        Ok(())
+    }
+
+    fn check_pages(&self, problem: &Checked, sequence: usize, kv_len: usize) -> Result<()> {
+        let Cache::Paged { pages, page_size, .. } = problem.cache else { return Ok(()) };
+        let q_len = match problem.packed_queries {
+            Some(_) => (self.cu_seqlens_q[sequence + 1] - self.cu_seqlens_q[sequence]) as usize,
+            None => problem.q_len,
+        };
+        for keys in keys_read(problem, q_len, kv_len).into_iter().filter(|keys| !keys.is_empty()) {
             for entry in keys.start / page_size..keys.end.div_ceil(page_size) {
-                let value = page_table[sequence * problem.page_table_stride + entry];
+                let value = self.page_table[sequence * problem.page_table_stride + entry];
                 if !usize::try_from(value).is_ok_and(|page| page < pages) {
                     return Err(Error::BadPage { sequence, entry, value, pages });
                 }
             }
         }
+        Ok(())
+    }
+}
+
+/// Offsets lie within `tokens`, never decrease, and are at most `bound` apart.
+fn check_offsets(
+    argument: &'static str,
+    offsets: &[i32],
+    tokens: usize,
+    (bound_name, bound): (&str, usize),
+) -> Result<()> {
+    for (entry, &value) in offsets.iter().enumerate() {
+        let previous = offsets[entry.saturating_sub(1)];
+        let allowed = if value < 0 || value as usize > tokens {
+            format!("from 0 to {tokens}, the number of packed tokens")
+        } else if value < previous {
+            format!("at least {previous}, the entry before it")
+        } else if (value - previous) as usize > bound {
+            format!("at most {}, since {bound_name} is {bound}", previous as usize + bound)
+        } else {
+            continue;
+        };
+        return Err(Error::BadOffset { argument, entry, value, allowed });
     }
     Ok(())
 }
@@ -55,9 +138,9 @@ pub(crate) fn check_values(problem: &Checked, kv_lens: &[i32], page_table: &[i32
 /// The keys that at least one of a sequence's queries sees: in the prefix, and around the queries.
 ///
 /// Each query's window and chunk contain its own position, so those of neighbours leave no gap.
-fn keys_read(problem: &Checked, kv_len: usize) -> [Range<usize>; 2] {
-    let Some(last_query) = problem.q_len.checked_sub(1) else { return [0..0, 0..0] };
-    let (first, last) = (problem.position(0, kv_len), problem.position(last_query, kv_len));
+fn keys_read(problem: &Checked, q_len: usize, kv_len: usize) -> [Range<usize>; 2] {
+    let Some(last_query) = q_len.checked_sub(1) else { return [0..0, 0..0] };
+    let [first, last] = [0, last_query].map(|query| problem.position(query, q_len, kv_len));
 
     let right = if problem.causal { Some(0) } else { problem.window_right };
     let right_edge = right.map_or(i64::MAX, |right| last + right as i64 + 1);
@@ -79,6 +162,10 @@ mod tests {
 
     fn paged() -> Problem {
         Problem::new(DType::F16, 1, 8, Cache::paged(5, 4, 3))
+    }
+
+    fn check_values(problem: &Checked, kv_lens: &[i32], page_table: &[i32]) -> Result<()> {
+        Indices { kv_lens, page_table, ..Indices::default() }.check(problem)
     }
 
     fn every_rule_combination() -> Vec<Problem> {
@@ -105,10 +192,11 @@ mod tests {
         for problem in every_rule_combination() {
             let problem = Checked::new(&problem).unwrap();
             for kv_len in 0..=problem.max_len {
-                let ranges = keys_read(&problem, kv_len);
+                let ranges = keys_read(&problem, problem.q_len, kv_len);
                 for key in 0..kv_len {
-                    let seen = (0..problem.q_len)
-                        .any(|query| is_visible(&problem, problem.position(query, kv_len), key));
+                    let seen = (0..problem.q_len).any(|query| {
+                        is_visible(&problem, problem.position(query, problem.q_len, kv_len), key)
+                    });
                     let read = ranges.iter().any(|keys| keys.contains(&key));
                     assert_eq!(read, seen, "key {key} of {kv_len} in {problem:?}");
                 }

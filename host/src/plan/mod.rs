@@ -7,7 +7,7 @@ mod tensors;
 use std::ffi::c_void;
 use std::fmt;
 
-pub(crate) use device_input::check_values;
+pub use device_input::Indices;
 pub use pointers::Pointers;
 pub use tensors::Tensors;
 
@@ -135,7 +135,7 @@ impl Plan {
     unsafe fn launch(&self, stream: fmha_driver::Stream, pointers: &Pointers) -> Result<()> {
         pointers.check_tensors(&self.operands)?;
         pointers.check_workspace(self.workspace_bytes())?;
-        if self.checked.sizes.out == 0 {
+        if self.checked.batch == 0 || self.checked.q_len == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promises, and the kernels are those that `decode` chose.

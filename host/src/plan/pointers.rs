@@ -1,13 +1,13 @@
 //! The arguments of a run, as device addresses.
 
-use crate::problem::{Operand, Operands};
+use crate::problem::{Operands, Role, check_alignment};
 use crate::{Error, Result};
 
 /// What `cuMemAlloc` guarantees.
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
 /// The `CUdeviceptr` of each tensor, for [`Plan::run_raw`](crate::Plan::run_raw). Zero means
-/// absent, and an empty tensor may always be absent.
+/// absent, and an empty tensor may always be absent. Each is aligned to one element at least.
 ///
 /// ```
 /// # let (q, k, v, out, kv_lens, workspace) = (256, 512, 768, 1024, 1280, 1536);
@@ -29,10 +29,24 @@ pub struct Pointers {
     pub out: u64,
     /// The f32 log-sum-exp, if wanted.
     pub lse: u64,
+    /// The f32 maximum of each row's scores, if wanted.
+    pub row_max: u64,
+    /// The f32 sum of each row's `exp(score - row_max)`, if wanted.
+    pub row_sum: u64,
     /// The i32 length of each sequence. Optional for a dense cache.
     pub kv_lens: u64,
     /// The i32 page ids of a paged cache.
     pub page_table: u64,
+    /// The i32 offsets of packed queries.
+    pub cu_seqlens_q: u64,
+    /// The i32 offsets of packed keys.
+    pub cu_seqlens_k: u64,
+    /// The bias, if the problem declares one.
+    pub bias: u64,
+    /// The u32 words of the mask, if the problem declares one.
+    pub mask: u64,
+    /// The f32 scale, if the problem declares that runs give it.
+    pub scale: u64,
     /// The f32 sinks, if the problem declares them.
     pub sinks: u64,
     /// The f32 ALiBi slopes, if the problem declares them.
@@ -49,22 +63,33 @@ impl Pointers {
         Self { q, k, v, out, ..Self::default() }
     }
 
+    pub(super) fn address(mut self, role: Role) -> u64 {
+        *self.address_mut(role)
+    }
+
+    pub(super) fn address_mut(&mut self, role: Role) -> &mut u64 {
+        match role {
+            Role::Q => &mut self.q,
+            Role::K => &mut self.k,
+            Role::V => &mut self.v,
+            Role::Out => &mut self.out,
+            Role::Lse => &mut self.lse,
+            Role::RowMax => &mut self.row_max,
+            Role::RowSum => &mut self.row_sum,
+            Role::KvLens => &mut self.kv_lens,
+            Role::PageTable => &mut self.page_table,
+            Role::CuSeqlensQ => &mut self.cu_seqlens_q,
+            Role::CuSeqlensK => &mut self.cu_seqlens_k,
+            Role::Bias => &mut self.bias,
+            Role::Mask => &mut self.mask,
+            Role::Scale => &mut self.scale,
+            Role::Sinks => &mut self.sinks,
+            Role::AlibiSlopes => &mut self.alibi_slopes,
+        }
+    }
+
     pub(super) fn check_tensors(&self, operands: &Operands) -> Result<()> {
-        let check = |operand: &Operand, address: u64| {
-            operand.check_presence(address != 0)?;
-            // An empty view may start anywhere, and nothing reads it.
-            let alignment = if operand.elements == 0 { 1 } else { operand.alignment };
-            check_alignment(operand.name, address, alignment)
-        };
-        check(&operands.q, self.q)?;
-        check(&operands.k, self.k)?;
-        check(&operands.v, self.v)?;
-        check(&operands.out, self.out)?;
-        check(&operands.lse, self.lse)?;
-        check(&operands.kv_lens, self.kv_lens)?;
-        check(&operands.page_table, self.page_table)?;
-        check(&operands.sinks, self.sinks)?;
-        check(&operands.alibi_slopes, self.alibi_slopes)
+        Role::ALL.into_iter().try_for_each(|role| operands[role].check_address(self.address(role)))
     }
 
     pub(super) fn check_workspace(&self, needed: usize) -> Result<()> {
@@ -80,33 +105,15 @@ impl Pointers {
     }
 }
 
-fn check_alignment(argument: &'static str, address: u64, alignment: u64) -> Result<()> {
-    if address.is_multiple_of(alignment) {
-        return Ok(());
-    }
-    let allowed = format_args!("aligned to {alignment} bytes");
-    Err(Error::invalid(argument, format_args!("at address {address:#x}"), allowed))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::problem::Checked;
     use crate::{Cache, DType, HeadValues, Problem};
 
-    const PLAIN: Pointers = Pointers {
-        q: 16,
-        k: 32,
-        v: 48,
-        out: 64,
-        lse: 0,
-        kv_lens: 0,
-        page_table: 0,
-        sinks: 0,
-        alibi_slopes: 0,
-        workspace: 256,
-        workspace_bytes: 100,
-    };
+    fn plain() -> Pointers {
+        Pointers { workspace: 256, workspace_bytes: 100, ..Pointers::new(16, 32, 48, 64) }
+    }
 
     fn problem(cache: Cache) -> Problem {
         Problem::new(DType::Bf16, 2, 64, cache)
@@ -128,19 +135,19 @@ mod tests {
     fn optional_tensors_follow_the_problem() {
         let (dense, paged) = (problem(Cache::dense(5)), problem(Cache::paged(1, 16, 1)));
         let with_sinks = dense.clone().with_sinks(HeadValues::PerHead);
-        assert_eq!(refused(&dense, PLAIN), None);
-        assert_eq!(refused(&dense, Pointers { lse: 4, kv_lens: 8, ..PLAIN }), None);
-        assert_eq!(refused(&dense, Pointers { page_table: 4, ..PLAIN }), Some("page_table"));
-        assert_eq!(refused(&dense, Pointers { sinks: 4, ..PLAIN }), Some("sinks"));
-        assert_eq!(refused(&dense, Pointers { alibi_slopes: 4, ..PLAIN }), Some("alibi_slopes"));
-        assert_eq!(refused(&with_sinks, PLAIN), Some("sinks"));
-        assert_eq!(refused(&paged, Pointers { page_table: 4, ..PLAIN }), Some("kv_lens"));
-        assert_eq!(refused(&paged, Pointers { kv_lens: 4, ..PLAIN }), Some("page_table"));
+        assert_eq!(refused(&dense, plain()), None);
+        assert_eq!(refused(&dense, Pointers { lse: 4, kv_lens: 8, ..plain() }), None);
+        assert_eq!(refused(&dense, Pointers { page_table: 4, ..plain() }), Some("page_table"));
+        assert_eq!(refused(&dense, Pointers { sinks: 4, ..plain() }), Some("sinks"));
+        assert_eq!(refused(&dense, Pointers { alibi_slopes: 4, ..plain() }), Some("alibi_slopes"));
+        assert_eq!(refused(&with_sinks, plain()), Some("sinks"));
+        assert_eq!(refused(&paged, Pointers { page_table: 4, ..plain() }), Some("kv_lens"));
+        assert_eq!(refused(&paged, Pointers { kv_lens: 4, ..plain() }), Some("page_table"));
     }
 
     #[test]
     fn only_an_empty_tensor_may_be_null() {
-        let no_cache = Pointers { k: 0, v: 0, ..PLAIN };
+        let no_cache = Pointers { k: 0, v: 0, ..plain() };
         assert_eq!(refused(&problem(Cache::dense(0)), no_cache), None);
         assert_eq!(refused(&problem(Cache::dense(1)), no_cache), Some("k"));
     }
@@ -149,18 +156,18 @@ mod tests {
     fn addresses_are_aligned() {
         let dense = problem(Cache::dense(5));
         let transposed = dense.clone().with_v_transposed(true);
-        assert_eq!(refused(&dense, Pointers { v: 8, ..PLAIN }), Some("v"));
-        assert_eq!(refused(&dense, Pointers { lse: 2, ..PLAIN }), Some("lse"));
-        assert_eq!(refused(&transposed, Pointers { v: 2, ..PLAIN }), None);
-        assert_eq!(refused(&transposed, Pointers { v: 1, ..PLAIN }), Some("v"));
+        assert_eq!(refused(&dense, Pointers { v: 8, ..plain() }), Some("v"));
+        assert_eq!(refused(&dense, Pointers { lse: 2, ..plain() }), Some("lse"));
+        assert_eq!(refused(&transposed, Pointers { v: 2, ..plain() }), None);
+        assert_eq!(refused(&transposed, Pointers { v: 1, ..plain() }), Some("v"));
     }
 
     #[test]
     fn the_workspace_is_present_aligned_and_large_enough() {
         for pointers in [
-            Pointers { workspace: 0, ..PLAIN },
-            Pointers { workspace: 128, ..PLAIN },
-            Pointers { workspace_bytes: 99, ..PLAIN },
+            Pointers { workspace: 0, ..plain() },
+            Pointers { workspace: 128, ..plain() },
+            Pointers { workspace_bytes: 99, ..plain() },
         ] {
             assert_eq!(refused(&problem(Cache::dense(5)), pointers), Some("workspace"));
         }

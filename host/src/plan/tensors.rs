@@ -1,7 +1,7 @@
 //! The arguments of a run, as borrowed buffers.
 
 use super::Pointers;
-use crate::problem::{Operand, Operands};
+use crate::problem::{Operands, Role};
 use crate::{Device, Result, View, ViewMut};
 
 /// The tensors of one [`Plan::run`](crate::Plan::run).
@@ -12,15 +12,8 @@ use crate::{Device, Result, View, ViewMut};
 #[derive(Debug)]
 #[must_use]
 pub struct Tensors<'a> {
-    q: View<'a>,
-    k: View<'a>,
-    v: View<'a>,
-    out: ViewMut<'a>,
-    lse: Option<ViewMut<'a>>,
-    kv_lens: Option<View<'a>>,
-    page_table: Option<View<'a>>,
-    sinks: Option<View<'a>>,
-    alibi_slopes: Option<View<'a>>,
+    /// By role. Outputs came as a [`ViewMut`], whose exclusive borrow lasts for `'a`.
+    views: [Option<View<'a>>; Role::COUNT],
 }
 
 impl<'a> Tensors<'a> {
@@ -31,68 +24,94 @@ impl<'a> Tensors<'a> {
         v: impl Into<View<'a>>,
         out: impl Into<ViewMut<'a>>,
     ) -> Self {
-        Self {
-            q: q.into(),
-            k: k.into(),
-            v: v.into(),
-            out: out.into(),
-            lse: None,
-            kv_lens: None,
-            page_table: None,
-            sinks: None,
-            alibi_slopes: None,
-        }
+        Self { views: [None; Role::COUNT] }
+            .with(Role::Q, q.into())
+            .with(Role::K, k.into())
+            .with(Role::V, v.into())
+            .with(Role::Out, out.into().0)
     }
 
     /// Asks for each row's natural log-sum-exp, as f32 in the order of the problem's
     /// [`Layout`](crate::Layout).
     pub fn lse(self, lse: impl Into<ViewMut<'a>>) -> Self {
-        Self { lse: Some(lse.into()), ..self }
+        self.with(Role::Lse, lse.into().0)
+    }
+
+    /// Asks for each row's largest visible score, or its sink if that is larger, laid out as the LSE.
+    /// A row with neither gives `-inf`.
+    pub fn row_max(self, row_max: impl Into<ViewMut<'a>>) -> Self {
+        self.with(Role::RowMax, row_max.into().0)
+    }
+
+    /// Asks for each row's sum of `exp(score - row_max)`, the sink included, laid out as the LSE. A
+    /// row with no key and no sink gives 0.
+    pub fn row_sum(self, row_sum: impl Into<ViewMut<'a>>) -> Self {
+        self.with(Role::RowSum, row_sum.into().0)
     }
 
     /// Gives the number of keys in each sequence, as i32. It counts the keys of the query tokens
     /// too, which are already in the cache.
     pub fn kv_lens(self, kv_lens: impl Into<View<'a>>) -> Self {
-        Self { kv_lens: Some(kv_lens.into()), ..self }
+        self.with(Role::KvLens, kv_lens.into())
     }
 
     /// Gives the i32 page ids of a paged cache, a row for each sequence.
     pub fn page_table(self, page_table: impl Into<View<'a>>) -> Self {
-        Self { page_table: Some(page_table.into()), ..self }
+        self.with(Role::PageTable, page_table.into())
+    }
+
+    /// Gives the `batch + 1` i32 offsets of packed queries: sequence `b` has the tokens from entry
+    /// `b` up to entry `b + 1`.
+    ///
+    /// They need not start at 0 nor reach the last token. Output rows that belong to no sequence are
+    /// not written.
+    pub fn cu_seqlens_q(self, cu_seqlens_q: impl Into<View<'a>>) -> Self {
+        self.with(Role::CuSeqlensQ, cu_seqlens_q.into())
+    }
+
+    /// Gives the `batch + 1` i32 offsets of a packed cache, like [`Tensors::cu_seqlens_q`].
+    pub fn cu_seqlens_k(self, cu_seqlens_k: impl Into<View<'a>>) -> Self {
+        self.with(Role::CuSeqlensK, cu_seqlens_k.into())
+    }
+
+    /// Gives the bias that the problem declares.
+    pub fn bias(self, bias: impl Into<View<'a>>) -> Self {
+        self.with(Role::Bias, bias.into())
+    }
+
+    /// Gives the mask that the problem declares, as u32 or i32 words.
+    pub fn mask(self, mask: impl Into<View<'a>>) -> Self {
+        self.with(Role::Mask, mask.into())
+    }
+
+    /// Gives the scale, one finite f32, if the problem declares that runs give it.
+    pub fn scale(self, scale: impl Into<View<'a>>) -> Self {
+        self.with(Role::Scale, scale.into())
     }
 
     /// Gives the f32 sinks that the problem declares.
     pub fn sinks(self, sinks: impl Into<View<'a>>) -> Self {
-        Self { sinks: Some(sinks.into()), ..self }
+        self.with(Role::Sinks, sinks.into())
     }
 
     /// Gives the f32 ALiBi slopes that the problem declares.
     pub fn alibi_slopes(self, alibi_slopes: impl Into<View<'a>>) -> Self {
-        Self { alibi_slopes: Some(alibi_slopes.into()), ..self }
+        self.with(Role::AlibiSlopes, alibi_slopes.into())
+    }
+
+    fn with(mut self, role: Role, view: View<'a>) -> Self {
+        self.views[role as usize] = Some(view);
+        self
     }
 
     /// Checks what an address alone cannot show: each tensor's type, size and device.
     pub(super) fn pointers(&self, device: &Device, operands: &Operands) -> Result<Pointers> {
-        let address = |operand: &Operand, view: Option<&View<'_>>| -> Result<u64> {
-            let Some(view) = view else { return Ok(0) };
-            operand.check_given(view.kind, view.len)?;
-            // Other bindings allocate nothing for an empty buffer, so it has no device.
-            if view.address != 0 {
-                device.check_owns(operand.name, view.origin)?;
+        let mut pointers = Pointers::default();
+        for role in Role::ALL {
+            if let Some(view) = &self.views[role as usize] {
+                *pointers.address_mut(role) = view.checked_address(device, &operands[role])?;
             }
-            Ok(view.address)
-        };
-        Ok(Pointers {
-            q: address(&operands.q, Some(&self.q))?,
-            k: address(&operands.k, Some(&self.k))?,
-            v: address(&operands.v, Some(&self.v))?,
-            out: address(&operands.out, Some(&self.out.0))?,
-            lse: address(&operands.lse, self.lse.as_ref().map(|lse| &lse.0))?,
-            kv_lens: address(&operands.kv_lens, self.kv_lens.as_ref())?,
-            page_table: address(&operands.page_table, self.page_table.as_ref())?,
-            sinks: address(&operands.sinks, self.sinks.as_ref())?,
-            alibi_slopes: address(&operands.alibi_slopes, self.alibi_slopes.as_ref())?,
-            ..Pointers::default()
-        })
+        }
+        Ok(pointers)
     }
 }

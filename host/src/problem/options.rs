@@ -1,5 +1,8 @@
 //! The choices that a [`Problem`](super::Problem) is made of.
 
+use crate::DType;
+use crate::element::Kind;
+
 /// How keys and values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -20,6 +23,12 @@ pub enum Cache {
         /// Page-table entries for each sequence.
         table_width: usize,
     },
+    /// The keys of all sequences lie end to end. Made by [`Cache::packed`].
+    #[non_exhaustive]
+    Packed {
+        /// Slots in all.
+        tokens: usize,
+    },
 }
 
 impl Cache {
@@ -35,11 +44,18 @@ impl Cache {
         Self::Paged { pages, page_size, table_width }
     }
 
-    /// The most keys that one sequence can have.
+    /// K and V are `[tokens, kv_heads, dim]` under either layout. Every run gives
+    /// [`cu_seqlens_k`](crate::Tensors::cu_seqlens_k), in place of `kv_lens`.
+    pub const fn packed(tokens: usize) -> Self {
+        Self::Packed { tokens }
+    }
+
+    /// The most keys that it can hold for one sequence.
     pub const fn max_len(self) -> usize {
         match self {
             Self::Dense { max_len } => max_len,
             Self::Paged { page_size, table_width, .. } => page_size.saturating_mul(table_width),
+            Self::Packed { tokens } => tokens,
         }
     }
 
@@ -48,75 +64,8 @@ impl Cache {
         match self {
             Self::Dense { max_len } => (batch, max_len),
             Self::Paged { pages, page_size, .. } => (pages, page_size),
+            Self::Packed { tokens } => (1, tokens),
         }
-    }
-}
-
-/// The order of axes in tensors that have no explicit [`Strides`], and in the LSE.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Layout {
-    /// `[batch, token, head, dim]`. Pages are NHD, and the LSE is `[batch, token, head]`.
-    #[default]
-    Bshd,
-    /// `[batch, head, token, dim]`. Pages are HND, and the LSE is `[batch, head, token]`.
-    Bhsd,
-}
-
-impl Layout {
-    /// The strides of a tensor with no gaps. They saturate, and the size limits then refuse them.
-    pub(crate) const fn packed(self, tokens: usize, heads: usize, dim: usize) -> Strides {
-        let outer = tokens.saturating_mul(heads).saturating_mul(dim);
-        match self {
-            Self::Bshd => Strides::new(outer, heads.saturating_mul(dim), dim),
-            Self::Bhsd => Strides::new(outer, dim, tokens.saturating_mul(dim)),
-        }
-    }
-}
-
-/// The strides of Q, K, V or the output, in elements. The last axis is always contiguous.
-///
-/// Each is a multiple of 16 bytes. An input may have a stride of zero, to broadcast.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Strides {
-    /// From one sequence to the next or, in a paged cache, from one page to the next.
-    pub outer: usize,
-    /// From one token to the next.
-    pub token: usize,
-    /// From one head to the next.
-    pub head: usize,
-}
-
-impl Strides {
-    /// The arguments come in this order under either [`Layout`].
-    pub const fn new(outer: usize, token: usize, head: usize) -> Self {
-        Self { outer, token, head }
-    }
-
-    /// Where a row begins.
-    pub const fn offset(self, outer: usize, token: usize, head: usize) -> usize {
-        outer * self.outer + token * self.token + head * self.head
-    }
-}
-
-/// The strides of a transposed V, `[batch, kv_heads, value_dim, max_len]`, in elements. Tokens are
-/// contiguous, and the strides need no alignment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct TransposedStrides {
-    /// From one sequence to the next.
-    pub batch: usize,
-    /// From one head to the next.
-    pub head: usize,
-    /// From one row of tokens to the next.
-    pub dim: usize,
-}
-
-impl TransposedStrides {
-    /// The strides of the first three axes.
-    pub const fn new(batch: usize, head: usize, dim: usize) -> Self {
-        Self { batch, head, dim }
     }
 }
 
@@ -129,6 +78,25 @@ pub enum Align {
     BottomRight,
     /// Query `i` stands at key `i`.
     TopLeft,
+}
+
+/// The type of a bias's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BiasType {
+    /// f32.
+    F32,
+    /// The type of Q, K and V.
+    Input,
+}
+
+impl BiasType {
+    pub(crate) const fn kind(self, input: DType) -> Kind {
+        match self {
+            Self::F32 => Kind::F32,
+            Self::Input => input.kind(),
+        }
+    }
 }
 
 /// The shape of a contiguous f32 tensor with a value for each query head.

@@ -1,56 +1,83 @@
-//! The reference's tensors, and how it finds rows in them.
+//! The reference's tensors, as the caller gives them.
 
-use super::precision::widen;
+use bytemuck::Pod;
+
 use crate::element::Kind;
-use crate::problem::{Checked, Operand, ValueStrides};
-use crate::{Cache, Element, HeadValues, Result};
+use crate::problem::{Checked, Operand, Role};
+use crate::{Element, Result};
 
 /// The host slices that [`attention`](super::attention) reads. Each is laid out as its counterpart
 /// in [`Tensors`](crate::Tensors).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Inputs<'a> {
-    q: Source<'a>,
-    k: Source<'a>,
-    v: Source<'a>,
-    kv_lens: Option<&'a [i32]>,
-    page_table: Option<&'a [i32]>,
-    sinks: Option<&'a [f32]>,
-    alibi_slopes: Option<&'a [f32]>,
+    /// By role.
+    sources: [Option<Source<'a>>; Role::COUNT],
 }
 
 impl<'a> Inputs<'a> {
     /// The three tensors that every problem has, all of its type.
     pub fn new(q: &'a [impl Element], k: &'a [impl Element], v: &'a [impl Element]) -> Self {
-        Self {
-            q: Source::new(q),
-            k: Source::new(k),
-            v: Source::new(v),
-            kv_lens: None,
-            page_table: None,
-            sinks: None,
-            alibi_slopes: None,
-        }
+        Self { sources: [None; Role::COUNT] }.with(Role::Q, q).with(Role::K, k).with(Role::V, v)
     }
 
     /// Gives the number of keys in each sequence.
     pub fn kv_lens(self, kv_lens: &'a [i32]) -> Self {
-        Self { kv_lens: Some(kv_lens), ..self }
+        self.with(Role::KvLens, kv_lens)
     }
 
     /// Gives the page ids of a paged cache.
     pub fn page_table(self, page_table: &'a [i32]) -> Self {
-        Self { page_table: Some(page_table), ..self }
+        self.with(Role::PageTable, page_table)
+    }
+
+    /// Gives the offsets of packed queries.
+    pub fn cu_seqlens_q(self, cu_seqlens_q: &'a [i32]) -> Self {
+        self.with(Role::CuSeqlensQ, cu_seqlens_q)
+    }
+
+    /// Gives the offsets of a packed cache.
+    pub fn cu_seqlens_k(self, cu_seqlens_k: &'a [i32]) -> Self {
+        self.with(Role::CuSeqlensK, cu_seqlens_k)
+    }
+
+    /// Gives the bias that the problem declares.
+    pub fn bias(self, bias: &'a [impl Element]) -> Self {
+        self.with(Role::Bias, bias)
+    }
+
+    /// Gives the mask that the problem declares, as u32 or i32 words.
+    pub fn mask(self, mask: &'a [impl Element]) -> Self {
+        self.with(Role::Mask, mask)
+    }
+
+    /// Gives the scale, one value, if the problem declares that runs give it.
+    pub fn scale(self, scale: &'a [f32]) -> Self {
+        self.with(Role::Scale, scale)
     }
 
     /// Gives the sinks that the problem declares.
     pub fn sinks(self, sinks: &'a [f32]) -> Self {
-        Self { sinks: Some(sinks), ..self }
+        self.with(Role::Sinks, sinks)
     }
 
     /// Gives the ALiBi slopes that the problem declares.
     pub fn alibi_slopes(self, alibi_slopes: &'a [f32]) -> Self {
-        Self { alibi_slopes: Some(alibi_slopes), ..self }
+        self.with(Role::AlibiSlopes, alibi_slopes)
+    }
+
+    fn with(mut self, role: Role, elements: &'a [impl Element]) -> Self {
+        self.sources[role as usize] = Some(Source::new(elements));
+        self
+    }
+
+    /// One tensor, if it is what the problem asks. An absent one is empty.
+    pub(super) fn checked<T: Pod>(&self, problem: &Checked, role: Role) -> Result<&'a [T]> {
+        let operand = problem.operand(role);
+        match self.sources[role as usize] {
+            Some(source) => source.checked(&operand),
+            None => operand.check_presence(false).map(|()| &[][..]),
+        }
     }
 }
 
@@ -58,142 +85,17 @@ impl<'a> Inputs<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Source<'a> {
     kind: Kind,
-    len: usize,
-    bits: &'a [u16],
+    bytes: &'a [u8],
 }
 
 impl<'a> Source<'a> {
     pub(crate) fn new<T: Element>(elements: &'a [T]) -> Self {
-        Self { kind: T::KIND, len: elements.len(), bits: bytemuck::cast_slice(elements) }
+        Self { kind: T::KIND, bytes: bytemuck::cast_slice(elements) }
     }
 
-    /// The bits of each element, if type and size are what `operand` asks.
-    pub(crate) fn checked(self, operand: &Operand) -> Result<&'a [u16]> {
-        operand.check_given(self.kind, self.len)?;
-        Ok(self.bits)
-    }
-}
-
-/// Inputs that fit their problem, so that no index is out of range. An absent tensor is empty.
-pub(super) struct Operands<'a> {
-    problem: &'a Checked,
-    q: &'a [u16],
-    k: &'a [u16],
-    v: &'a [u16],
-    kv_lens: &'a [i32],
-    page_table: &'a [i32],
-    sinks: &'a [f32],
-    alibi_slopes: &'a [f32],
-}
-
-impl<'a> Operands<'a> {
-    pub(super) fn new(problem: &'a Checked, inputs: &Inputs<'a>) -> Result<Self> {
-        fn optional<'a, T: Element>(operand: &Operand, given: Option<&'a [T]>) -> Result<&'a [T]> {
-            match given {
-                Some(values) => operand.check_given(T::KIND, values.len()).map(|()| values),
-                None => operand.check_presence(false).map(|()| &[][..]),
-            }
-        }
-        let wanted = problem.operands();
-        Ok(Self {
-            problem,
-            q: inputs.q.checked(&wanted.q)?,
-            k: inputs.k.checked(&wanted.k)?,
-            v: inputs.v.checked(&wanted.v)?,
-            kv_lens: optional(&wanted.kv_lens, inputs.kv_lens)?,
-            page_table: optional(&wanted.page_table, inputs.page_table)?,
-            sinks: optional(&wanted.sinks, inputs.sinks)?,
-            alibi_slopes: optional(&wanted.alibi_slopes, inputs.alibi_slopes)?,
-        })
-    }
-
-    pub(super) fn kv_len(&self, sequence: usize) -> usize {
-        let max_len = self.problem.max_len;
-        self.kv_lens.get(sequence).map_or(max_len, |&len| (len.max(0) as usize).min(max_len))
-    }
-
-    pub(super) fn sink(&self, sequence: usize, head: usize) -> f64 {
-        self.head_value(self.problem.sinks, self.sinks, sequence, head).unwrap_or(f64::NEG_INFINITY)
-    }
-
-    pub(super) fn slope(&self, sequence: usize, head: usize) -> f64 {
-        self.head_value(self.problem.alibi_slopes, self.alibi_slopes, sequence, head).unwrap_or(0.0)
-    }
-
-    pub(super) fn read_query<S: From<f32>>(
-        &self,
-        sequence: usize,
-        query: usize,
-        head: usize,
-        row: &mut [S],
-    ) {
-        self.read(self.q, Some(self.problem.q_strides.offset(sequence, query, head)), 1, row);
-    }
-
-    pub(super) fn read_key<S: From<f32>>(
-        &self,
-        sequence: usize,
-        key: usize,
-        kv_head: usize,
-        row: &mut [S],
-    ) {
-        let strides = self.problem.k_strides;
-        let start =
-            self.slot(sequence, key).map(|(outer, token)| strides.offset(outer, token, kv_head));
-        self.read(self.k, start, 1, row);
-    }
-
-    pub(super) fn read_value<S: From<f32>>(
-        &self,
-        sequence: usize,
-        key: usize,
-        kv_head: usize,
-        row: &mut [S],
-    ) {
-        match self.problem.v_strides {
-            ValueStrides::Rows(strides) => {
-                let slot = self.slot(sequence, key);
-                let start = slot.map(|(outer, token)| strides.offset(outer, token, kv_head));
-                self.read(self.v, start, 1, row);
-            }
-            ValueStrides::Transposed(strides) => {
-                let start = sequence * strides.batch + kv_head * strides.head + key;
-                self.read(self.v, Some(start), strides.dim, row);
-            }
-        }
-    }
-
-    /// The batch-or-page and token index of a key, unless its page is outside the pool.
-    fn slot(&self, sequence: usize, key: usize) -> Option<(usize, usize)> {
-        match self.problem.cache {
-            Cache::Dense { .. } => Some((sequence, key)),
-            Cache::Paged { pages, page_size, .. } => {
-                let entry = sequence * self.problem.page_table_stride + key / page_size;
-                let page = usize::try_from(self.page_table[entry]).ok()?;
-                (page < pages).then_some((page, key % page_size))
-            }
-        }
-    }
-
-    /// Fills `row` from `start` on, or with zeros if there is no start.
-    fn read<S: From<f32>>(&self, tensor: &[u16], start: Option<usize>, step: usize, row: &mut [S]) {
-        let Some(start) = start else { return row.fill_with(|| S::from(0.0)) };
-        for (index, element) in row.iter_mut().enumerate() {
-            *element = widen(self.problem.dtype, tensor[start + index * step]).into();
-        }
-    }
-
-    fn head_value(
-        &self,
-        shape: Option<HeadValues>,
-        values: &[f32],
-        sequence: usize,
-        head: usize,
-    ) -> Option<f64> {
-        let index = match shape? {
-            HeadValues::PerHead => head,
-            HeadValues::PerSequenceAndHead => sequence * self.problem.heads + head,
-        };
-        Some(values[index].into())
+    /// The elements, if type and size are what `operand` asks. `T` is as wide as that type.
+    pub(crate) fn checked<T: Pod>(self, operand: &Operand) -> Result<&'a [T]> {
+        operand.check_given(self.kind, self.bytes.len() / self.kind.bytes())?;
+        Ok(bytemuck::cast_slice(self.bytes))
     }
 }

@@ -1,8 +1,8 @@
 //! Attention in f64 on the host: the definition that the kernels are tested against.
 //!
 //! It takes the same [`Problem`] and the same memory as a plan, and shares no code with the
-//! kernels. Like them, it clamps lengths, reads a page outside the pool as zeros, and is not
-//! affected by slots or page ids that no query sees.
+//! kernels. Like them, it clamps lengths and offsets, reads a page outside the pool as zeros, and is
+//! not affected by slots or page ids that no query sees.
 //!
 //! ```
 //! use fmha::reference::{self, Inputs};
@@ -19,7 +19,9 @@
 //! ```
 
 mod inputs;
+mod owners;
 mod precision;
+mod reader;
 mod rows;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -28,6 +30,7 @@ use std::thread;
 
 pub use inputs::Inputs;
 pub(crate) use inputs::Source;
+pub(crate) use owners::OwnedRow;
 pub(crate) use precision::{Exact, Plain, widen};
 
 #[cfg(test)]
@@ -36,14 +39,17 @@ pub(crate) use rows::is_visible;
 use crate::error::try_filled;
 use crate::problem::Checked;
 use crate::{Problem, Result};
-use inputs::Operands;
+use owners::Owners;
 use precision::Precision;
-use rows::RowBlock;
+use reader::Reader;
+use rows::{RowBlock, RowOutput};
 
 /// Below this many scores for each, a thread costs more to start than it saves.
 const SCORES_PER_THREAD: usize = 1 << 16;
 
 /// The result of [`attention`].
+///
+/// A packed row that belongs to no sequence reads as one that sees no key.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Output {
@@ -52,8 +58,39 @@ pub struct Output {
     pub out: Vec<f64>,
     /// The natural log-sum-exp of each row of `out`.
     pub lse: Vec<f64>,
+    /// Each row's largest visible score, or its sink if that is larger.
+    pub row_max: Vec<f64>,
+    /// Each row's sum of `exp(score - row_max)`, the sink included.
+    pub row_sum: Vec<f64>,
     /// The largest size that a row's elements would have if their terms had random signs.
     pub(crate) uncancelled_size: f64,
+    pub(crate) owners: Owners,
+}
+
+impl Output {
+    /// Rows that have seen no key.
+    fn empty(rows: usize, value_dim: usize, owners: Owners) -> Result<Self> {
+        Ok(Self {
+            out: try_filled(0.0, rows.saturating_mul(value_dim))?,
+            lse: try_filled(f64::NEG_INFINITY, rows)?,
+            row_max: try_filled(f64::NEG_INFINITY, rows)?,
+            row_sum: try_filled(0.0, rows)?,
+            uncancelled_size: 0.0,
+            owners,
+        })
+    }
+
+    fn store(&mut self, problem: &Checked, row: &RowOutput) {
+        if self.owners.is_taken_from(row.sequence, row.token) {
+            return;
+        }
+        let index = problem.lse_strides.offset(row.sequence, row.token, row.head);
+        self.out[index * problem.value_dim..][..problem.value_dim].copy_from_slice(&row.out);
+        self.lse[index] = row.softmax.lse();
+        self.row_max[index] = row.softmax.max;
+        self.row_sum[index] = row.softmax.total;
+        self.uncancelled_size = self.uncancelled_size.max(row.uncancelled_size);
+    }
 }
 
 /// Computes `problem` in f64, on every core if it is large.
@@ -63,25 +100,17 @@ pub fn attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
 
 pub(crate) fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
     let problem = &Checked::new(problem)?;
-    let operands = Operands::new(problem, inputs)?;
+    let reader = &Reader::new(problem, inputs)?;
     let rows = problem.sizes.lse;
-    let output = Mutex::new(Output {
-        out: try_filled(0.0, rows.saturating_mul(problem.value_dim))?,
-        lse: try_filled(0.0, rows)?,
-        uncancelled_size: 0.0,
-    });
+    let output = Mutex::new(Output::empty(rows, problem.value_dim, Owners::of(problem, reader)?)?);
 
     let next_block = AtomicUsize::new(0);
+    let take_block = || RowBlock::nth(problem, reader, next_block.fetch_add(1, Ordering::Relaxed));
     let work = || -> Result<()> {
-        while let Some(block) = RowBlock::nth(problem, next_block.fetch_add(1, Ordering::Relaxed)) {
-            let results = block.attend::<P>(problem, &operands)?;
+        while let Some(block) = take_block() {
+            let results = block.attend::<P>(problem, reader)?;
             let mut output = output.lock().unwrap_or_else(PoisonError::into_inner);
-            for row in results {
-                output.out[row.index * problem.value_dim..][..problem.value_dim]
-                    .copy_from_slice(&row.out);
-                output.lse[row.index] = row.lse;
-                output.uncancelled_size = output.uncancelled_size.max(row.uncancelled_size);
-            }
+            results.iter().for_each(|row| output.store(problem, row));
         }
         Ok(())
     };

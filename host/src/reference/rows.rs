@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use super::inputs::Operands;
 use super::precision::{Precision, dot};
+use super::reader::{Reader, Sequence};
 use crate::Result;
 use crate::error::try_filled;
 use crate::problem::Checked;
 
 /// More rows widen each key less often, and hold more scores at once.
-const BLOCK_ROWS: usize = 8;
+const BLOCK_ROWS: usize = 16;
 
 /// Some of the rows that read one KV head of one sequence.
 pub(super) struct RowBlock {
-    sequence: usize,
+    sequence: Sequence,
     kv_head: usize,
     /// Each is `query * group + head within the group`.
     rows: Range<usize>,
@@ -21,21 +21,24 @@ pub(super) struct RowBlock {
 
 /// One row's result.
 pub(super) struct RowOutput {
-    /// Its place in the LSE.
-    pub(super) index: usize,
+    pub(super) sequence: usize,
+    /// Its index on the token axis of the output.
+    pub(super) token: usize,
+    pub(super) head: usize,
     pub(super) out: Vec<f64>,
-    pub(super) lse: f64,
+    pub(super) softmax: Softmax,
     /// The root of the sum of the squares of an element's terms.
     pub(super) uncancelled_size: f64,
 }
 
 /// One query in one head, on its way to a result.
 struct Row<S> {
-    index: usize,
+    query: usize,
+    head: usize,
     position: i64,
     slope: f64,
     sink: f64,
-    query: Vec<S>,
+    q: Vec<S>,
     /// Minus infinity for a hidden key.
     scores: Vec<f64>,
     sum: Vec<S>,
@@ -43,53 +46,108 @@ struct Row<S> {
 }
 
 impl RowBlock {
-    /// The blocks of a problem, in some order, and then `None`.
-    pub(super) fn nth(problem: &Checked, index: usize) -> Option<Self> {
-        let rows = problem.q_len * (problem.heads / problem.kv_heads);
-        let blocks = rows.div_ceil(BLOCK_ROWS);
-        let pair = index.checked_div(blocks)?;
+    /// The blocks of a problem, in some order, and then `None`. Those past the end of a short
+    /// sequence are empty.
+    pub(super) fn nth(problem: &Checked, reader: &Reader<'_>, index: usize) -> Option<Self> {
+        let group = problem.heads / problem.kv_heads;
+        let blocks = (problem.q_len * group).div_ceil(BLOCK_ROWS);
+        let pair =
+            index.checked_div(blocks).filter(|pair| pair / problem.kv_heads < problem.batch)?;
+        let sequence = reader.sequence(pair / problem.kv_heads);
         let first = index % blocks * BLOCK_ROWS;
-        let (sequence, kv_head) = (pair / problem.kv_heads, pair % problem.kv_heads);
-        let rows = first..rows.min(first + BLOCK_ROWS);
-        (sequence < problem.batch).then_some(Self { sequence, kv_head, rows })
+        let rows = first..(sequence.q_len * group).min(first + BLOCK_ROWS);
+        Some(Self { sequence, kv_head: pair % problem.kv_heads, rows })
     }
 
     pub(super) fn attend<P: Precision>(
         &self,
         problem: &Checked,
-        operands: &Operands<'_>,
+        reader: &Reader<'_>,
     ) -> Result<Vec<RowOutput>> {
-        let kv_len = operands.kv_len(self.sequence);
+        if self.rows.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut rows = (self.rows.clone())
-            .map(|row| self.start_row(problem, operands, row, kv_len))
+            .map(|row| self.start_row(problem, reader, row))
             .collect::<Result<Vec<Row<P::Sum>>>>()?;
-        let seen = |rows: &[Row<P::Sum>], key| {
-            rows.iter().any(|row| is_visible(problem, row.position, key))
-        };
+        self.score::<P>(problem, reader, &mut rows);
+        let softmaxes: Vec<_> = rows.iter().map(|row| Softmax::of(&row.scores, row.sink)).collect();
+        self.sum_values::<P>(problem, reader, &mut rows, &softmaxes);
 
+        let finish = |(row, softmax): (Row<P::Sum>, Softmax)| RowOutput {
+            sequence: self.sequence.index,
+            token: self.sequence.first_query + row.query,
+            head: row.head,
+            out: row.sum.iter().map(|&sum| P::round(problem.dtype, sum.into()).into()).collect(),
+            softmax,
+            uncancelled_size: row.sum_of_squares.sqrt(),
+        };
+        Ok(rows.into_iter().zip(softmaxes).map(finish).collect())
+    }
+
+    fn start_row<S: Copy + Default + From<f32>>(
+        &self,
+        problem: &Checked,
+        reader: &Reader<'_>,
+        row: usize,
+    ) -> Result<Row<S>> {
+        let (sequence, group) = (&self.sequence, problem.heads / problem.kv_heads);
+        let (query, head) = (row / group, self.kv_head * group + row % group);
+        let mut q = vec![S::default(); problem.head_dim];
+        reader.read_query(sequence, query, head, &mut q);
+        Ok(Row {
+            query,
+            head,
+            position: problem.position(query, sequence.q_len, sequence.kv_len),
+            slope: reader.slope(sequence.index, head),
+            sink: reader.sink(sequence.index, head),
+            q,
+            scores: try_filled(f64::NEG_INFINITY, sequence.kv_len)?,
+            sum: vec![S::default(); problem.value_dim],
+            sum_of_squares: 0.0,
+        })
+    }
+
+    fn score<P: Precision>(
+        &self,
+        problem: &Checked,
+        reader: &Reader<'_>,
+        rows: &mut [Row<P::Sum>],
+    ) {
         let mut k = vec![P::Sum::default(); problem.head_dim];
-        for key in 0..kv_len {
-            if !seen(&rows, key) {
+        for key in 0..self.sequence.kv_len {
+            if !rows.iter().any(|row| is_visible(problem, row.position, key)) {
                 continue;
             }
-            operands.read_key(self.sequence, key, self.kv_head, &mut k);
+            reader.read_key(&self.sequence, key, self.kv_head, &mut k);
             for row in rows.iter_mut().filter(|row| is_visible(problem, row.position, key)) {
-                let scaled = f64::from(problem.scale) * dot::<P>(&row.query, &k);
+                let bias = reader.bias(self.sequence.index, row.head, row.query, key);
+                if bias == f64::NEG_INFINITY {
+                    continue;
+                }
+                let scaled = reader.scale() * dot::<P>(&row.q, &k);
                 let distance = row.position.abs_diff(key as i64) as f64;
-                let score = cap(problem, scaled) - row.slope * distance;
+                let score = cap(problem, scaled) + bias - row.slope * distance;
                 row.scores[key] = P::round(problem.dtype, score).into();
             }
         }
+    }
 
-        let softmaxes: Vec<_> = rows.iter().map(|row| Softmax::of(&row.scores, row.sink)).collect();
+    fn sum_values<P: Precision>(
+        &self,
+        problem: &Checked,
+        reader: &Reader<'_>,
+        rows: &mut [Row<P::Sum>],
+        softmaxes: &[Softmax],
+    ) {
         let mut v = vec![P::Sum::default(); problem.value_dim];
-        for key in 0..kv_len {
-            if !seen(&rows, key) {
+        for key in 0..self.sequence.kv_len {
+            if rows.iter().all(|row| row.scores[key] == f64::NEG_INFINITY) {
                 continue;
             }
-            operands.read_value(self.sequence, key, self.kv_head, &mut v);
+            reader.read_value(&self.sequence, key, self.kv_head, &mut v);
             let mean_square = dot::<P>(&v, &v) / problem.value_dim as f64;
-            for (row, softmax) in rows.iter_mut().zip(&softmaxes) {
+            for (row, softmax) in rows.iter_mut().zip(softmaxes) {
                 if row.scores[key] == f64::NEG_INFINITY {
                     continue;
                 }
@@ -100,41 +158,10 @@ impl RowBlock {
                 row.sum_of_squares += (weight * weight).into() * mean_square;
             }
         }
-
-        let finish = |(row, softmax): (Row<P::Sum>, Softmax)| RowOutput {
-            index: row.index,
-            out: row.sum.iter().map(|&sum| P::round(problem.dtype, sum.into()).into()).collect(),
-            lse: softmax.lse(),
-            uncancelled_size: row.sum_of_squares.sqrt(),
-        };
-        Ok(rows.into_iter().zip(softmaxes).map(finish).collect())
-    }
-
-    fn start_row<S: Copy + Default + From<f32>>(
-        &self,
-        problem: &Checked,
-        operands: &Operands<'_>,
-        row: usize,
-        kv_len: usize,
-    ) -> Result<Row<S>> {
-        let group = problem.heads / problem.kv_heads;
-        let (token, head) = (row / group, self.kv_head * group + row % group);
-        let mut query = vec![S::default(); problem.head_dim];
-        operands.read_query(self.sequence, token, head, &mut query);
-        Ok(Row {
-            index: problem.lse_strides.offset(self.sequence, token, head),
-            position: problem.position(token, kv_len),
-            slope: operands.slope(self.sequence, head),
-            sink: operands.sink(self.sequence, head),
-            query,
-            scores: try_filled(f64::NEG_INFINITY, kv_len)?,
-            sum: vec![S::default(); problem.value_dim],
-            sum_of_squares: 0.0,
-        })
     }
 }
 
-/// Whether the query at `position` sees a key that is within its sequence's length.
+/// Whether the causal, window and chunk rules let the query at `position` see a key.
 pub(crate) fn is_visible(problem: &Checked, position: i64, key: usize) -> bool {
     let in_prefix = key < problem.prefix;
     let key = key as i64;
@@ -151,23 +178,23 @@ fn cap(problem: &Checked, score: f64) -> f64 {
 }
 
 /// The two parts of a log-sum-exp. Added together, a huge maximum would swallow the total.
-struct Softmax {
-    max: f64,
-    total: f64,
+pub(super) struct Softmax {
+    pub(super) max: f64,
+    pub(super) total: f64,
 }
 
 impl Softmax {
-    fn of(scores: &[f64], sink: f64) -> Self {
+    pub(super) fn of(scores: &[f64], sink: f64) -> Self {
         let terms = || scores.iter().chain([&sink]).filter(|&&score| score != f64::NEG_INFINITY);
         let max = terms().fold(f64::NEG_INFINITY, |max, &score| max.max(score));
-        Self { max, total: terms().map(|score| (score - max).exp()).sum() }
+        Self { max, total: terms().fold(0.0, |total, score| total + (score - max).exp()) }
     }
 
-    fn weight(&self, score: f64) -> f64 {
+    pub(super) fn weight(&self, score: f64) -> f64 {
         (score - self.max).exp() / self.total
     }
 
-    fn lse(&self) -> f64 {
+    pub(super) fn lse(&self) -> f64 {
         self.max + self.total.ln()
     }
 }

@@ -1,0 +1,205 @@
+//! What a [`Problem`] says, with its defaults filled in.
+
+use super::{
+    Align, BiasType, Cache, HeadValues, Layout, Problem, ScoreStrides, Splits, Strides,
+    TransposedStrides,
+};
+use crate::DType;
+
+/// # Getters
+///
+/// Each returns what was set, or else the default.
+impl Problem {
+    /// The type of Q, K, V and the output.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of sequences.
+    pub fn batch(&self) -> usize {
+        self.batch
+    }
+
+    /// The number of query tokens in each sequence or, if they are packed, the most that one has.
+    pub fn q_len(&self) -> usize {
+        self.q_len.or(self.packed_queries).unwrap_or(1)
+    }
+
+    /// The number of query tokens in all, if they are packed.
+    pub fn packed_queries(&self) -> Option<usize> {
+        self.packed_queries
+    }
+
+    /// The most keys that one sequence has.
+    pub fn max_kv_len(&self) -> usize {
+        self.max_kv_len.unwrap_or(self.cache.max_len())
+    }
+
+    /// The number of query heads.
+    pub fn heads(&self) -> usize {
+        self.heads
+    }
+
+    /// The number of KV heads.
+    pub fn kv_heads(&self) -> usize {
+        self.kv_heads
+    }
+
+    /// The length of a row of Q and of K.
+    pub fn head_dim(&self) -> usize {
+        self.head_dim
+    }
+
+    /// The length of a row of V and of the output.
+    pub fn value_dim(&self) -> usize {
+        self.value_dim
+    }
+
+    /// How keys and values are stored.
+    pub fn cache(&self) -> Cache {
+        self.cache
+    }
+
+    /// The order of axes in the LSE, and in tensors with no explicit strides.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The strides of Q.
+    pub fn q_strides(&self) -> Strides {
+        self.query_strides(self.q_strides, self.head_dim)
+    }
+
+    /// The strides of K.
+    pub fn k_strides(&self) -> Strides {
+        self.cache_strides(self.k_strides, self.head_dim)
+    }
+
+    /// The strides of V, unless it is transposed.
+    pub fn v_strides(&self) -> Option<Strides> {
+        (!self.v_transposed).then(|| self.row_major_v_strides())
+    }
+
+    /// The strides of V, if it is transposed.
+    pub fn v_transposed_strides(&self) -> Option<TransposedStrides> {
+        let dim = self.cache.max_len();
+        let head = dim.saturating_mul(self.value_dim);
+        let gapless = TransposedStrides::new(head.saturating_mul(self.kv_heads), head, dim);
+        self.v_transposed.then(|| self.v_transposed_strides.unwrap_or(gapless))
+    }
+
+    /// The strides of the output.
+    pub fn out_strides(&self) -> Strides {
+        self.query_strides(self.out_strides, self.value_dim)
+    }
+
+    /// The strides of the LSE, which follow from the layout.
+    pub fn lse_strides(&self) -> Strides {
+        self.query_strides(None, 1)
+    }
+
+    /// The entries from one row of the page table to the next, if the cache is paged.
+    pub fn page_table_stride(&self) -> Option<usize> {
+        match self.cache {
+            Cache::Dense { .. } | Cache::Packed { .. } => None,
+            Cache::Paged { table_width, .. } => Some(self.page_table_stride.unwrap_or(table_width)),
+        }
+    }
+
+    /// The factor on `q.k`, unless runs give it.
+    pub fn scale(&self) -> f32 {
+        self.scale.unwrap_or((self.head_dim as f64).sqrt().recip() as f32)
+    }
+
+    /// Whether runs give the factor on `q.k`.
+    pub fn device_scale(&self) -> bool {
+        self.device_scale
+    }
+
+    /// Whether queries see only keys up to their own position.
+    pub fn causal(&self) -> bool {
+        self.causal
+    }
+
+    /// Where the queries stand among the keys.
+    pub fn align(&self) -> Align {
+        self.align
+    }
+
+    /// How far a query sees to its left and to its right.
+    pub fn window(&self) -> (Option<usize>, Option<usize>) {
+        self.window
+    }
+
+    /// The size of an attention chunk.
+    pub fn chunk(&self) -> Option<usize> {
+        self.chunk
+    }
+
+    /// How many leading keys are exempt from the window's left edge and from chunking.
+    pub fn prefix(&self) -> usize {
+        self.prefix
+    }
+
+    /// The cap on scaled scores.
+    pub fn softcap(&self) -> Option<f32> {
+        self.softcap
+    }
+
+    /// The type and strides of the bias.
+    pub fn bias(&self) -> Option<(BiasType, ScoreStrides)> {
+        self.bias
+    }
+
+    /// The strides of the mask.
+    pub fn mask(&self) -> Option<ScoreStrides> {
+        self.mask
+    }
+
+    /// The shape of the sinks.
+    pub fn sinks(&self) -> Option<HeadValues> {
+        self.sinks
+    }
+
+    /// The shape of the ALiBi slopes.
+    pub fn alibi_slopes(&self) -> Option<HeadValues> {
+        self.alibi_slopes
+    }
+
+    /// How keys are shared out among the multiprocessors.
+    pub fn splits(&self) -> Splits {
+        self.splits
+    }
+}
+
+impl Problem {
+    /// The most queries that a sequence can have: packed, no more than there are.
+    pub(super) fn most_queries(&self) -> usize {
+        self.q_len().min(self.packed_queries.unwrap_or(usize::MAX))
+    }
+
+    /// The extents of the batch axis and the token axis of Q.
+    pub(super) fn query_extents(&self) -> (usize, usize) {
+        self.packed_queries.map_or((self.batch, self.q_len()), |tokens| (1, tokens))
+    }
+
+    pub(super) fn row_major_v_strides(&self) -> Strides {
+        self.cache_strides(self.v_strides, self.value_dim)
+    }
+
+    fn query_strides(&self, given: Option<Strides>, dim: usize) -> Strides {
+        match self.packed_queries {
+            Some(_) => Strides::of_packed(given, self.heads, dim),
+            None => given.unwrap_or(self.layout.gapless(self.q_len(), self.heads, dim)),
+        }
+    }
+
+    fn cache_strides(&self, given: Option<Strides>, dim: usize) -> Strides {
+        match self.cache {
+            Cache::Packed { .. } => Strides::of_packed(given, self.kv_heads, dim),
+            Cache::Dense { max_len: tokens } | Cache::Paged { page_size: tokens, .. } => {
+                given.unwrap_or(self.layout.gapless(tokens, self.kv_heads, dim))
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The limits that a problem must keep to.
+
+use super::{Cache, Problem, ScoreStrides, Splits, Strides, TransposedStrides, ValueStrides};
+use crate::{Error, Result};
+
+/// Positions, and sums of two of them, fit in an `i32`.
+pub(super) const POSITION_BITS: u32 = 30;
+/// Output rows and page ids fit in an `i32`.
+const INDEX_BITS: u32 = 31;
+/// TMA's limit on a stride in bytes.
+const STRIDE_BITS: u32 = 40;
+/// TMA's alignment, in bytes.
+const STRIDE_ALIGNMENT: usize = 16;
+const MAX_DIM: usize = 256;
+const MAX_SPLITS: usize = 128;
+
+fn below(argument: &'static str, value: usize, bits: u32) -> Result<()> {
+    if (value as u64) < 1 << bits {
+        Ok(())
+    } else {
+        Err(Error::invalid(argument, value, format_args!("below 2^{bits}")))
+    }
+}
+
+fn positive(argument: &'static str, value: usize) -> Result<()> {
+    if value > 0 { Ok(()) } else { Err(Error::invalid(argument, value, "at least 1")) }
+}
+
+pub(super) fn check_shape(problem: &Problem) -> Result<()> {
+    let &Problem { batch, heads, kv_heads, head_dim, value_dim, .. } = problem;
+    let q_len = problem.most_queries();
+    below("batch", batch, INDEX_BITS)?;
+    below("q_len", q_len, POSITION_BITS)?;
+    positive("heads", heads)?;
+    below("heads", heads, INDEX_BITS)?;
+    below("batch * q_len * heads", batch.saturating_mul(q_len).saturating_mul(heads), INDEX_BITS)?;
+    if let Some(tokens) = problem.packed_queries {
+        below("packed_queries * heads", tokens.saturating_mul(heads), INDEX_BITS)?;
+    }
+    if !heads.is_multiple_of(kv_heads) {
+        let allowed = format_args!("a divisor of heads ({heads})");
+        return Err(Error::invalid("kv_heads", kv_heads, allowed));
+    }
+    for (argument, dim) in [("head_dim", head_dim), ("value_dim", value_dim)] {
+        if !(8..=MAX_DIM).contains(&dim) || !dim.is_multiple_of(8) {
+            let allowed = format_args!("a multiple of 8 from 8 to {MAX_DIM}");
+            return Err(Error::invalid(argument, dim, allowed));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn check_cache(problem: &Problem) -> Result<()> {
+    let refuse_table = |allowed| match problem.page_table_stride {
+        Some(stride) => Err(Error::invalid("page_table_stride", stride, allowed)),
+        None => Ok(()),
+    };
+    let refuse_transposed = |allowed| {
+        if problem.v_transposed {
+            Err(Error::invalid("v_transposed", true, allowed))
+        } else {
+            Ok(())
+        }
+    };
+    let capacity = problem.cache.max_len();
+    match problem.cache {
+        Cache::Dense { max_len } => {
+            refuse_table("unset for a dense cache")?;
+            below("max_len", max_len, POSITION_BITS)?;
+        }
+        Cache::Paged { pages, page_size, .. } => {
+            refuse_transposed("false for a paged cache")?;
+            below("pages", pages, INDEX_BITS)?;
+            positive("page_size", page_size)?;
+            below("page_size", page_size, POSITION_BITS)?;
+            below("table_width * page_size", capacity, POSITION_BITS)?;
+            below("page_table_stride", problem.page_table_stride.unwrap_or(0), INDEX_BITS)?;
+        }
+        Cache::Packed { tokens } => {
+            refuse_table("unset for a packed cache")?;
+            refuse_transposed("false for a packed cache")?;
+            below("tokens", tokens, INDEX_BITS)?;
+        }
+    }
+    if problem.max_kv_len() > capacity {
+        let allowed = format_args!("at most {capacity}, which the cache holds for one sequence");
+        return Err(Error::invalid("max_kv_len", problem.max_kv_len(), allowed));
+    }
+    below("max_kv_len", problem.max_kv_len(), POSITION_BITS)
+}
+
+pub(super) fn check_options(problem: &Problem) -> Result<()> {
+    if let Some(scale) = problem.scale
+        && problem.device_scale
+    {
+        return Err(Error::invalid("scale", scale, "unset when runs give it on the device"));
+    }
+    if !problem.scale().is_finite() {
+        return Err(Error::invalid("scale", problem.scale(), "finite"));
+    }
+    // A subnormal cap has no finite reciprocal.
+    if let Some(softcap) = problem.softcap
+        && !(softcap.is_normal() && softcap > 0.0)
+    {
+        let allowed = "positive, finite and not subnormal";
+        return Err(Error::invalid("softcap", format_args!("{softcap:?}"), allowed));
+    }
+    if let Splits::Fixed(splits) = problem.splits
+        && !(1..=MAX_SPLITS).contains(&splits)
+    {
+        return Err(Error::invalid("splits", splits, format_args!("from 1 to {MAX_SPLITS}")));
+    }
+    problem.chunk.map_or(Ok(()), |chunk| positive("chunk", chunk))
+}
+
+pub(super) fn check_strides(problem: &Problem, v_strides: ValueStrides) -> Result<()> {
+    let element_bytes = problem.dtype.bytes();
+    let check_rows = |argument, Strides { outer, token, head }| {
+        let axes = [("outer", outer), ("token", token), ("head", head)];
+        check_axes(argument, axes, element_bytes, STRIDE_ALIGNMENT / element_bytes)
+    };
+    let check_scores = |argument, ScoreStrides { batch, head, query }, element_bytes| {
+        check_axes(argument, [("batch", batch), ("head", head), ("query", query)], element_bytes, 1)
+    };
+
+    if let Some((element, strides)) = problem.bias {
+        check_scores("bias_strides", strides, element.kind(problem.dtype).bytes())?;
+    }
+    if let Some(strides) = problem.mask {
+        check_scores("mask_strides", strides, size_of::<u32>())?;
+    }
+    check_rows("q_strides", problem.q_strides())?;
+    check_rows("k_strides", problem.k_strides())?;
+    check_rows("out_strides", problem.out_strides())?;
+    match v_strides {
+        ValueStrides::Rows(_) if problem.v_transposed_strides.is_some() => {
+            Err(Error::invalid("v_transposed_strides", "set", "unset when V is not transposed"))
+        }
+        ValueStrides::Transposed(_) if problem.v_strides.is_some() => {
+            Err(Error::invalid("v_strides", "set", "unset when V is transposed"))
+        }
+        ValueStrides::Rows(strides) => check_rows("v_strides", strides),
+        ValueStrides::Transposed(TransposedStrides { batch, head, dim }) => {
+            let axes = [("batch", batch), ("head", head), ("dim", dim)];
+            check_axes("v_transposed_strides", axes, element_bytes, 1)
+        }
+    }
+}
+
+fn check_axes(
+    argument: &'static str,
+    axes: [(&str, usize); 3],
+    element_bytes: usize,
+    multiple: usize,
+) -> Result<()> {
+    axes.into_iter().try_for_each(|(axis, stride)| {
+        let allowed = if stride.saturating_mul(element_bytes) as u64 >= 1 << STRIDE_BITS {
+            format!("below 2^{STRIDE_BITS} bytes")
+        } else if !stride.is_multiple_of(multiple) {
+            format!("a multiple of {multiple} elements ({STRIDE_ALIGNMENT} bytes)")
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(argument, format_args!("{stride} on the {axis} axis"), allowed))
+    })
+}
+
+/// The output is not empty and its size has been checked, so nothing here overflows.
+pub(super) fn check_out_rows_are_disjoint(problem: &Problem) -> Result<()> {
+    let strides = problem.out_strides();
+    let (outer, tokens) = problem.query_extents();
+    let mut axes = [
+        (strides.outer, outer, "outer"),
+        (strides.token, tokens, "token"),
+        (strides.head, problem.heads, "head"),
+    ];
+    axes.sort_unstable();
+    let mut reach = problem.value_dim;
+    for (stride, extent, axis) in axes {
+        if extent > 1 && stride < reach {
+            return Err(Error::invalid(
+                "out_strides",
+                format_args!("{stride} on the {axis} axis"),
+                format_args!("at least {reach}, so that rows do not overlap"),
+            ));
+        }
+        reach += stride * (extent - 1);
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! What a problem asks of each tensor: its size, its type, and whether it is there at all.
+
+use std::ops::Index;
+
+use super::{Cache, Checked, ValueStrides};
+use crate::element::Kind;
+use crate::{Error, Result};
+
+/// Which of a run's tensors is meant. Tables with an entry for each are indexed by it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    Q,
+    K,
+    V,
+    Out,
+    Lse,
+    RowMax,
+    RowSum,
+    KvLens,
+    PageTable,
+    CuSeqlensQ,
+    CuSeqlensK,
+    Bias,
+    Mask,
+    Scale,
+    Sinks,
+    AlibiSlopes,
+}
+
+impl Role {
+    pub(crate) const COUNT: usize = 16;
+    /// In the order of declaration.
+    pub(crate) const ALL: [Self; Self::COUNT] = [
+        Self::Q,
+        Self::K,
+        Self::V,
+        Self::Out,
+        Self::Lse,
+        Self::RowMax,
+        Self::RowSum,
+        Self::KvLens,
+        Self::PageTable,
+        Self::CuSeqlensQ,
+        Self::CuSeqlensK,
+        Self::Bias,
+        Self::Mask,
+        Self::Scale,
+        Self::Sinks,
+        Self::AlibiSlopes,
+    ];
+}
+
+/// Whether a run gives a tensor. The text completes "must be given ..." or "must be absent ...".
+#[derive(Clone, Copy, Debug)]
+enum Presence {
+    Required(&'static str),
+    Optional,
+    Refused(&'static str),
+}
+
+/// What a problem asks of one tensor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operand {
+    pub(crate) name: &'static str,
+    pub(crate) kind: Kind,
+    pub(crate) elements: usize,
+    /// Of its device address, in bytes.
+    pub(crate) alignment: u64,
+    presence: Presence,
+}
+
+impl Operand {
+    /// A tensor that is aligned to one element.
+    fn new(name: &'static str, kind: Kind, elements: usize, presence: Presence) -> Self {
+        Self { name, kind, elements, alignment: kind.bytes() as u64, presence }
+    }
+
+    /// An empty tensor may always be left out, since it may have no address.
+    pub(crate) fn check_presence(&self, given: bool) -> Result<()> {
+        match self.presence {
+            Presence::Required(when) if !given && self.elements > 0 => {
+                Err(Error::invalid(self.name, "absent", format_args!("given {when}")))
+            }
+            Presence::Refused(when) if given => {
+                Err(Error::invalid(self.name, "given", format_args!("absent {when}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a tensor that is given, as `len` elements of type `kind`.
+    pub(crate) fn check_given(&self, kind: Kind, len: usize) -> Result<()> {
+        self.check_presence(true)?;
+        if !kind.serves_as(self.kind) {
+            return Err(Error::invalid(self.name, kind, self.kind));
+        }
+        if len < self.elements {
+            let (bytes, needed) = (len * kind.bytes(), self.elements * kind.bytes());
+            return Err(Error::TooSmall { argument: self.name, bytes, needed });
+        }
+        Ok(())
+    }
+
+    /// Checks a device address, where zero is an absent tensor.
+    pub(crate) fn check_address(&self, address: u64) -> Result<()> {
+        self.check_presence(address != 0)?;
+        // An empty view may start anywhere, and nothing reads it.
+        check_alignment(self.name, address, if self.elements == 0 { 1 } else { self.alignment })
+    }
+}
+
+pub(crate) fn check_alignment(argument: &'static str, address: u64, alignment: u64) -> Result<()> {
+    if address.is_multiple_of(alignment) {
+        return Ok(());
+    }
+    let allowed = format_args!("aligned to {alignment} bytes");
+    Err(Error::invalid(argument, format_args!("at address {address:#x}"), allowed))
+}
+
+/// What a problem asks of all its tensors, worked out once so that a run only compares.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operands([Operand; Role::COUNT]);
+
+impl Index<Role> for Operands {
+    type Output = Operand;
+
+    fn index(&self, role: Role) -> &Operand {
+        &self.0[role as usize]
+    }
+}
+
+impl Checked {
+    pub(crate) fn operands(&self) -> Operands {
+        Operands(Role::ALL.map(|role| self.operand(role)))
+    }
+
+    pub(crate) fn operand(&self, role: Role) -> Operand {
+        use Presence::{Optional, Refused, Required};
+
+        let (sizes, input) = (&self.sizes, self.dtype.kind());
+        let always = Required("for every run");
+        let rows = |name, elements| Operand {
+            alignment: 16,
+            ..Operand::new(name, input, elements, always)
+        };
+        let per_row = |name| Operand::new(name, Kind::F32, sizes.lse, Optional);
+        let indices = |name, elements, presence| Operand::new(name, Kind::I32, elements, presence);
+        let declared = |name, kind, elements, is_declared: bool| {
+            let presence = if is_declared {
+                Required("when the problem declares it")
+            } else {
+                Refused("unless the problem declares it")
+            };
+            Operand::new(name, kind, elements, presence)
+        };
+        let (dense, paged, packed) =
+            ("for a dense cache", "for a paged cache", "for a packed cache");
+        let (kv_lens, page_table, cu_seqlens_k) = match self.cache {
+            Cache::Dense { .. } => (Optional, Refused(dense), Refused(dense)),
+            Cache::Paged { .. } => (Required(paged), Required(paged), Refused(paged)),
+            Cache::Packed { .. } => (Refused(packed), Refused(packed), Required(packed)),
+        };
+        let cu_seqlens_q = match self.packed_queries {
+            Some(_) => Required("for packed queries"),
+            None => Refused("unless queries are packed"),
+        };
+        match role {
+            Role::Q => rows("q", sizes.q),
+            Role::K => rows("k", sizes.k),
+            Role::V => match self.v_strides {
+                ValueStrides::Rows(_) => rows("v", sizes.v),
+                ValueStrides::Transposed(_) => Operand::new("v", input, sizes.v, always),
+            },
+            Role::Out => rows("out", sizes.out),
+            Role::Lse => per_row("lse"),
+            Role::RowMax => per_row("row_max"),
+            Role::RowSum => per_row("row_sum"),
+            Role::KvLens => indices("kv_lens", sizes.kv_lens, kv_lens),
+            Role::PageTable => indices("page_table", sizes.page_table, page_table),
+            Role::CuSeqlensQ => indices("cu_seqlens_q", sizes.cu_seqlens_q, cu_seqlens_q),
+            Role::CuSeqlensK => indices("cu_seqlens_k", sizes.cu_seqlens_k, cu_seqlens_k),
+            Role::Bias => {
+                let kind = self.bias.map_or(input, |(element, _)| element.kind(self.dtype));
+                declared("bias", kind, sizes.bias, self.bias.is_some())
+            }
+            Role::Mask => declared("mask", Kind::U32, sizes.mask, self.mask.is_some()),
+            Role::Scale => declared("scale", Kind::F32, sizes.scale, self.device_scale),
+            Role::Sinks => declared("sinks", Kind::F32, sizes.sinks, self.sinks.is_some()),
+            Role::AlibiSlopes => {
+                declared("alibi_slopes", Kind::F32, sizes.alibi_slopes, self.alibi_slopes.is_some())
+            }
+        }
+    }
+}

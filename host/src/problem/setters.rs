@@ -1,0 +1,165 @@
+//! How a [`Problem`] is built up. Nothing is checked here.
+
+use super::{
+    Align, BiasType, HeadValues, Layout, Problem, ScoreStrides, Splits, Strides, TransposedStrides,
+};
+
+/// # Setters
+impl Problem {
+    /// Sets the number of sequences.
+    pub fn with_batch(self, batch: usize) -> Self {
+        Self { batch, ..self }
+    }
+
+    /// Sets the number of query tokens in each sequence or, if they are packed, the most that one
+    /// sequence may have.
+    pub fn with_q_len(self, q_len: usize) -> Self {
+        Self { q_len: Some(q_len), ..self }
+    }
+
+    /// Lays the queries of all sequences end to end, so that each may have its own number.
+    ///
+    /// Under either layout Q is `[tokens, heads, head_dim]`, the output `[tokens, heads, value_dim]`
+    /// and the LSE `[tokens, heads]`. Every run gives
+    /// [`cu_seqlens_q`](crate::Tensors::cu_seqlens_q). One sequence may have all the tokens, unless
+    /// [`with_q_len`](Self::with_q_len) sets a tighter bound, which helps the choice of kernels.
+    pub fn with_packed_queries(self, tokens: usize) -> Self {
+        Self { packed_queries: Some(tokens), ..self }
+    }
+
+    /// Sets the most keys that one sequence may have, no more than [`Cache::max_len`], which is the
+    /// default. A dense cache with no `kv_lens` has this many. The cache's strides do not change.
+    ///
+    /// [`Cache::max_len`]: crate::Cache::max_len
+    pub fn with_max_kv_len(self, max_kv_len: usize) -> Self {
+        Self { max_kv_len: Some(max_kv_len), ..self }
+    }
+
+    /// Sets the number of KV heads, a divisor of `heads`. Query head `h` reads KV head
+    /// `h / (heads / kv_heads)`.
+    pub fn with_kv_heads(self, kv_heads: usize) -> Self {
+        Self { kv_heads, ..self }
+    }
+
+    /// Sets the length of a row of V and of the output, if it is not `head_dim`.
+    pub fn with_value_dim(self, value_dim: usize) -> Self {
+        Self { value_dim, ..self }
+    }
+
+    /// Sets the order of axes in the LSE, and in tensors with no explicit strides.
+    pub fn with_layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Sets the strides of Q.
+    pub fn with_q_strides(self, strides: Strides) -> Self {
+        Self { q_strides: Some(strides), ..self }
+    }
+
+    /// Sets the strides of K.
+    pub fn with_k_strides(self, strides: Strides) -> Self {
+        Self { k_strides: Some(strides), ..self }
+    }
+
+    /// Sets the strides of a V that is not transposed.
+    pub fn with_v_strides(self, strides: Strides) -> Self {
+        Self { v_strides: Some(strides), ..self }
+    }
+
+    /// Sets the strides of the output. Taken from smallest to largest, each must step past all that
+    /// the smaller ones reach, so that no two rows overlap.
+    pub fn with_out_strides(self, strides: Strides) -> Self {
+        Self { out_strides: Some(strides), ..self }
+    }
+
+    /// Reads V as `[batch, kv_heads, value_dim, max_len]` under either layout. Dense caches only.
+    pub fn with_v_transposed(self, v_transposed: bool) -> Self {
+        Self { v_transposed, ..self }
+    }
+
+    /// Reads V as transposed, with these strides.
+    pub fn with_v_transposed_strides(self, strides: TransposedStrides) -> Self {
+        Self { v_transposed: true, v_transposed_strides: Some(strides), ..self }
+    }
+
+    /// Sets the entries from one row of the page table to the next, if not the table's width.
+    pub fn with_page_table_stride(self, stride: usize) -> Self {
+        Self { page_table_stride: Some(stride), ..self }
+    }
+
+    /// Sets the factor on `q.k`, any finite number, in place of `1 / sqrt(head_dim)`.
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Declares that every run gives the factor on `q.k` in device memory, so that it can change
+    /// between replays of a graph. This excludes [`with_scale`](Self::with_scale).
+    pub fn with_device_scale(self) -> Self {
+        Self { device_scale: true, ..self }
+    }
+
+    /// Keeps only keys `j <= p`.
+    pub fn with_causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// Sets where the queries stand among the keys.
+    pub fn with_align(self, align: Align) -> Self {
+        Self { align, ..self }
+    }
+
+    /// Keeps only keys `p - left <= j <= p + right`, where `None` is unbounded. A model's sliding
+    /// window of `W` tokens is `left = W - 1`.
+    pub fn with_window(self, left: Option<usize>, right: Option<usize>) -> Self {
+        Self { window: (left, right), ..self }
+    }
+
+    /// Keeps only keys in the query's own chunk: `floor(j / chunk) == floor(p / chunk)`.
+    pub fn with_chunk(self, chunk: usize) -> Self {
+        Self { chunk: Some(chunk), ..self }
+    }
+
+    /// Exempts keys `j < prefix` from the window's left edge and from chunking.
+    pub fn with_prefix(self, prefix: usize) -> Self {
+        Self { prefix, ..self }
+    }
+
+    /// Caps scaled scores smoothly: `cap(x) = softcap * tanh(x / softcap)`. It must be positive.
+    pub fn with_softcap(self, softcap: f32) -> Self {
+        Self { softcap: Some(softcap), ..self }
+    }
+
+    /// Declares that every run gives a bias, which is added to the scores after the scale and the
+    /// softcap. The strides count its elements.
+    ///
+    /// A bias of `-inf` hides a key, whose values must still be finite. Where another rule hides the
+    /// key, or past a sequence's lengths, the bias may be anything. Prefill reads it fastest when its
+    /// address and strides are multiples of 16 bytes.
+    pub fn with_bias(self, element: BiasType, strides: ScoreStrides) -> Self {
+        Self { bias: Some((element, strides)), ..self }
+    }
+
+    /// Declares that every run gives a mask: key `j` is kept if bit `j % 32` of word `j / 32` is set.
+    /// A row has `ceil(max_kv_len / 32)` words, and the strides count words.
+    ///
+    /// The values of a key that only the mask hides must be finite.
+    pub fn with_mask(self, strides: ScoreStrides) -> Self {
+        Self { mask: Some(strides), ..self }
+    }
+
+    /// Declares that every run gives attention sinks: unscaled scores that take weight and add no
+    /// value. A sink of `-inf` is none; a sink of 0 is a real one.
+    pub fn with_sinks(self, shape: HeadValues) -> Self {
+        Self { sinks: Some(shape), ..self }
+    }
+
+    /// Declares that every run gives ALiBi slopes.
+    pub fn with_alibi_slopes(self, shape: HeadValues) -> Self {
+        Self { alibi_slopes: Some(shape), ..self }
+    }
+
+    /// Sets how keys are shared out among the multiprocessors.
+    pub fn with_splits(self, splits: Splits) -> Self {
+        Self { splits, ..self }
+    }
+}

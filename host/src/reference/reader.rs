@@ -1,0 +1,194 @@
+//! How the reference finds sequences, rows and single values in its tensors.
+
+use super::Inputs;
+use super::precision::widen;
+use crate::problem::{Checked, Role, ValueStrides};
+use crate::{BiasType, Cache, HeadValues, Result};
+
+/// Inputs that fit their problem, so that no index is out of range. An absent tensor is empty.
+pub(super) struct Reader<'a> {
+    problem: &'a Checked,
+    q: &'a [u16],
+    k: &'a [u16],
+    v: &'a [u16],
+    kv_lens: &'a [i32],
+    page_table: &'a [i32],
+    cu_seqlens_q: &'a [i32],
+    cu_seqlens_k: &'a [i32],
+    bias: Bias<'a>,
+    mask: &'a [u32],
+    scale: &'a [f32],
+    sinks: &'a [f32],
+    alibi_slopes: &'a [f32],
+}
+
+enum Bias<'a> {
+    F32(&'a [f32]),
+    Input(&'a [u16]),
+}
+
+/// Where one sequence is, with its lengths clamped. Only packed tokens start anywhere but at 0.
+#[derive(Clone, Copy)]
+pub(super) struct Sequence {
+    pub(super) index: usize,
+    pub(super) first_query: usize,
+    pub(super) q_len: usize,
+    first_key: usize,
+    pub(super) kv_len: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(problem: &'a Checked, inputs: &Inputs<'a>) -> Result<Self> {
+        Ok(Self {
+            problem,
+            q: inputs.checked(problem, Role::Q)?,
+            k: inputs.checked(problem, Role::K)?,
+            v: inputs.checked(problem, Role::V)?,
+            kv_lens: inputs.checked(problem, Role::KvLens)?,
+            page_table: inputs.checked(problem, Role::PageTable)?,
+            cu_seqlens_q: inputs.checked(problem, Role::CuSeqlensQ)?,
+            cu_seqlens_k: inputs.checked(problem, Role::CuSeqlensK)?,
+            bias: match problem.bias {
+                Some((BiasType::Input, _)) => Bias::Input(inputs.checked(problem, Role::Bias)?),
+                Some((BiasType::F32, _)) | None => Bias::F32(inputs.checked(problem, Role::Bias)?),
+            },
+            mask: inputs.checked(problem, Role::Mask)?,
+            scale: inputs.checked(problem, Role::Scale)?,
+            sinks: inputs.checked(problem, Role::Sinks)?,
+            alibi_slopes: inputs.checked(problem, Role::AlibiSlopes)?,
+        })
+    }
+
+    pub(super) fn sequence(&self, index: usize) -> Sequence {
+        let &Checked { q_len, max_len, .. } = self.problem;
+        let (first_query, q_len) = match self.problem.packed_queries {
+            Some(tokens) => packed_span(&self.cu_seqlens_q[index..], tokens, q_len),
+            None => (0, q_len),
+        };
+        let (first_key, kv_len) = match self.problem.cache {
+            Cache::Packed { tokens } => packed_span(&self.cu_seqlens_k[index..], tokens, max_len),
+            Cache::Dense { .. } | Cache::Paged { .. } => {
+                (0, self.kv_lens.get(index).map_or(max_len, |&len| clamp(len, 0, max_len)))
+            }
+        };
+        Sequence { index, first_query, q_len, first_key, kv_len }
+    }
+
+    pub(super) fn scale(&self) -> f64 {
+        self.scale.first().map_or(self.problem.scale, |&scale| scale).into()
+    }
+
+    /// What the bias and the mask add to a score: minus infinity where either hides the key.
+    pub(super) fn bias(&self, sequence: usize, head: usize, query: usize, key: usize) -> f64 {
+        if let Some(strides) = self.problem.mask
+            && self.mask[strides.offset(sequence, head, query) + key / 32] >> (key % 32) & 1 == 0
+        {
+            return f64::NEG_INFINITY;
+        }
+        let Some((_, strides)) = self.problem.bias else { return 0.0 };
+        let index = strides.offset(sequence, head, query) + key;
+        match self.bias {
+            Bias::F32(values) => values[index].into(),
+            Bias::Input(bits) => widen(self.problem.dtype, bits[index]).into(),
+        }
+    }
+
+    pub(super) fn sink(&self, sequence: usize, head: usize) -> f64 {
+        self.head_value(self.problem.sinks, self.sinks, sequence, head).unwrap_or(f64::NEG_INFINITY)
+    }
+
+    pub(super) fn slope(&self, sequence: usize, head: usize) -> f64 {
+        self.head_value(self.problem.alibi_slopes, self.alibi_slopes, sequence, head).unwrap_or(0.0)
+    }
+
+    pub(super) fn read_query<S: From<f32>>(
+        &self,
+        sequence: &Sequence,
+        query: usize,
+        head: usize,
+        row: &mut [S],
+    ) {
+        let start =
+            self.problem.q_strides.offset(sequence.index, sequence.first_query + query, head);
+        self.read(self.q, Some(start), 1, row);
+    }
+
+    pub(super) fn read_key<S: From<f32>>(
+        &self,
+        sequence: &Sequence,
+        key: usize,
+        kv_head: usize,
+        row: &mut [S],
+    ) {
+        let strides = self.problem.k_strides;
+        let start =
+            self.slot(sequence, key).map(|(outer, token)| strides.offset(outer, token, kv_head));
+        self.read(self.k, start, 1, row);
+    }
+
+    pub(super) fn read_value<S: From<f32>>(
+        &self,
+        sequence: &Sequence,
+        key: usize,
+        kv_head: usize,
+        row: &mut [S],
+    ) {
+        match self.problem.v_strides {
+            ValueStrides::Rows(strides) => {
+                let slot = self.slot(sequence, key);
+                let start = slot.map(|(outer, token)| strides.offset(outer, token, kv_head));
+                self.read(self.v, start, 1, row);
+            }
+            ValueStrides::Transposed(strides) => {
+                let start = sequence.index * strides.batch + kv_head * strides.head + key;
+                self.read(self.v, Some(start), strides.dim, row);
+            }
+        }
+    }
+
+    /// The batch-or-page and token index of a key, unless its page is outside the pool.
+    fn slot(&self, sequence: &Sequence, key: usize) -> Option<(usize, usize)> {
+        match self.problem.cache {
+            Cache::Dense { .. } => Some((sequence.index, key)),
+            Cache::Packed { .. } => Some((0, sequence.first_key + key)),
+            Cache::Paged { pages, page_size, .. } => {
+                let entry = sequence.index * self.problem.page_table_stride + key / page_size;
+                let page = usize::try_from(self.page_table[entry]).ok()?;
+                (page < pages).then_some((page, key % page_size))
+            }
+        }
+    }
+
+    /// Fills `row` from `start` on, or with zeros if there is no start.
+    fn read<S: From<f32>>(&self, tensor: &[u16], start: Option<usize>, step: usize, row: &mut [S]) {
+        let Some(start) = start else { return row.fill_with(|| S::from(0.0)) };
+        for (index, element) in row.iter_mut().enumerate() {
+            *element = widen(self.problem.dtype, tensor[start + index * step]).into();
+        }
+    }
+
+    fn head_value(
+        &self,
+        shape: Option<HeadValues>,
+        values: &[f32],
+        sequence: usize,
+        head: usize,
+    ) -> Option<f64> {
+        let index = match shape? {
+            HeadValues::PerHead => head,
+            HeadValues::PerSequenceAndHead => sequence * self.problem.heads + head,
+        };
+        Some(values[index].into())
+    }
+}
+
+/// The start and length of the sequence between the first two of `offsets`.
+fn packed_span(offsets: &[i32], tokens: usize, bound: usize) -> (usize, usize) {
+    let start = clamp(offsets[0], 0, tokens);
+    let end = clamp(offsets[1], start, tokens);
+    (start, bound.min(end - start))
+}
+
+fn clamp(value: i32, min: usize, max: usize) -> usize {
+    usize::try_from(value).unwrap_or(0).clamp(min, max)
+}
