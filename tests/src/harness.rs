@@ -5,7 +5,8 @@ use std::env;
 use std::fmt::Debug;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fmha::internal::kernel_name;
 use fmha::{Chip, Device, EmulatorOptions, Error};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
@@ -16,6 +17,8 @@ use crate::run::Run;
 use crate::sample::Sample;
 
 const DEFAULT_CASES: u32 = 100;
+/// Long queries cost so much more that their checks try one case for this many of the others'.
+const LONG_CASE_COST: u32 = 3;
 const MAX_SHRINK_STEPS: u32 = 400;
 /// A batch of thousands of lengths would bury the rest of a message.
 const MAX_CASE_CHARS: usize = 2000;
@@ -38,6 +41,14 @@ pub fn chip(device: &Device) -> Chip {
 pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
     let options = EmulatorOptions::default().with_chip(chip(device)).with_sm_count(sm_count);
     Ok(Device::emulator(options)?)
+}
+
+/// Checks that a plan for the case has a prefill kernel, if the chip has any.
+pub fn expect_prefill(device: &Device, case: &Case) -> Result<()> {
+    let name = kernel_name(&device.plan(&case.problem())?);
+    let found = name.starts_with("prefill") || case.packing.is_some();
+    ensure!(found || chip(device) != Chip::Sm90, "only {name:?} would run {}", describe(case));
+    Ok(())
 }
 
 /// From a single SM, through counts that divide nothing evenly, to a whole H100 or B200.
@@ -93,6 +104,16 @@ impl Harness {
         self.device_for((self.seed ^ self.salt).wrapping_add(count))
     }
 
+    /// The GPU, or at each call the next of the emulators that have up to three SMs.
+    pub fn narrow_device(&self) -> &Device {
+        loop {
+            let device = self.device();
+            if !is_emulated(device) || device.info().sm_count <= 3 {
+                return device;
+            }
+        }
+    }
+
     /// The GPU, or the emulator with the most SMs.
     pub fn widest_device(&self) -> &Device {
         &self.devices[self.devices.len() - 1]
@@ -104,10 +125,27 @@ impl Harness {
         Run::verified(self.device(), &sample).with_context(|| describe(case))
     }
 
+    /// The same for a case that must launch a prefill kernel.
+    pub fn verify_prefill(&self, case: &Case) -> Result<Outputs> {
+        expect_prefill(self.widest_device(), case)?;
+        self.verify(case)
+    }
+
+    /// Holds a random case to the accuracy rule, on the device that its seed picks.
+    pub fn verify_drawn(&self, case: &Case) -> Result<()> {
+        Run::verified(self.device_for(case.seed), &Sample::new(case)?).map(drop)
+    }
+
     /// Holds random cases to the accuracy rule.
     pub fn verify_all(&self, cases: impl Strategy<Value = Case>) -> Result<()> {
-        self.for_all(cases, |case| {
-            Run::verified(self.device_for(case.seed), &Sample::new(case)?).map(drop)
+        self.for_all(cases, |case| self.verify_drawn(case))
+    }
+
+    /// The same for cases that must launch a prefill kernel.
+    pub fn verify_all_prefills(&self, cases: impl Strategy<Value = Case>) -> Result<()> {
+        self.for_some(cases, |case| {
+            expect_prefill(self.device_for(case.seed), case)?;
+            self.verify_drawn(case)
         })
     }
 
@@ -117,8 +155,26 @@ impl Harness {
         inputs: impl Strategy<Value = T>,
         property: impl Fn(&T) -> Result<()>,
     ) -> Result<()> {
+        self.search(self.cases, inputs, property)
+    }
+
+    /// The same on fewer inputs, for those with long queries.
+    pub fn for_some<T: Debug>(
+        &self,
+        inputs: impl Strategy<Value = T>,
+        property: impl Fn(&T) -> Result<()>,
+    ) -> Result<()> {
+        self.search(self.cases.div_ceil(LONG_CASE_COST), inputs, property)
+    }
+
+    fn search<T: Debug>(
+        &self,
+        cases: u32,
+        inputs: impl Strategy<Value = T>,
+        property: impl Fn(&T) -> Result<()>,
+    ) -> Result<()> {
         let mut runner = TestRunner::new(Config {
-            cases: self.cases,
+            cases,
             max_shrink_iters: MAX_SHRINK_STEPS,
             rng_seed: RngSeed::Fixed(self.seed ^ self.salt),
             failure_persistence: None,

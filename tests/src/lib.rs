@@ -9,9 +9,11 @@
 //!
 //! This crate is a part of `fmha` and changes with it.
 
+mod buffers;
 mod case;
 mod checks;
 mod harness;
+mod optional;
 mod outputs;
 mod run;
 mod sample;
@@ -21,9 +23,9 @@ mod strategies;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{PoisonError, RwLock};
 
-use fmha::{Device, Error};
+use fmha::{Chip, Device, Error};
 
-use harness::{Harness, Skip, is_emulated};
+use harness::{Harness, Skip, chip, is_emulated};
 
 /// Every check, the simplest first.
 pub fn checks() -> Vec<Check> {
@@ -58,6 +60,8 @@ enum Needs {
     AnyDevice,
     Gpu,
     Emulator,
+    /// A GPU or an emulator of the chip that has prefill kernels.
+    Hopper,
     /// Either device, but a GPU to itself: a copy or a free on another thread fails a capture.
     Capture,
 }
@@ -68,6 +72,7 @@ impl Check {
         match (self.needs, is_emulated(device)) {
             (Needs::Gpu, true) => Some("needs a GPU"),
             (Needs::Emulator, false) => Some("needs the emulator"),
+            (Needs::Hopper, _) if chip(device) != Chip::Sm90 => Some("needs Hopper"),
             _ => None,
         }
     }

@@ -1,21 +1,20 @@
 //! What a run wrote, and the ways to judge it.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
 use fmha::Problem;
 use fmha::internal::Expected;
 
-use crate::sample::{POISON, Sample, widen};
+use crate::case::Statistics;
+use crate::sample::{HostTensor, POISON, POISON_F32, Sample, widen};
 
-/// A NaN that arithmetic does not produce.
-pub const LSE_POISON: u32 = 0xffa5_a5a5;
-
-/// The whole output and LSE buffers after a run. Both were poison before it.
+/// The whole output buffers after a run. All were poison before it.
 pub struct Outputs {
     pub problem: Problem,
-    pub out: Vec<u16>,
-    /// The elements of `out` before its first row.
-    pub out_lead: usize,
-    pub lse: Option<Vec<f32>>,
+    pub cu_seqlens_q: Option<Vec<i32>>,
+    pub out: HostTensor,
+    pub statistics: Statistics<Option<Vec<f32>>>,
 }
 
 /// The result for one query in one head.
@@ -25,35 +24,56 @@ pub struct Row<'a> {
     pub at: [usize; 3],
     pub bits: &'a [u16],
     pub lse: Option<f32>,
+    pub max: Option<f32>,
+    pub sum: Option<f32>,
+    /// Its offset in the output.
+    start: usize,
+    /// Its place in the LSE.
+    index: usize,
 }
 
 impl Outputs {
     /// Holds the result to the accuracy rule, and checks that nothing else was written.
     pub fn judge(&self, sample: &Sample) -> Result<()> {
+        let Statistics { lse, row_max, row_sum } = &self.statistics;
         let expected = Expected::new(&sample.problem, &sample.inputs())?;
-        let report = expected.judge(&self.out[self.out_lead..], self.lse.as_deref())?;
+        let report = expected.judge(self.out.elements(), lse.as_deref())?;
         ensure!(report.passed(), "{report}");
+        if let Some(row_max) = row_max {
+            let report = expected.judge_row_max(row_max)?;
+            ensure!(report.passed(), "row_max: {report}");
+        }
+        if let Some(row_sum) = row_sum {
+            let report = expected.judge_row_sum(row_sum)?;
+            ensure!(report.passed(), "row_sum: {report}");
+        }
         self.expect_gaps_untouched()
     }
 
     /// Every row, by sequence, then query, then head.
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        let (q_len, heads) = (self.problem.q_len(), self.problem.heads());
-        (0..self.problem.batch() * q_len * heads).map(move |index| {
-            let at @ [sequence, query, head] =
-                [index / heads / q_len, index / heads % q_len, index % heads];
-            let lse_index = self.problem.lse_strides().offset(sequence, query, head);
-            Row {
-                at,
-                bits: &self.out[self.row_start(at)..][..self.problem.value_dim()],
-                lse: self.lse.as_ref().map(|lse| lse[lse_index]),
-            }
-        })
+        (0..self.problem.batch()).flat_map(|sequence| self.sequence(sequence))
     }
 
     /// The rows of one sequence.
     pub fn sequence(&self, sequence: usize) -> impl Iterator<Item = Row<'_>> {
-        self.rows().filter(move |row| row.at[0] == sequence)
+        let ((outer, tokens), heads) = (self.tokens(sequence), self.problem.heads());
+        let (out_strides, lse_strides) = (self.problem.out_strides(), self.problem.lse_strides());
+        (0..tokens.len() * heads).map(move |row| {
+            let (query, head) = (row / heads, row % heads);
+            let start = out_strides.offset(outer, tokens.start + query, head);
+            let index = lse_strides.offset(outer, tokens.start + query, head);
+            let entry = |values: &Option<Vec<f32>>| values.as_ref().map(|values| values[index]);
+            Row {
+                at: [sequence, query, head],
+                bits: &self.out.elements()[start..][..self.problem.value_dim()],
+                lse: entry(&self.statistics.lse),
+                max: entry(&self.statistics.row_max),
+                sum: entry(&self.statistics.row_sum),
+                start,
+                index,
+            }
+        })
     }
 
     /// The elements of a row.
@@ -74,23 +94,47 @@ impl Outputs {
         self.rows().try_for_each(|row| self.expect_row(row, expected))
     }
 
-    fn row_start(&self, [sequence, query, head]: [usize; 3]) -> usize {
-        self.out_lead + self.problem.out_strides().offset(sequence, query, head)
+    /// Checks that a row is one that saw no key. Its LSE is then the sink, or minus infinity.
+    pub fn expect_empty(&self, row: Row<'_>, lse: f32) -> Result<()> {
+        let found = row.lse.unwrap_or(f32::NAN);
+        let close = found == lse || (found - lse).abs() < 1e-5;
+        ensure!(close, "row {:?} sees no key, but its LSE is {found} and not {lse}", row.at);
+        self.expect_row(row, 0.0)
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        self.out.buffer.iter().all(|&bits| bits == POISON)
+    }
+
+    /// The outer index of a sequence's queries, and their tokens, clamped as the library promises.
+    fn tokens(&self, sequence: usize) -> (usize, Range<usize>) {
+        let bound = self.problem.q_len();
+        let Some((offsets, tokens)) = self.cu_seqlens_q.as_ref().zip(self.problem.packed_queries())
+        else {
+            return (sequence, 0..bound);
+        };
+        let clamped = |entry: usize| (offsets[entry].max(0) as usize).min(tokens);
+        let start = clamped(sequence);
+        (0, start..clamped(sequence + 1).clamp(start, start + bound))
     }
 
     fn expect_gaps_untouched(&self) -> Result<()> {
         let mut gaps = self.out.clone();
         for row in self.rows() {
-            gaps[self.row_start(row.at)..][..row.bits.len()].fill(POISON);
+            gaps.elements_mut()[row.start..][..row.bits.len()].fill(POISON);
         }
-        if let Some(index) = gaps.iter().position(|&bits| bits != POISON) {
+        if let Some(index) = gaps.buffer.iter().position(|&bits| bits != POISON) {
             bail!("element {index} of the output buffer is in no row, but was written");
         }
-        let mut past_lse = self.lse.iter().flatten().skip(self.rows().count());
-        ensure!(
-            past_lse.all(|lse| lse.to_bits() == LSE_POISON),
-            "the LSE was written past its end"
-        );
+
+        let Statistics { lse, row_max, row_sum } = self.statistics.clone();
+        for (name, gaps) in [("lse", lse), ("row_max", row_max), ("row_sum", row_sum)] {
+            let Some(mut gaps) = gaps else { continue };
+            self.rows().for_each(|row| gaps[row.index] = POISON_F32);
+            if let Some(index) = gaps.iter().position(|gap| gap.to_bits() != POISON_F32.to_bits()) {
+                bail!("{name}[{index}] belongs to no row, but was written");
+            }
+        }
         Ok(())
     }
 }
@@ -107,8 +151,11 @@ pub fn expect_same_bits<'a, 'b>(
             let (was, is) = (a.bits[column], b.bits[column]);
             bail!("row {:?}, column {column} was {was:#06x} and is now {is:#06x}", a.at);
         }
-        let same_lse = a.lse.map(f32::to_bits) == b.lse.map(f32::to_bits);
-        ensure!(same_lse, "the LSE of row {:?} was {:?} and is now {:?}", a.at, a.lse, b.lse);
+        for (name, was, is) in [("LSE", a.lse, b.lse), ("max", a.max, b.max), ("sum", a.sum, b.sum)]
+        {
+            let same = was.map(f32::to_bits) == is.map(f32::to_bits);
+            ensure!(same, "the {name} of row {:?} was {was:?} and is now {is:?}", a.at);
+        }
     }
     Ok(())
 }

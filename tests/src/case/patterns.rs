@@ -6,7 +6,7 @@ use fmha::HeadValues;
 /// The largest value in a [`Values::Index`] ramp, which f16 can hold.
 const RAMP_TOP: f32 = 32768.0;
 
-/// The contents of Q and K. The last five put `q.k` in one column, so that it is exact.
+/// The contents of Q and K. From `Rising` on, they put `q.k` in one column, so that it is exact.
 #[derive(Clone, Copy, Debug)]
 pub enum Scores {
     Normal,
@@ -18,6 +18,11 @@ pub enum Scores {
     Rising,
     /// `q.k` falls with the key.
     Falling,
+    /// `q.k` changes by this much from each key to the next.
+    Ramp(f32),
+    /// The same, times a factor from -1 to 1 that each row draws. So the rows of one warp meet their
+    /// maxima at different times.
+    Fan(f32),
     /// `q.k` is 1/4, 1/2, 3/4 or 1 at random, so that the maximum is tied.
     Levels,
     /// `q.k` is minus one of those.
@@ -51,6 +56,7 @@ impl Scores {
             Self::Normal => normal(rng),
             Self::Peaked => 8.0 * normal(rng),
             Self::Equal => 0.0,
+            Self::Fan(_) if column == 0 => f32::from(rng.i8(-4..=4)) / 4.0,
             _ => f32::from(column == 0),
         }
     }
@@ -59,6 +65,7 @@ impl Scores {
         match (self, column) {
             (Self::Rising, 0) => (key as f32).sqrt() * 8.0,
             (Self::Falling, 0) => (key as f32).sqrt() * -8.0,
+            (Self::Ramp(step) | Self::Fan(step), 0) => key as f32 * step,
             (Self::Levels, 0) => f32::from(rng.u8(1..=4)) / 4.0,
             (Self::NegativeLevels, 0) => f32::from(rng.u8(1..=4)) / -4.0,
             (Self::OneAboveRest { key: peak }, 0) => -f32::from(key != peak),
@@ -95,7 +102,7 @@ impl Sinks {
 }
 
 /// Close to a standard normal, and cheap enough for millions of keys: a sum of four uniforms.
-fn normal(rng: &mut Rng) -> f32 {
+pub fn normal(rng: &mut Rng) -> f32 {
     let bits = rng.u64(..);
     let sum: f32 = (0..4).map(|part| f32::from((bits >> (16 * part)) as u16)).sum();
     (sum / f32::from(u16::MAX) - 2.0) * 3f32.sqrt()

@@ -25,7 +25,7 @@ pub struct Placement {
 
 impl Placement {
     /// Tokens outside heads, with nothing between them.
-    pub const PACKED: Self = Self { order: [0, 1, 2], gaps: [0; 3], lead: 0, broadcast: None };
+    pub const CONTIGUOUS: Self = Self { order: [0, 1, 2], gaps: [0; 3], lead: 0, broadcast: None };
 
     /// The stride of each axis, in elements.
     pub fn strides(self, extents: [usize; 3], row: usize, alignment: usize) -> [usize; 3] {

@@ -9,9 +9,10 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::buffers::Buffers;
 use crate::case::{Case, Sinks, Storage};
 use crate::harness::Harness;
-use crate::run::{Buffers, Run};
+use crate::run::Run;
 use crate::sample::{POISON, Sample};
 
 checks! { "invalid":
@@ -183,7 +184,7 @@ fn bad_tensors_are_refused_by_name(harness: &Harness) -> Result<()> {
         ("k", &|all| shorten(&mut all.k.buffer, sizes.k)),
         ("v", &|all| all.v.iter_mut().for_each(|v| shorten(&mut v.buffer, sizes.v))),
         ("out", &|all| all.out.lead = all.out.buffer.len() - sizes.out + 8),
-        ("lse", &|all| all.lse.iter_mut().for_each(|lse| shorten(lse, sizes.lse))),
+        ("lse", &|all| all.statistics.lse.iter_mut().for_each(|lse| shorten(lse, sizes.lse))),
         ("kv_lens", &|all| all.kv_lens.iter_mut().for_each(|b| shorten(b, sizes.kv_lens))),
         ("page_table", &|all| all.page_table.iter_mut().for_each(|b| shorten(b, sizes.page_table))),
         ("sinks", &|all| all.sinks.iter_mut().for_each(|b| shorten(b, sizes.sinks))),
@@ -200,7 +201,7 @@ fn bad_tensors_are_refused_by_name(harness: &Harness) -> Result<()> {
         let mut run = Run::new(device, &sample)?;
         spoil(&mut run.buffers);
         expect_refused(run.launch(), argument)?;
-        let untouched = run.finish()?.out.iter().all(|&bits| bits == POISON);
+        let untouched = run.finish()?.is_untouched();
         ensure!(untouched, "a run that was refused for its {argument} wrote output");
     }
 

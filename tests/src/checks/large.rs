@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail};
 use fmha::{Cache, DType, Device, Error, HeadValues, Splits, Strides, TransposedStrides};
 
+use crate::buffers::{Buffers, DeviceTensor};
 use crate::case::{Case, Rules, Scores, Sinks, Storage, Values};
 use crate::harness::{Harness, Skip, describe};
-use crate::run::{Buffers, DeviceTensor, Run};
+use crate::run::Run;
 use crate::sample::{HostTensor, Sample};
 
 checks! { "large":

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fmha::{DType, Device, HeadValues, Splits};
 use fmha_driver::Launch;
 
-use crate::case::{Case, Rules, Sinks, Storage};
+use crate::case::{Case, Rules, Sinks, Statistics, Storage};
 use crate::harness::{Harness, describe};
 use crate::run::Run;
 use crate::sample::Sample;
@@ -101,7 +101,7 @@ fn verify_in_two_launches(harness: &Harness, case: Case) -> Result<()> {
 }
 
 fn a_second_joins_many_rows(harness: &Harness) -> Result<()> {
-    let in_two_blocks = Case { q_len: 5, kv_heads: 2, wants_lse: false, ..many_rows(64) };
+    let in_two_blocks = Case { q_len: 5, kv_heads: 2, wants: Statistics::NONE, ..many_rows(64) };
     let in_a_narrow_block = Case { q_len: 1, min_capacity: 32_768, ..many_rows(128) };
     let cases = [64, 128, 192, 256].map(many_rows).into_iter();
     cases

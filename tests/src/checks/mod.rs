@@ -21,6 +21,8 @@ mod kernels;
 mod large;
 mod launches;
 mod numerics;
+mod prefill;
+mod prefill_random;
 mod random;
 mod reads;
 mod semantics;
@@ -31,7 +33,9 @@ pub const GROUPS: &[&[crate::Check]] = &[
     kernels::CHECKS,
     semantics::CHECKS,
     launches::CHECKS,
+    prefill::CHECKS,
     random::CHECKS,
+    prefill_random::CHECKS,
     numerics::CHECKS,
     bits::CHECKS,
     invalid::CHECKS,

@@ -8,7 +8,8 @@ use proptest::prelude::*;
 use crate::case::Case;
 use crate::harness::Harness;
 use crate::strategies::{
-    EVERY_LAYER, any_storage, cases, masked, paged, patterned, scored, split, strided, transposed_v,
+    EVERY_LAYER, any_statistics, any_storage, biased, bit_masked, bounded, cases, masked, packed,
+    paged, patterned, scored, split, strided, transposed_v,
 };
 
 checks! { "random":
@@ -20,6 +21,10 @@ checks! { "random":
     score_options,
     splits,
     data_patterns,
+    packed_queries,
+    biases,
+    bit_masks,
+    row_statistics,
     all_options_together,
     many_short_sequences,
 }
@@ -54,6 +59,22 @@ fn splits(harness: &Harness) -> Result<()> {
 
 fn data_patterns(harness: &Harness) -> Result<()> {
     harness.verify_all(cases(&[patterned]))
+}
+
+fn packed_queries(harness: &Harness) -> Result<()> {
+    harness.verify_all(cases(&[packed, any_storage, strided, masked, split]))
+}
+
+fn biases(harness: &Harness) -> Result<()> {
+    harness.verify_all(cases(&[bounded, masked, biased, split]))
+}
+
+fn bit_masks(harness: &Harness) -> Result<()> {
+    harness.verify_all(cases(&[bounded, masked, bit_masked, split]))
+}
+
+fn row_statistics(harness: &Harness) -> Result<()> {
+    harness.verify_all(cases(&[scored, split, patterned, any_statistics]))
 }
 
 fn all_options_together(harness: &Harness) -> Result<()> {

@@ -4,9 +4,10 @@
 use anyhow::{Context, Result, ensure};
 use fmha::{Align, Cache, Pointers, Problem, Splits};
 
+use crate::buffers::Buffers;
 use crate::case::{Case, Rules, Storage};
 use crate::harness::{Harness, describe};
-use crate::run::{Buffers, Run};
+use crate::run::Run;
 use crate::sample::{HostTensor, Sample};
 
 checks! { "reads":
@@ -54,7 +55,7 @@ fn mostly_hidden(storage: Storage) -> impl Iterator<Item = Case> {
 
 /// Whether a key is within a tile's length of one that is seen.
 fn is_near_visible(case: &Case, key: usize) -> bool {
-    (key.saturating_sub(TILE_KEYS)..key + TILE_KEYS).any(|key| case.is_seen(key, KEYS))
+    case.visible(0).any_of(key.saturating_sub(TILE_KEYS)..key + TILE_KEYS)
 }
 
 /// Runs `problem` on `present`, which lacks some of the memory of `sample`, and judges the result.

@@ -46,18 +46,11 @@ fn on_each_storage(
     cases.try_for_each(|case| expect(&harness.verify(&case)?).with_context(|| describe(&case)))
 }
 
-fn expect_empty(outputs: &Outputs, row: Row<'_>, lse: f32) -> Result<()> {
-    let found = row.lse.unwrap_or(f32::NAN);
-    let close = found == lse || (found - lse).abs() < 1e-5;
-    ensure!(close, "row {:?} sees no key, but its LSE is {found} and not {lse}", row.at);
-    outputs.expect_row(row, 0.0)
-}
-
 fn rows_that_see_nothing(harness: &Harness) -> Result<()> {
     let case = Case { q_len: 34, rules: Rules::causal(), lengths: vec![1], ..Case::default() };
     on_each_storage(harness, &case, |outputs| {
         let mut blind = outputs.rows().filter(|row| row.at[1] < 33);
-        blind.try_for_each(|row| expect_empty(outputs, row, f32::NEG_INFINITY))
+        blind.try_for_each(|row| outputs.expect_empty(row, f32::NEG_INFINITY))
     })
 }
 
@@ -66,7 +59,7 @@ fn no_keys_at_all(harness: &Harness) -> Result<()> {
     [0, 128].into_iter().try_for_each(|min_capacity| {
         let case = Case { min_capacity, lengths: vec![0, 0], ..Case::default() };
         on_each_storage(harness, &case, |outputs| {
-            outputs.rows().try_for_each(|row| expect_empty(outputs, row, f32::NEG_INFINITY))
+            outputs.rows().try_for_each(|row| outputs.expect_empty(row, f32::NEG_INFINITY))
         })
     })
 }
@@ -103,7 +96,7 @@ fn stale_shared_memory_in_a_tail_tile(harness: &Harness) -> Result<()> {
 
 /// Q is a slice of a stacked QKV tensor.
 fn q_is_not_assumed_packed(harness: &Harness) -> Result<()> {
-    let q = Some(Placement { gaps: [0, 256, 0], ..Placement::PACKED });
+    let q = Some(Placement { gaps: [0, 256, 0], ..Placement::CONTIGUOUS });
     let placements = Placements { q, ..Placements::default() };
     let case = Case { kv_heads: 8, placements, lengths: vec![40; 4], ..Case::of_dim(128) };
     ensure!(case.problem().q_strides() == Strides::new(6144, 6144, 128));
@@ -186,7 +179,7 @@ fn sink_is_the_lse_of_an_empty_row(harness: &Harness) -> Result<()> {
     for sink in [0.0, -3.5] {
         let sinks = Some(Sinks::Constant(sink));
         let outputs = harness.verify(&Case { sinks, lengths: vec![0, 90], ..Case::default() })?;
-        outputs.sequence(0).try_for_each(|row| expect_empty(&outputs, row, sink))?;
+        outputs.sequence(0).try_for_each(|row| outputs.expect_empty(row, sink))?;
     }
     Ok(())
 }

@@ -4,13 +4,14 @@ use std::rc::Rc;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use fmha::{Graph, Splits};
+use fmha::Splits;
 
+use crate::buffers::Buffers;
 use crate::case::{Case, Rules, Scores, Storage};
 use crate::harness::{Harness, describe};
-use crate::outputs::{Outputs, expect_same_bits};
-use crate::run::{Buffers, Run, expect_zero_header, spoilt_workspace};
-use crate::sample::{POISON, Sample};
+use crate::outputs::expect_same_bits;
+use crate::run::{Run, expect_zero_header, spoilt_workspace};
+use crate::sample::Sample;
 
 checks! { "streams":
     graph_follows_changed_lengths: Capture,
@@ -32,12 +33,6 @@ fn split_case(harness: &Harness, seed: u64) -> Case {
     }
 }
 
-fn replay(run: &mut Run, graph: &Graph) -> Result<Outputs> {
-    // SAFETY: the graph was captured from `run`, which owns all that it uses.
-    unsafe { graph.replay(&*run.stream) }?;
-    run.finish()
-}
-
 /// The page table changes with the lengths.
 fn graph_follows_changed_lengths(harness: &Harness) -> Result<()> {
     for storage in Storage::EACH {
@@ -52,7 +47,7 @@ fn graph_follows_changed_lengths(harness: &Harness) -> Result<()> {
                 let case = Case { seed, lengths: lengths.into(), ..case.clone() };
                 let sample = Sample::new(&case)?;
                 run.buffers.refill(&sample)?;
-                replay(&mut run, &graph)?.judge(&sample).with_context(|| describe(&case))?;
+                run.replay(&graph)?.judge(&sample).with_context(|| describe(&case))?;
             }
         }
     }
@@ -64,12 +59,12 @@ fn graph_follows_changed_queries(harness: &Harness) -> Result<()> {
     let mut sample = Sample::new(&split_case(harness, 1))?;
     let mut run = Run::new(harness.device(), &sample)?;
     let graph = run.capture()?;
-    let untouched = run.finish()?.out.iter().all(|&bits| bits == POISON);
+    let untouched = run.finish()?.is_untouched();
     ensure!(untouched, "the kernel ran during the capture");
 
     sample.q = Sample::new(&split_case(harness, 2))?.q;
     run.buffers.refill(&sample)?;
-    let replayed = replay(&mut run, &graph)?;
+    let replayed = run.replay(&graph)?;
     replayed.judge(&sample)?;
     expect_same_bits(replayed.rows(), run.once()?.rows())
 }
@@ -110,7 +105,7 @@ fn each_output_feeds_the_next_run(harness: &Harness) -> Result<()> {
 
     let mut captured = start()?;
     let graph = Rc::clone(&captured.stream).capture(|| queue(&mut captured, false))?;
-    expect_same_bits(expected.rows(), replay(&mut captured, &graph)?.rows()).context("in a graph")
+    expect_same_bits(expected.rows(), captured.replay(&graph)?.rows()).context("in a graph")
 }
 
 /// Two samples that lay the workspace out differently.

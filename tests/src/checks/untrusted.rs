@@ -11,7 +11,7 @@ use crate::case::{Case, Storage};
 use crate::harness::Harness;
 use crate::run::Run;
 use crate::sample::Sample;
-use crate::strategies::{any_storage, cases, masked, paged, split, strided};
+use crate::strategies::{cases, masked, paged, split, strided, unpacked_storage};
 
 checks! { "untrusted":
     lengths_are_clamped,
@@ -21,7 +21,7 @@ checks! { "untrusted":
 
 fn lengths_are_clamped(harness: &Harness) -> Result<()> {
     let excess = select(&[1, 64, 1 << 30, i32::MAX][..]);
-    let inputs = (cases(&[any_storage, masked, split]), any::<Index>(), any::<bool>(), excess);
+    let inputs = (cases(&[unpacked_storage, masked, split]), any::<Index>(), any::<bool>(), excess);
     harness.for_all(inputs, |(case, victim, negative, excess)| {
         // The data is made for the length that the bad one is clamped to.
         let mut case = Case { min_capacity: 0, ..case.clone() };

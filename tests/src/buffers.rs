@@ -1,0 +1,184 @@
+//! The tensors of a sample, on a device.
+
+use anyhow::{Result, bail};
+use fmha::{Buffer, Device, Element, Pointers, Problem, Tensors, View};
+
+use crate::case::Statistics;
+use crate::optional::SetIfSome;
+use crate::outputs::Outputs;
+use crate::sample::{HostTensor, POISON, POISON_F32, Sample};
+
+/// Poisoned elements after each output, to catch a write past its end.
+pub const GUARD: usize = 64;
+
+/// A tensor that starts `lead` elements into its buffer.
+pub struct DeviceTensor<T: Element = u16> {
+    pub buffer: Buffer<T>,
+    pub lead: usize,
+}
+
+/// The tensors of a [`Sample`], and room for its results.
+pub struct Buffers {
+    pub q: DeviceTensor,
+    pub k: DeviceTensor,
+    pub v: Option<DeviceTensor>,
+    pub cu_seqlens_q: Option<Buffer<i32>>,
+    pub cu_seqlens_k: Option<Buffer<i32>>,
+    pub kv_lens: Option<Buffer<i32>>,
+    pub page_table: Option<Buffer<i32>>,
+    pub bias_16: Option<DeviceTensor>,
+    pub bias_32: Option<DeviceTensor<f32>>,
+    pub mask: Option<DeviceTensor<u32>>,
+    pub scale: Option<Buffer<f32>>,
+    pub sinks: Option<Buffer<f32>>,
+    pub slopes: Option<Buffer<f32>>,
+    pub out: DeviceTensor,
+    pub statistics: Statistics<Option<Buffer<f32>>>,
+}
+
+impl<T: Element> DeviceTensor<T> {
+    fn upload(device: &Device, tensor: &HostTensor<T>) -> fmha::Result<Self> {
+        Ok(Self { buffer: device.upload(&tensor.buffer)?, lead: tensor.lead })
+    }
+
+    pub fn view(&self) -> View<'_> {
+        self.buffer.view().offset(self.lead)
+    }
+
+    fn address(&self) -> u64 {
+        self.buffer.address() + (self.lead * size_of::<T>()) as u64
+    }
+}
+
+impl Buffers {
+    pub fn new(device: &Device, sample: &Sample) -> Result<Self> {
+        fn list<T: Element>(device: &Device, data: &Option<Vec<T>>) -> Result<Option<Buffer<T>>> {
+            Ok(data.as_ref().map(|data| device.upload(data)).transpose()?)
+        }
+        fn tensor<T: Element>(
+            device: &Device,
+            data: &Option<HostTensor<T>>,
+        ) -> Result<Option<DeviceTensor<T>>> {
+            Ok(data.as_ref().map(|data| DeviceTensor::upload(device, data)).transpose()?)
+        }
+        let sizes = sample.problem.sizes()?;
+        let out = HostTensor::filled(POISON, sample.out_lead, sizes.out + GUARD);
+        let statistic =
+            |wanted: bool| list(device, &wanted.then(|| vec![POISON_F32; sizes.lse + GUARD]));
+        Ok(Self {
+            q: DeviceTensor::upload(device, &sample.q)?,
+            k: DeviceTensor::upload(device, &sample.k)?,
+            v: tensor(device, &sample.v)?,
+            cu_seqlens_q: list(device, &sample.cu_seqlens_q)?,
+            cu_seqlens_k: list(device, &sample.cu_seqlens_k)?,
+            kv_lens: list(device, &sample.kv_lens)?,
+            page_table: list(device, &sample.page_table)?,
+            bias_16: tensor(device, &sample.bias_16)?,
+            bias_32: tensor(device, &sample.bias_32)?,
+            mask: tensor(device, &sample.mask)?,
+            scale: list(device, &sample.scale)?,
+            sinks: list(device, &sample.sinks)?,
+            slopes: list(device, &sample.slopes)?,
+            out: DeviceTensor::upload(device, &out)?,
+            statistics: Statistics {
+                lse: statistic(sample.wants.lse)?,
+                row_max: statistic(sample.wants.row_max)?,
+                row_sum: statistic(sample.wants.row_sum)?,
+            },
+        })
+    }
+
+    /// Puts another sample of the same problem at the same addresses.
+    pub fn refill(&mut self, sample: &Sample) -> Result<()> {
+        fn write<T: Element>(to: Option<&mut Buffer<T>>, from: Option<&Vec<T>>) -> Result<()> {
+            match (to, from) {
+                (Some(buffer), Some(data)) => Ok(buffer.write(data)?),
+                (None, None) => Ok(()),
+                _ => bail!("the two samples have different tensors"),
+            }
+        }
+        fn write_tensor<T: Element>(
+            to: Option<&mut DeviceTensor<T>>,
+            from: Option<&HostTensor<T>>,
+        ) -> Result<()> {
+            write(to.map(|to| &mut to.buffer), from.map(|from| &from.buffer))
+        }
+        self.q.buffer.write(&sample.q.buffer)?;
+        self.k.buffer.write(&sample.k.buffer)?;
+        write_tensor(self.v.as_mut(), sample.v.as_ref())?;
+        write(self.cu_seqlens_q.as_mut(), sample.cu_seqlens_q.as_ref())?;
+        write(self.cu_seqlens_k.as_mut(), sample.cu_seqlens_k.as_ref())?;
+        write(self.kv_lens.as_mut(), sample.kv_lens.as_ref())?;
+        write(self.page_table.as_mut(), sample.page_table.as_ref())?;
+        write_tensor(self.bias_16.as_mut(), sample.bias_16.as_ref())?;
+        write_tensor(self.bias_32.as_mut(), sample.bias_32.as_ref())?;
+        write_tensor(self.mask.as_mut(), sample.mask.as_ref())?;
+        write(self.scale.as_mut(), sample.scale.as_ref())?;
+        write(self.sinks.as_mut(), sample.sinks.as_ref())?;
+        write(self.slopes.as_mut(), sample.slopes.as_ref())
+    }
+
+    pub fn tensors(&mut self) -> Tensors<'_> {
+        let v = self.v.as_ref().unwrap_or(&self.k);
+        let out = self.out.buffer.view_mut().offset(self.out.lead);
+        Tensors::new(self.q.view(), self.k.view(), v.view(), out)
+            .set(self.cu_seqlens_q.as_ref(), Tensors::cu_seqlens_q)
+            .set(self.cu_seqlens_k.as_ref(), Tensors::cu_seqlens_k)
+            .set(self.kv_lens.as_ref(), Tensors::kv_lens)
+            .set(self.page_table.as_ref(), Tensors::page_table)
+            .set(self.bias_16.as_ref().map(DeviceTensor::view), Tensors::bias)
+            .set(self.bias_32.as_ref().map(DeviceTensor::view), Tensors::bias)
+            .set(self.mask.as_ref().map(DeviceTensor::view), Tensors::mask)
+            .set(self.scale.as_ref(), Tensors::scale)
+            .set(self.sinks.as_ref(), Tensors::sinks)
+            .set(self.slopes.as_ref(), Tensors::alibi_slopes)
+            .set(self.statistics.lse.as_mut(), Tensors::lse)
+            .set(self.statistics.row_max.as_mut(), Tensors::row_max)
+            .set(self.statistics.row_sum.as_mut(), Tensors::row_sum)
+    }
+
+    /// The same as addresses, with no workspace yet.
+    pub fn pointers(&self) -> Pointers {
+        fn address<T: Element>(buffer: &Option<Buffer<T>>) -> u64 {
+            buffer.as_ref().map_or(0, Buffer::address)
+        }
+        let [q, k, v, out] = [&self.q, &self.k, self.v.as_ref().unwrap_or(&self.k), &self.out];
+        let bias_16 = self.bias_16.as_ref().map_or(0, DeviceTensor::address);
+        let mut pointers = Pointers::new(q.address(), k.address(), v.address(), out.address());
+        pointers.cu_seqlens_q = address(&self.cu_seqlens_q);
+        pointers.cu_seqlens_k = address(&self.cu_seqlens_k);
+        pointers.kv_lens = address(&self.kv_lens);
+        pointers.page_table = address(&self.page_table);
+        pointers.bias = self.bias_32.as_ref().map_or(bias_16, DeviceTensor::address);
+        pointers.mask = self.mask.as_ref().map_or(0, DeviceTensor::address);
+        pointers.scale = address(&self.scale);
+        pointers.sinks = address(&self.sinks);
+        pointers.alibi_slopes = address(&self.slopes);
+        pointers.lse = address(&self.statistics.lse);
+        pointers.row_max = address(&self.statistics.row_max);
+        pointers.row_sum = address(&self.statistics.row_sum);
+        pointers
+    }
+
+    /// Reads the results, and poisons them again for the next run.
+    pub fn take_outputs(&mut self, problem: &Problem) -> Result<Outputs> {
+        fn take<T: Element>(buffer: &mut Buffer<T>, poison: T) -> fmha::Result<Vec<T>> {
+            let elements = buffer.to_vec()?;
+            buffer.write(&vec![poison; elements.len()])?;
+            Ok(elements)
+        }
+        let statistic = |buffer: &mut Option<Buffer<f32>>| {
+            buffer.as_mut().map(|buffer| take(buffer, POISON_F32)).transpose()
+        };
+        Ok(Outputs {
+            problem: problem.clone(),
+            cu_seqlens_q: self.cu_seqlens_q.as_ref().map(Buffer::to_vec).transpose()?,
+            out: HostTensor { buffer: take(&mut self.out.buffer, POISON)?, lead: self.out.lead },
+            statistics: Statistics {
+                lse: statistic(&mut self.statistics.lse)?,
+                row_max: statistic(&mut self.statistics.row_max)?,
+                row_sum: statistic(&mut self.statistics.row_sum)?,
+            },
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! Which keys a query sees by their positions. The suite works this out for itself, to know where
+//! it may put NaN.
+
+use std::ops::Range;
+
+use fmha::Align;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rules {
+    pub causal: bool,
+    pub align: Align,
+    pub left: Option<usize>,
+    pub right: Option<usize>,
+    pub chunk: Option<usize>,
+    pub prefix: usize,
+}
+
+/// A set of keys: some of the prefix, and a stretch after it.
+#[derive(Clone, Debug, Default)]
+pub struct Visible {
+    prefix: Range<usize>,
+    rest: Range<usize>,
+}
+
+impl Rules {
+    pub fn causal() -> Self {
+        Self { causal: true, ..Self::default() }
+    }
+
+    /// The keys, of `length` in all, that a query at any of `positions` sees. Each query's stretch
+    /// holds its own position, so those of neighbours leave no hole.
+    pub fn visible(self, positions: Range<i128>, length: usize) -> Visible {
+        if positions.is_empty() {
+            return Visible::default();
+        }
+        let (first, last) = (positions.start, positions.end - 1);
+        let right = if self.causal { Some(0) } else { self.right };
+        let end = right.map_or(i128::MAX, |right| last + right as i128 + 1);
+        let start = self.left.map_or(0, |left| first - left as i128);
+        let chunks = self.chunk.map_or(0..i128::MAX, |chunk| {
+            let chunk = chunk as i128;
+            first.div_euclid(chunk) * chunk..(last.div_euclid(chunk) + 1) * chunk
+        });
+
+        let key = |position: i128| position.clamp(0, length as i128) as usize;
+        let prefix = 0..key(end).min(self.prefix);
+        let rest = key(start.max(chunks.start)).max(prefix.end)..key(end.min(chunks.end));
+        Visible { prefix, rest }
+    }
+}
+
+impl Visible {
+    pub fn contains(&self, key: usize) -> bool {
+        self.prefix.contains(&key) || self.rest.contains(&key)
+    }
+
+    pub fn any_of(&self, mut keys: Range<usize>) -> bool {
+        keys.any(|key| self.contains(key))
+    }
+
+    pub fn keys(self) -> impl Iterator<Item = usize> {
+        self.prefix.chain(self.rest)
+    }
+}
