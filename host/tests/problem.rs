@@ -1,6 +1,9 @@
 //! Which problems are valid, and what they ask of their tensors.
 
-use fmha::{Cache, DType, Error, HeadValues, Layout, Problem, Splits, Strides, TransposedStrides};
+use fmha::{
+    BiasType, Cache, DType, Error, HeadValues, Layout, Problem, ScoreStrides, Splits, Strides,
+    TransposedStrides,
+};
 
 fn over(cache: Cache) -> Problem {
     Problem::new(DType::Bf16, 4, 64, cache).with_batch(2).with_q_len(3).with_kv_heads(2)
@@ -12,6 +15,10 @@ fn dense() -> Problem {
 
 fn paged() -> Problem {
     over(Cache::paged(7, 16, 5))
+}
+
+fn packed() -> Problem {
+    over(Cache::packed(20)).with_packed_queries(5)
 }
 
 #[test]
@@ -40,16 +47,72 @@ fn sizes_run_from_the_first_element_to_the_last() {
 }
 
 #[test]
+fn packed_tensors_have_no_batch_axis_under_either_layout() {
+    for problem in [packed(), packed().with_layout(Layout::Bhsd)] {
+        assert_eq!(problem.q_strides(), Strides::new(0, 256, 64));
+        assert_eq!(problem.k_strides(), Strides::new(0, 128, 64));
+        assert_eq!(problem.lse_strides(), Strides::new(0, 4, 1));
+        let sizes = problem.sizes().unwrap();
+        assert_eq!((sizes.q, sizes.v, sizes.out, sizes.lse), (1280, 2560, 1280, 20));
+        assert_eq!((sizes.cu_seqlens_q, sizes.cu_seqlens_k, sizes.kv_lens), (3, 3, 0));
+    }
+    let stacked = packed().with_q_strides(Strides::new(usize::MAX, 512, 64));
+    assert_eq!(stacked.sizes().unwrap().q, 2304);
+}
+
+#[test]
+fn bounds_default_to_all_the_tokens() {
+    let problem = Problem::new(DType::F16, 1, 8, Cache::packed(20)).with_packed_queries(5);
+    assert_eq!((problem.q_len(), problem.max_kv_len()), (5, 20));
+    assert_eq!((packed().q_len(), paged().max_kv_len()), (3, 80));
+}
+
+#[test]
+fn a_bound_on_keys_leaves_the_cache_as_it_is() {
+    for problem in [dense(), dense().with_v_transposed(true), paged(), packed()] {
+        assert_eq!(problem.clone().with_max_kv_len(4).sizes(), problem.sizes());
+    }
+    assert!(over(Cache::packed(1 << 30)).with_max_kv_len(4).sizes().is_ok());
+}
+
+#[test]
+fn bias_and_mask_span_the_bounds() {
+    let sizes = |strides| {
+        let problem = paged().with_max_kv_len(33).with_bias(BiasType::F32, strides);
+        let sizes = problem.with_mask(strides).sizes().unwrap();
+        (sizes.bias, sizes.mask)
+    };
+    assert_eq!(sizes(ScoreStrides::new(0, 0, 0)), (33, 2));
+    assert_eq!(sizes(ScoreStrides::new(1000, 101, 35)), (1373 + 33, 1373 + 2));
+}
+
+#[test]
+fn alibi_slopes_are_the_standard_ones() {
+    let exponents = |heads| {
+        fmha::alibi_slopes(heads)
+            .iter()
+            .map(|slope| (-2.0 * slope.log2()).round() / 2.0)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(exponents(0), []);
+    assert_eq!(exponents(1), [8.0]);
+    assert_eq!(exponents(8), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+    assert_eq!(exponents(12), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 0.5, 1.5, 2.5, 3.5]);
+}
+
+#[test]
 fn empty_problems_are_valid() {
     assert_eq!(dense().with_batch(0).sizes().unwrap().k, 0);
     assert_eq!(dense().with_q_len(0).sizes().unwrap().out, 0);
     assert_eq!(over(Cache::dense(0)).with_v_transposed(true).sizes().unwrap().v, 0);
     assert_eq!(over(Cache::paged(0, 16, 0)).sizes().unwrap().k, 0);
+    let nothing_packed = over(Cache::packed(0)).with_packed_queries(0).sizes().unwrap();
+    assert_eq!((nothing_packed.q, nothing_packed.k), (0, 0));
 }
 
 #[test]
 fn a_refusal_names_its_argument() {
-    let packed = dense().k_strides();
+    let gapless = dense().k_strides();
     let transposed = dense().with_v_transposed_strides(TransposedStrides::new(1280, 640, 10));
     let cases = [
         ("heads", Problem::new(DType::F16, 0, 64, Cache::dense(1))),
@@ -67,13 +130,31 @@ fn a_refusal_names_its_argument() {
         ("table_width * page_size", over(Cache::paged(1, 16, usize::MAX))),
         ("page_table_stride", dense().with_page_table_stride(4)),
         ("v_transposed", paged().with_v_transposed(true)),
-        ("v_strides", transposed.clone().with_v_strides(packed)),
+        ("v_strides", transposed.clone().with_v_strides(gapless)),
         ("v_transposed_strides", transposed.with_v_transposed(false)),
         ("q_strides", dense().with_q_strides(Strides::new(768, 260, 64))),
         ("k_strides", dense().with_k_strides(Strides::new(1 << 39, 128, 64))),
         ("k", over(Cache::dense(1 << 29)).with_k_strides(Strides::new(0, 1 << 38, 0))),
         ("out_strides", dense().with_out_strides(Strides::new(0, 256, 64))),
         ("out_strides", dense().with_out_strides(Strides::new(768, 248, 64))),
+        ("packed_queries * heads", packed().with_packed_queries(1 << 29)),
+        ("tokens", over(Cache::packed(1 << 31))),
+        ("max_kv_len", over(Cache::packed(1 << 30))),
+        ("max_kv_len", dense().with_max_kv_len(11)),
+        ("max_kv_len", paged().with_max_kv_len(81)),
+        ("max_kv_len", packed().with_max_kv_len(21)),
+        ("v_transposed", packed().with_v_transposed(true)),
+        ("page_table_stride", packed().with_page_table_stride(4)),
+        ("out_strides", packed().with_q_len(1).with_out_strides(Strides::new(256, 0, 64))),
+        ("bias_strides", dense().with_bias(BiasType::F32, ScoreStrides::new(1 << 38, 0, 0))),
+        ("mask_strides", dense().with_mask(ScoreStrides::new(0, 0, usize::MAX))),
+        (
+            "bias",
+            dense()
+                .with_q_len(1 << 20)
+                .with_bias(BiasType::Input, ScoreStrides::new(0, 0, 1 << 38)),
+        ),
+        ("scale", dense().with_device_scale().with_scale(1.0)),
         ("scale", dense().with_scale(f32::NAN)),
         ("softcap", dense().with_softcap(0.0)),
         ("softcap", dense().with_softcap(f32::INFINITY)),

@@ -109,7 +109,7 @@ impl Pointers {
 mod tests {
     use super::*;
     use crate::problem::Checked;
-    use crate::{Cache, DType, HeadValues, Problem};
+    use crate::{BiasType, Cache, DType, HeadValues, Problem, ScoreStrides};
 
     fn plain() -> Pointers {
         Pointers { workspace: 256, workspace_bytes: 100, ..Pointers::new(16, 32, 48, 64) }
@@ -143,6 +143,43 @@ mod tests {
         assert_eq!(refused(&with_sinks, plain()), Some("sinks"));
         assert_eq!(refused(&paged, Pointers { page_table: 4, ..plain() }), Some("kv_lens"));
         assert_eq!(refused(&paged, Pointers { kv_lens: 4, ..plain() }), Some("page_table"));
+    }
+
+    #[test]
+    fn offsets_come_with_packed_tensors_alone() {
+        let (dense, packed) = (problem(Cache::dense(5)), problem(Cache::packed(5)));
+        let queries = Pointers { cu_seqlens_q: 4, ..plain() };
+        let keys = Pointers { cu_seqlens_k: 4, ..plain() };
+        assert_eq!(refused(&dense, queries), Some("cu_seqlens_q"));
+        assert_eq!(refused(&dense, keys), Some("cu_seqlens_k"));
+        assert_eq!(refused(&packed, keys), None);
+        assert_eq!(refused(&packed, plain()), Some("cu_seqlens_k"));
+        assert_eq!(refused(&packed, Pointers { kv_lens: 4, ..keys }), Some("kv_lens"));
+        assert_eq!(refused(&packed, Pointers { page_table: 4, ..keys }), Some("page_table"));
+        let packed_queries = dense.with_packed_queries(3);
+        assert_eq!(refused(&packed_queries, queries), None);
+        assert_eq!(refused(&packed_queries, plain()), Some("cu_seqlens_q"));
+    }
+
+    #[test]
+    fn bias_mask_and_scale_are_declared_and_aligned_to_an_element() {
+        let (dense, strides) = (|| problem(Cache::dense(5)), ScoreStrides::new(0, 0, 0));
+        for (role, name, declaring, alignment) in [
+            (Role::Bias, "bias", dense().with_bias(BiasType::F32, strides), 4),
+            (Role::Bias, "bias", dense().with_bias(BiasType::Input, strides), 2),
+            (Role::Mask, "mask", dense().with_mask(strides), 4),
+            (Role::Scale, "scale", dense().with_device_scale(), 4),
+        ] {
+            let at = |address| {
+                let mut pointers = plain();
+                *pointers.address_mut(role) = address;
+                pointers
+            };
+            assert_eq!(refused(&declaring, at(alignment)), None);
+            assert_eq!(refused(&declaring, at(alignment / 2)), Some(name));
+            assert_eq!(refused(&declaring, plain()), Some(name));
+            assert_eq!(refused(&dense(), at(alignment)), Some(name));
+        }
     }
 
     #[test]

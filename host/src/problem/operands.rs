@@ -27,6 +27,14 @@ pub(crate) enum Role {
     AlibiSlopes,
 }
 
+const _: () = {
+    let mut index = 0;
+    while index < Role::COUNT {
+        assert!(Role::ALL[index] as usize == index, "a role's value is its place in the tables");
+        index += 1;
+    }
+};
+
 impl Role {
     pub(crate) const COUNT: usize = 16;
     /// In the order of declaration.

@@ -19,10 +19,12 @@
 //! ```
 
 mod inputs;
+mod merge;
 mod owners;
 mod precision;
 mod reader;
 mod rows;
+mod softmax;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -30,6 +32,7 @@ use std::thread;
 
 pub use inputs::Inputs;
 pub(crate) use inputs::Source;
+pub use merge::{Merged, merge};
 pub(crate) use owners::OwnedRow;
 pub(crate) use precision::{Exact, Plain, widen};
 

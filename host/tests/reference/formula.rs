@@ -1,19 +1,9 @@
-//! The reference and the accuracy rule, on problems whose answers are known in closed form.
+//! Rules, scores, sinks and storage.
 
-use fmha::internal::Expected;
 use fmha::reference::{Inputs, Output, attention};
 use fmha::{Align, Cache, DType, Error, HeadValues, Layout, Problem, bf16, f16};
 
-const DIM: usize = 8;
-
-/// A row of `DIM` equal elements for each value.
-fn rows(values: impl IntoIterator<Item = f32>) -> Vec<f16> {
-    values.into_iter().flat_map(|value| [f16::from_f32(value); DIM]).collect()
-}
-
-fn one_head(keys: usize) -> Problem {
-    Problem::new(DType::F16, 1, DIM, Cache::dense(keys))
-}
+use crate::{DIM, NOTHING, assert_close, assert_rows, one_head, rows};
 
 /// Attention with zero scores over `V[j] = j`: each output is the mean of the keys that it sees.
 fn mean_visible_key(problem: &Problem) -> Output {
@@ -23,24 +13,12 @@ fn mean_visible_key(problem: &Problem) -> Output {
     attention(problem, &Inputs::new(&q, &v, &v)).unwrap()
 }
 
-#[track_caller]
-fn assert_close(found: &[f64], expected: &[f64]) {
-    let close = |(a, b): (&f64, &f64)| a == b || (a - b).abs() < 1e-6;
-    let same = found.len() == expected.len() && found.iter().zip(expected).all(close);
-    assert!(same, "found {found:?}, expected {expected:?}");
-}
-
-#[track_caller]
-fn assert_rows(output: &Output, expected: &[f64]) {
-    let expected: Vec<f64> = expected.iter().flat_map(|&value| [value; DIM]).collect();
-    assert_close(&output.out, &expected);
-}
-
 #[test]
 fn each_rule_keeps_the_right_keys() {
     let two = || one_head(8).with_q_len(2);
     for (problem, means) in [
         (two(), [3.5, 3.5]),
+        (two().with_max_kv_len(4).with_causal(true), [1.0, 1.5]),
         (two().with_causal(true), [3.0, 3.5]),
         (two().with_causal(true).with_align(Align::TopLeft), [0.0, 0.5]),
         (two().with_window(Some(3), None), [5.0, 5.5]),
@@ -56,13 +34,12 @@ fn each_rule_keeps_the_right_keys() {
 
 #[test]
 fn a_row_that_sees_nothing_is_zero_with_no_lse() {
-    let nothing = f64::NEG_INFINITY;
     for problem in [one_head(2).with_causal(true), one_head(2).with_chunk(1)] {
         let output = mean_visible_key(&problem.with_q_len(3));
         assert_close(&output.out[..DIM], &[0.0; DIM]);
-        assert_close(&output.lse[..2], &[nothing, 0.0]);
+        assert_close(&output.lse[..2], &[NOTHING, 0.0]);
     }
-    assert_close(&mean_visible_key(&one_head(0)).lse, &[nothing]);
+    assert_close(&mean_visible_key(&one_head(0)).lse, &[NOTHING]);
 }
 
 #[test]
@@ -76,6 +53,7 @@ fn scale_softcap_and_alibi_shape_the_scores() {
     };
     check(one_head(2), &inputs, [0.0, 8f64.sqrt()]);
     check(one_head(2).with_scale(-0.25), &inputs, [0.0, -2.0]);
+    check(one_head(2).with_device_scale(), &inputs.scale(&[0.125]), [0.0, 1.0]);
     let capped = one_head(2).with_scale(0.5).with_softcap(2.0);
     check(capped.clone(), &inputs, [0.0, 2.0 * 2f64.tanh()]);
     let sloped = capped.with_alibi_slopes(HeadValues::PerHead);
@@ -100,6 +78,22 @@ fn a_sink_takes_weight_and_adds_nothing() {
     let output = attention(&problem, &inputs).unwrap();
     assert_rows(&output, &[0.5, 1.0, 0.0]);
     assert_close(&output.lse, &[8f64.ln(), 4f64.ln(), 2.5]);
+}
+
+#[test]
+fn a_rows_maximum_and_sum_include_its_sink() {
+    let problem =
+        one_head(2).with_batch(4).with_scale(0.125).with_sinks(HeadValues::PerSequenceAndHead);
+    let (q, kv) = (rows([1.0; 4]), rows([1.0, 3.0].repeat(4)));
+    let sinks = [2.0, 5.0, 5.0, f32::NEG_INFINITY];
+    let inputs = Inputs::new(&q, &kv, &kv).kv_lens(&[2, 2, 0, 0]).sinks(&sinks);
+    let output = attention(&problem, &inputs).unwrap();
+    let decay = |distance: f64| (-distance).exp();
+    assert_close(&output.row_max, &[3.0, 5.0, 5.0, NOTHING]);
+    assert_close(
+        &output.row_sum,
+        &[1.0 + decay(1.0) + decay(2.0), 1.0 + decay(2.0) + decay(4.0), 1.0, 0.0],
+    );
 }
 
 #[test]
@@ -145,40 +139,4 @@ fn inputs_must_fit_the_problem() {
     assert_eq!(mistyped.unwrap_err().to_string(), "q is bf16, but must be f16");
     let undeclared = attention(&one_head(1), &Inputs::new(&row, &row, &row).sinks(&[0.0]));
     assert!(matches!(undeclared, Err(Error::InvalidArgument { argument: "sinks", .. })));
-}
-
-#[test]
-fn the_accuracy_rule_excuses_no_element() {
-    let (q, kv) = (rows([0.0]), rows([1.0; 8]));
-    let expected = Expected::new(&one_head(8), &Inputs::new(&q, &kv, &kv)).unwrap();
-    let passes = |last: f32, lse: f32| {
-        let mut out = rows([1.0]);
-        out[DIM - 1] = f16::from_f32(last);
-        expected.judge(&out, Some(&[lse])).unwrap().passed()
-    };
-    let (last_place, lse) = (f16::EPSILON.to_f32(), 8f32.ln());
-    assert!(passes(1.0 + last_place, lse + 1e-3));
-    assert!(!passes(1.0 + 2.0 * last_place, lse));
-    assert!(!passes(f32::NAN, lse));
-    assert!(!passes(1.0, lse + 3e-3));
-    assert!(!passes(1.0, f32::NAN));
-}
-
-#[test]
-fn the_relative_bound_holds_where_plain_attention_is_poor() {
-    // The scores are 4096 and 4098, which f16 cannot tell apart.
-    let (q, mut k, v) = (rows([1.0]), rows([512.0, 512.0]), rows([0.0, 1.0]));
-    k[DIM] = f16::from_f32(514.0);
-    let expected = Expected::new(&one_head(2).with_scale(1.0), &Inputs::new(&q, &k, &v)).unwrap();
-    let report = expected.judge(&rows([0.5]), None).unwrap();
-    assert!(report.plain_error > 0.3 && !report.passed(), "{report}");
-    assert_close(&[report.allowed_error], &[0.003 / (1.0 + (-2f64).exp())]);
-}
-
-#[test]
-fn the_relative_bound_is_waived_when_outputs_cancel() {
-    let (q, kv) = (rows([0.0]), rows([1.0, -1.0]));
-    let expected = Expected::new(&one_head(2), &Inputs::new(&q, &kv, &kv)).unwrap();
-    let report = expected.judge(&[f16::MIN_POSITIVE_SUBNORMAL; DIM], None).unwrap();
-    assert!(report.largest_output == 0.0 && report.passed(), "{report}");
 }

@@ -1,0 +1,69 @@
+//! What the accuracy rule passes and fails.
+
+use fmha::f16;
+use fmha::internal::Expected;
+use fmha::reference::Inputs;
+
+use crate::{DIM, assert_close, one_head, rows};
+
+#[test]
+fn the_accuracy_rule_excuses_no_element() {
+    let (q, kv) = (rows([0.0]), rows([1.0; 8]));
+    let expected = Expected::new(&one_head(8), &Inputs::new(&q, &kv, &kv)).unwrap();
+    let passes = |last: f32, lse: f32| {
+        let mut out = rows([1.0]);
+        out[DIM - 1] = f16::from_f32(last);
+        expected.judge(&out, Some(&[lse])).unwrap().passed()
+    };
+    let (last_place, lse) = (f16::EPSILON.to_f32(), 8f32.ln());
+    assert!(passes(1.0 + last_place, lse + 1e-3));
+    assert!(!passes(1.0 + 2.0 * last_place, lse));
+    assert!(!passes(f32::NAN, lse));
+    assert!(!passes(1.0, lse + 3e-3));
+    assert!(!passes(1.0, f32::NAN));
+}
+
+#[test]
+fn the_relative_bound_holds_where_plain_attention_is_poor() {
+    // The scores are 4096 and 4098, which f16 cannot tell apart.
+    let (q, mut k, v) = (rows([1.0]), rows([512.0, 512.0]), rows([0.0, 1.0]));
+    k[DIM] = f16::from_f32(514.0);
+    let expected = Expected::new(&one_head(2).with_scale(1.0), &Inputs::new(&q, &k, &v)).unwrap();
+    let report = expected.judge(&rows([0.5]), None).unwrap();
+    assert!(report.plain_error > 0.3 && !report.passed(), "{report}");
+    assert_close(&[report.allowed_error], &[0.003 / (1.0 + (-2f64).exp())]);
+}
+
+#[test]
+fn the_relative_bound_is_waived_when_outputs_cancel() {
+    let (q, kv) = (rows([0.0]), rows([1.0, -1.0]));
+    let expected = Expected::new(&one_head(2), &Inputs::new(&q, &kv, &kv)).unwrap();
+    let report = expected.judge(&[f16::MIN_POSITIVE_SUBNORMAL; DIM], None).unwrap();
+    assert!(report.largest_output == 0.0 && report.passed(), "{report}");
+}
+
+#[test]
+fn only_packed_rows_with_one_owner_are_judged() {
+    // Tokens 0 and 4 have no owner, and the first and last sequences share token 2.
+    let problem = one_head(1).with_batch(3).with_packed_queries(5);
+    let (q, kv) = (rows([0.0; 5]), rows([1.0, 2.0, 3.0]));
+    let inputs = Inputs::new(&q, &kv, &kv).cu_seqlens_q(&[1, 3, 2, 4]);
+    let expected = Expected::new(&problem, &inputs).unwrap();
+    let (any, lse) = (f32::NAN, [f32::NAN, 0.0, f32::NAN, 0.0, f32::NAN]);
+    assert!(expected.judge(&rows([any, 1.0, any, 3.0, any]), Some(&lse)).unwrap().passed());
+    let wrong = expected.judge(&rows([any, 1.0, any, 1.0, any]), Some(&lse)).unwrap();
+    assert!(!wrong.passed() && wrong.error_at == [2, 1, 0, 0], "{wrong}");
+}
+
+#[test]
+fn maxima_and_sums_have_the_tolerance_of_the_lse() {
+    let (q, kv) = (rows([0.0; 2]), rows([1.0; 200]));
+    let inputs = Inputs::new(&q, &kv, &kv).kv_lens(&[100, 0]);
+    let expected = Expected::new(&one_head(100).with_batch(2), &inputs).unwrap();
+    let max_passes = |found: [f32; 2]| expected.judge_row_max(&found).unwrap().passed();
+    assert!(max_passes([1e-3, f32::NEG_INFINITY]));
+    assert!(!max_passes([3e-3, f32::NEG_INFINITY]) && !max_passes([0.0, f32::MIN]));
+    let sum_passes = |found: [f32; 2]| expected.judge_row_sum(&found).unwrap().passed();
+    assert!(sum_passes([100.1, 0.0]));
+    assert!(!sum_passes([100.3, 0.0]) && !sum_passes([100.0, 1e-30]) && !sum_passes([-100.0, 0.0]));
+}
