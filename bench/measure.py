@@ -1,42 +1,70 @@
-"""How a call is checked and timed."""
+"""How a call is checked and timed. `fmha bench` times its own calls the same way."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from results import LARGEST_ERROR, Figures, Timer
+from shapes import Shape
 
-def microseconds(calls: Sequence[Callable[[], object]], repeats: int = 15) -> float:
-    """The median time of one call, when all of `calls` are replayed as one CUDA graph."""
-    for call in calls:
-        call()
-    torch.cuda.synchronize()
+REPLAYS_PER_ROUND = 3
+
+Call = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A peer that has run a shape once."""
+
+    # What one graph holds.
+    calls: Sequence[Call]
+    error: float
+
+
+def timer(trial: Trial, shape: Shape) -> Timer:
+    """Captures a trial's calls in a CUDA graph, unless its result was wrong."""
+    # Written so that an error of NaN fails too.
+    if not trial.error <= LARGEST_ERROR:
+        raise ValueError(f"wrong result: the error is {trial.error:.3g} of the largest output")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for call in calls:
+        for call in trial.calls:
             call()
-    times: list[float] = []
-    for _ in range(repeats):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # The first replay keeps the GPU busy while the host queues the timed one.
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return statistics.median(times)
+
+    def time_round() -> Figures:
+        replays = [_replay_microseconds(graph) for _ in range(REPLAYS_PER_ROUND)]
+        us = statistics.median(replays) / len(trial.calls)
+        return {"us": round(us, 2), **shape.speed(us), "error": round(trial.error, 4)}
+
+    return time_round
 
 
-def error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
-    """The largest error of one query token against fp32, as a share of its largest output.
+def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The first replay keeps the GPU busy while the host queues the timed one.
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end) * 1e3)
 
-    `out` and `q` are [H, D]; `k` and `v` are [N, Hkv, D].
+
+def error(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, rules: Callable[[Tensor], Tensor] = lambda x: x
+) -> float:
+    """The largest error against fp32 in any query token, as a share of its largest output.
+
+    `out` and `q` are [Sq, H, D], and `k` and `v` are [N, Hkv, D]. `rules` turns scaled scores
+    [H, Sq, N] into final ones.
     """
-    group = q.shape[0] // k.shape[1]
-    q = q.float().view(k.shape[1], group, -1)
-    weights = (torch.einsum("kgd,nkd->kgn", q, k.float()) / math.sqrt(q.shape[-1])).softmax(-1)
-    want = torch.einsum("kgn,nkd->kgd", weights, v.float()).flatten(0, 1)
-    return float(((out.float() - want).abs().max() / want.abs().max()).item())
+    groups = (k.shape[1], -1)
+    scores = torch.einsum("qkgd,nkd->kgqn", q.float().unflatten(1, groups), k.float())
+    # A query that sees no key has no weights.
+    weights = rules(scores.flatten(0, 1) * q.shape[-1] ** -0.5).softmax(-1).nan_to_num()
+    want = torch.einsum("kgqn,nkd->qkgd", weights.unflatten(0, groups), v.float()).flatten(1)
+    errors = (out.float().flatten(1) - want).abs().amax(1)
+    return float((errors / want.abs().amax(1).clamp(min=1e-30)).max())

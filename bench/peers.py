@@ -1,111 +1,109 @@
-"""Times other attention libraries on the benchmark shapes, and prints one JSON line per result.
+"""Times attention libraries in turns on the benchmark shapes, and prints a JSON line per round.
 
-Each call is captured in a CUDA graph and replayed. Decode rotates over enough copies of the cache
-that none is still in L2. Each result is compared with fp32 before it is timed.
+Each result is compared with fp32 first. Then the calls are captured in a CUDA graph and replayed.
+Decode rotates over enough copies of the cache that none is still in L2.
 """
 
 import argparse
-import itertools
-import json
-import math
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-import torch
-from torch import Tensor
-
-from libraries import PEERS, decoder, prefiller
-from measure import error, microseconds
-from shapes import DEFAULT_FILE, DecodeShape, PrefillShape, decode_shapes, prefill_shapes
-
-ROTATED_BYTES = 400e6
-CALLS_PER_GRAPH = 8
-
-Figures = dict[str, float]
-Shape = TypeVar("Shape", DecodeShape, PrefillShape)
+from commands import Command, split_label
+from results import PEERS, READ_ONLY
+from rounds import compare
+from shapes import DEFAULT_FILE, read_shapes
 
 
-def randn(*shape: int) -> Tensor:
-    """Normal bf16 values on the GPU."""
-    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
-
-
-def time_decode(peer: str, shape: DecodeShape, timed: bool) -> Figures:
-    """Runs `peer` on a decode shape, and measures it if `timed`."""
-    lengths = shape.lengths
-    library = decoder(peer, shape)
-    q = randn(shape.batch, 1, shape.heads, shape.dim)
-    cache = partial(randn, shape.batch, max(lengths), shape.kv_heads, shape.dim)
-    copies = max(2, math.ceil(ROTATED_BYTES / shape.cache_bytes)) if timed else 1
-    caches = [(cache(), cache()) for _ in range(copies)]
-
-    out = library.attend(q, *caches[0])[-1].view(shape.heads, -1)
-    keys, values = (library.last_sequence(x)[: lengths[-1]] for x in caches[0])
-    wrong = error(out, q[-1, 0], keys, values)
-    if not timed:
-        return {}
-    calls = [partial(library.attend, q, k, v) for k, v in caches]
-    us = microseconds(calls * math.ceil(CALLS_PER_GRAPH / len(calls)))
-    bandwidth = shape.cache_bytes / us / 1e6
-    return {"us": round(us, 2), "TB/s": round(bandwidth, 3), "error": round(wrong, 4)}
-
-
-def time_prefill(peer: str, shape: PrefillShape, timed: bool) -> Figures:
-    """Runs `peer` on a prefill shape, and measures it if `timed`."""
-    q, k, v = (
-        randn(shape.batch, shape.len, heads, shape.dim)
-        for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
-    )
-    attend = partial(prefiller(peer, shape.causal), q, k, v)
-    wrong = error(attend()[-1, -1], q[-1, -1], k[-1], v[-1])
-    if not timed:
-        return {}
-    us = microseconds([attend] * 3, repeats=7)
-    return {"us": round(us, 1), "TFLOP/s": round(shape.flops / us / 1e6), "error": round(wrong, 4)}
-
-
-def print_results(
-    time: Callable[[str, Shape, bool], Figures],
-    shapes: Sequence[Shape],
-    peers: Sequence[str],
-    timed: bool,
-) -> None:
-    """Prints a line for every peer on every shape."""
-    for shape, peer in itertools.product(shapes, peers):
-        line: dict[str, object] = {"shape": shape.name, "peer": peer}
-        try:
-            line.update(time(peer, shape, timed))
-        except Exception as failure:  # Peers refuse shapes in many ways; the others still count.
-            line["failed"] = repr(failure)[:120]
-        print(json.dumps(line), flush=True)
-        torch.cuda.empty_cache()
-
-
-def main() -> None:
-    """Runs the command line."""
+def argument_parser() -> argparse.ArgumentParser:
+    """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("phase", choices=["decode", "prefill"])
-    parser.add_argument("peers", nargs="+", choices=PEERS)
+    parser.add_argument("peers", nargs="*", metavar="PEER", help=", ".join(PEERS))
+    parser.add_argument(
+        "--beside",
+        action="append",
+        default=[],
+        metavar="[LABEL=]COMMAND",
+        help="also time this fmha binary, to which `bench PHASE --paced --shapes FILE` is added; "
+        "may be repeated (default label: fmha)",
+    )
     parser.add_argument(
         "--shapes",
         type=Path,
+        metavar="FILE",
         default=os.environ.get("SHAPES", DEFAULT_FILE),
         help="the shapes file (default: $SHAPES, or shapes.json beside this script)",
     )
     parser.add_argument(
+        "--only",
+        type=lambda names: names.split(","),
+        action="extend",
+        default=[],
+        metavar="NAME,..",
+        help="time only these shapes",
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=9, metavar="N", help="turns for each library (default: 9)"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=20,
+        metavar="SECONDS",
+        help="kill a command that takes this long to answer (default: 20)",
+    )
+    parser.add_argument(
         "--compile-only",
         action="store_true",
-        help="call each peer once, untimed, so that several can compile side by side",
+        help="set each peer up and time nothing, so that several can fill their caches at once",
     )
-    args = parser.parse_args()
-    timed = not args.compile_only
-    if args.phase == "decode":
-        print_results(time_decode, decode_shapes(args.shapes), args.peers, timed)
-    else:
-        print_results(time_prefill, prefill_shapes(args.shapes), args.peers, timed)
+    return parser
+
+
+def check_arguments(args: argparse.Namespace) -> None:
+    """Raises ValueError for what argparse lets through."""
+    for peer in args.peers:
+        if peer not in PEERS:
+            raise ValueError(f"there is no peer `{peer}` among {', '.join(PEERS)}")
+    if not args.peers and not args.beside:
+        raise ValueError("name a peer, or give --beside")
+    if args.rounds < 1:
+        raise ValueError(f"--rounds is {args.rounds}, but must be at least 1")
+    if not 0 < args.timeout < 1e6:
+        raise ValueError(f"--timeout is {args.timeout:g}, but must be between 0 and a million")
+
+
+def commands_beside(args: argparse.Namespace) -> dict[str, Command]:
+    """The commands of `--beside` by label. None has started yet."""
+    paced = ["bench", args.phase, "--paced", "--shapes", str(args.shapes)]
+    commands: dict[str, Command] = {}
+    for text in args.beside:
+        try:
+            label, words = split_label(text)
+        except ValueError as failure:
+            raise ValueError(f"--beside {text!r}: {failure}") from None
+        if label in (*commands, *PEERS, READ_ONLY):
+            raise ValueError(f"--beside: the label `{label}` is taken")
+        commands[label] = Command([*words, *paced], args.timeout)
+    return commands
+
+
+def main() -> None:
+    """Runs the command line."""
+    parser = argument_parser()
+    args = parser.parse_intermixed_args()
+    try:
+        check_arguments(args)
+        commands = commands_beside(args)
+        shapes = read_shapes(args.shapes, args.phase, args.only)
+    except (OSError, ValueError) as failure:
+        parser.error(str(failure))
+    try:
+        for shape in shapes:
+            compare(shape, args.peers, commands, 0 if args.compile_only else args.rounds)
+    finally:
+        for command in commands.values():
+            command.stop()
 
 
 if __name__ == "__main__":

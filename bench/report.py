@@ -3,84 +3,115 @@
 import argparse
 import fileinput
 import statistics
+from dataclasses import dataclass
 from pathlib import Path
 
-from results import OURS, READ_ONLY, Row, peers_in, read_rows
+from results import OURS, PEERS, READ_ONLY, Row, labels_in, names_in, peers_in, read_rows
 
-TITLES = {
-    "cudnn": "cuDNN",
-    "fa2": "FA2",
-    "fa3": "FA3",
-    "flashinfer": "FlashInfer",
-    "xqa": "XQA",
-    READ_ONLY: "read only",
-}
+BAR_COLOURS = ["#f0b98d", "#a9c7e8", "#b5d9a8", "#d5b8e0", "#cccccc"]
 
 
 def title(name: str) -> str:
     """A library's name as its makers write it."""
-    return TITLES.get(name, name)
+    return {**PEERS, READ_ONLY: "read only"}.get(name, name)
 
 
-def time_cell(row: Row, name: str) -> str:
-    """A library's microseconds, in bold if it is the fastest peer."""
-    if name not in row.microseconds:
-        return "failed" if name in row.failed else "-"
-    us = row.microseconds[name]
-    text = f"{us:.1f}" if us < 100 else f"{us:.0f}"
-    return f"**{text}**" if name == row.fastest_peer else text
+@dataclass(frozen=True)
+class Report:
+    """The rows of one phase. Speed-ups are over the fastest peer, or with none, the first label."""
 
+    rows: list[Row]
 
-def table(rows: list[Row]) -> str:
-    """Microseconds per call, and our speed as a multiple of the fastest peer's."""
-    names = [*peers_in(rows), READ_ONLY, OURS]
-    lines = [["shape", *map(title, names), "speed-up"], ["---", *["---:"] * (len(names) + 1)]]
-    for row in rows:
-        speedup = row.speedup(OURS)
-        cells = [time_cell(row, name) for name in names]
-        lines.append([row.shape, *cells, "-" if speedup is None else f"{speedup:.2f}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    @property
+    def is_prefill(self) -> bool:
+        """Whether speeds are shown in place of times."""
+        return any("TFLOP/s" in x[0] for row in self.rows for x in row.results.values())
 
+    @property
+    def base_label(self) -> str | None:
+        """The build of fmha that stands in when there are no peers."""
+        return None if peers_in(self.rows) else next(iter(labels_in(self.rows)), None)
 
-def summary(rows: list[Row]) -> str:
-    """The geometric mean and the worst of our speed-ups."""
-    speedups = {row.shape: ratio for row in rows if (ratio := row.speedup(OURS)) is not None}
-    if not speedups:
-        return "Microseconds per call. No shape has a time for both fmha and a peer."
-    worst = min(speedups, key=speedups.__getitem__)
-    return (
-        "Microseconds per call; the speed-up is over the fastest peer, in bold.\n"
-        f"Over {len(speedups)} of {len(rows)} shapes its geometric mean is "
-        f"{statistics.geometric_mean(speedups.values()):.3f}, "
-        f"and the worst is {speedups[worst]:.3f} ({worst})."
-    )
+    @property
+    def compared(self) -> list[str]:
+        """The labels that have a speed-up."""
+        return [label for label in labels_in(self.rows) if label != self.base_label]
 
+    def speedups(self, name: str) -> dict[str, float]:
+        """A library's speed-up on each shape that has one."""
+        base = self.base_label
+        ratios = {row.shape: row.speedup(name, base or row.fastest_peer) for row in self.rows}
+        return {shape: ratio for shape, ratio in ratios.items() if ratio is not None}
 
-def draw_chart(rows: list[Row], heading: str, file: Path) -> None:
-    """Draws every library's speed as a multiple of the fastest peer's: ours as bars."""
-    # Imported here so that the table needs nothing but Python.
-    import matplotlib
-    from matplotlib.figure import Figure
+    def cell(self, row: Row, name: str) -> str:
+        """A library's median, in bold if it is the fastest peer."""
+        if name not in row.results:
+            return "failed" if name in row.failed else "-"
+        value = row.median(name, "TFLOP/s" if self.is_prefill else "us")
+        text = f"{value:.1f}" if value < 100 else f"{value:.0f}"
+        return f"**{text}**" if name == row.fastest_peer else text
 
-    def series(name: str) -> tuple[list[int], list[float]]:
-        speedups = {at: ratio for at, row in enumerate(rows) if (ratio := row.speedup(name))}
-        return list(speedups), list(speedups.values())
+    def table(self) -> str:
+        """A column for each library, and one for the speed-up of each label."""
+        rows = self.rows
+        names = [*peers_in(rows), *names_in(rows) & {READ_ONLY}, *labels_in(rows)]
+        speedups = {label: self.speedups(label) for label in self.compared}
+        titles = [*map(title, names)]
+        titles += ["speed-up" if speedups.keys() == {OURS} else f"{x} speed-up" for x in speedups]
+        lines = [["shape", *titles], ["---", *["---:"] * len(titles)]]
+        for row in rows:
+            ratios = [f"{x[row.shape]:.2f}" if row.shape in x else "-" for x in speedups.values()]
+            lines.append([row.shape, *(self.cell(row, name) for name in names), *ratios])
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.bar(*series(OURS), width=0.7, color="#f0b98d", label=OURS)
-    axes.bar_label(bars, fmt="%.2f", padding=2)
-    for name, marker in zip(peers_in(rows), "osD^vP*X", strict=False):
-        axes.scatter(*series(name), s=22, marker=marker, label=title(name), zorder=3)
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(rows)), [row.shape for row in rows])
-    axes.set_ylabel("speed, with the fastest peer as 1")
-    axes.set_title(heading)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=8, frameon=False)
-    # With no date and fixed ids, the same results give the same file.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
-        figure.savefig(file, metadata={"Date": None})
+    def summary(self) -> str:
+        """The unit, and the geometric mean and the worst of each label's speed-ups."""
+        unit = "TFLOP/s over the visible pairs" if self.is_prefill else "Microseconds per call"
+        base = self.base_label or "the fastest peer, in bold"
+        lines = [f"{unit}; the speed-up is over {base}." if self.compared else f"{unit}."]
+        for label in self.compared:
+            if speedups := self.speedups(label):
+                worst = min(speedups, key=speedups.__getitem__)
+                lines.append(
+                    f"Over {len(speedups)} of {len(self.rows)} shapes the geometric mean for "
+                    f"{label} is {statistics.geometric_mean(speedups.values()):.3f}, "
+                    f"and the worst is {speedups[worst]:.3f} ({worst})."
+                )
+        return "\n".join(lines)
+
+    def draw_chart(self, heading: str | None, file: Path) -> None:
+        """Draws every library's speed-up: ours as bars."""
+        # Imported here so that the table needs nothing but Python.
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        shapes = [row.shape for row in self.rows]
+
+        def series(name: str, shift: float = 0) -> tuple[list[float], list[float]]:
+            speedups = self.speedups(name)
+            return [shapes.index(shape) + shift for shape in speedups], list(speedups.values())
+
+        figure = Figure(figsize=(10, 4.5), layout="constrained")
+        axes = figure.subplots()
+        labels = labels_in(self.rows)
+        for at, label in enumerate(labels):
+            width, colour = 0.7 / len(labels), BAR_COLOURS[at % len(BAR_COLOURS)]
+            shift = (at - (len(labels) - 1) / 2) * width
+            bars = axes.bar(*series(label, shift), width=width, color=colour, label=label)
+            axes.bar_label(bars, fmt="%.2f", padding=2)
+        for name, marker in zip(peers_in(self.rows), "osD^vP*X", strict=False):
+            axes.scatter(*series(name), s=22, marker=marker, label=title(name), zorder=3)
+        axes.axhline(1, color="black", linewidth=0.8)
+        # Prefill's names are too long to lie side by side.
+        slant = {"rotation": 25, "ha": "right"} if self.is_prefill else {}
+        axes.set_xticks(range(len(shapes)), shapes, **slant)
+        axes.set_ylabel(f"speed, with {self.base_label or 'the fastest peer'} as 1")
+        axes.set_title(heading or ("Prefill speed" if self.is_prefill else "Decode speed"))
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower center", ncols=8, frameon=False)
+        # With no date and fixed ids, the same results give the same file.
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
+            figure.savefig(file, metadata={"Date": None})
 
 
 def main() -> None:
@@ -88,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="results of one run on one card (default: stdin)")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw a chart")
-    parser.add_argument("--title", default="Decode speed", help="the chart's heading")
+    parser.add_argument("--title", help="the chart's heading (default: Decode or Prefill speed)")
     args = parser.parse_args()
     try:
         with fileinput.input(args.files) as lines:
@@ -97,9 +128,13 @@ def main() -> None:
         parser.error(f"cannot read the results: {failure}")
     if not rows:
         parser.error("the input holds no results")
-    print(f"{table(rows)}\n\n{summary(rows)}")
+    phases = {"TFLOP/s" in x for row in rows for results in row.results.values() for x in results}
+    if len(phases) > 1:
+        parser.error("the input holds both decode and prefill results; report them apart")
+    report = Report(rows)
+    print(f"{report.table()}\n\n{report.summary()}")
     if args.chart:
-        draw_chart(rows, args.title, args.chart)
+        report.draw_chart(args.title, args.chart)
 
 
 if __name__ == "__main__":

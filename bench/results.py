@@ -3,70 +3,108 @@
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 OURS = "fmha"
 READ_ONLY = "read"
+# Each peer's name, and how its makers write it. Any other name labels a build of fmha.
+PEERS = {
+    "cudnn": "cuDNN",
+    "efficient": "SDPA efficient",
+    "fa2": "FA2",
+    "fa3": "FA3",
+    "flashinfer": "FlashInfer",
+    "flex": "FlexAttention",
+    "xqa": "XQA",
+}
 # A result further from fp32 than this is wrong, and its time does not count.
 LARGEST_ERROR = 0.02
 
+# The keys of one JSON line.
+Figures = dict[str, Any]
+# Times one round.
+Timer = Callable[[], Figures]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Row:
-    """Every library's result on one shape."""
+    """Every library's results on one shape. A library that failed even once has none."""
 
     shape: str
-    microseconds: dict[str, float]
-    failed: frozenset[str]
+    results: dict[str, list[Figures]] = field(default_factory=dict)
+    failed: set[str] = field(default_factory=set)
+
+    def median(self, name: str, key: str = "us") -> float:
+        """The median of one of a library's figures."""
+        return float(statistics.median(result[key] for result in self.results[name]))
 
     @property
     def fastest_peer(self) -> str | None:
         """The fastest library other than ours."""
-        peers = [name for name in self.microseconds if name not in (OURS, READ_ONLY)]
-        return min(peers, key=self.microseconds.__getitem__, default=None)
+        return min((name for name in self.results if name in PEERS), key=self.median, default=None)
 
-    def speedup(self, name: str) -> float | None:
-        """How many times as fast as the fastest peer `name` is, if both were timed.
+    def speedup(self, name: str, over: str | None) -> float | None:
+        """How many times as fast as `over` the library `name` is, if both were timed.
 
-        >>> times = {"fa3": 9.0, "xqa": 6.0, "read": 2.0, "fmha": 4.0}
-        >>> Row("small", times, frozenset()).speedup("fmha")
-        1.5
+        It is the median of the ratios within rounds, or else the ratio of the medians.
+
+        >>> rounds = lambda *times: [{"round": at, "us": us} for at, us in enumerate(times)]
+        >>> row = Row("s", {"a": rounds(4, 9, 6), "b": rounds(2, 3, 12), "c": [{"us": 4}]})
+        >>> row.speedup("b", over="a"), row.speedup("c", over="a")
+        (2.0, 1.5)
         """
-        if self.fastest_peer is None or name not in self.microseconds:
+        if over is None or not {name, over} <= self.results.keys():
             return None
-        return self.microseconds[self.fastest_peer] / self.microseconds[name]
+        own, other = self._times_by_round(name), self._times_by_round(over)
+        ratios = [
+            theirs / ours
+            for index in own.keys() & other.keys()
+            # The results of several runs pair up in order.
+            for ours, theirs in zip(own[index], other[index], strict=False)
+        ]
+        return statistics.median(ratios) if ratios else self.median(over) / self.median(name)
+
+    def _times_by_round(self, name: str) -> dict[int, list[float]]:
+        times = defaultdict(list)
+        for result in self.results[name]:
+            if "round" in result:
+                times[result["round"]].append(result["us"])
+        return times
 
 
 def read_rows(lines: Iterable[str]) -> list[Row]:
-    """One row per shape, in order of appearance, with the median of repeated results.
+    """One row per shape, in order of appearance.
 
     Lines that hold no result are skipped, since the peers log to the same output.
     """
-    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    failed: dict[str, set[str]] = defaultdict(set)
+    rows: dict[str, Row] = {}
     for line in lines:
         if not line.startswith('{"shape"'):
             continue
         result = json.loads(line)
-        shape, name = result["shape"], result["peer"]
-        shape_times = times[shape]
+        row, name = rows.setdefault(result["shape"], Row(result["shape"])), result["peer"]
         # Written so that an error of NaN fails too.
         if "failed" in result or not result.get("error", 0) <= LARGEST_ERROR:
-            failed[shape].add(name)
-        elif "us" in result:
-            shape_times[name].append(result["us"])
-    return [
-        Row(
-            shape,
-            {name: statistics.median(repeats) for name, repeats in by_name.items()},
-            frozenset(failed[shape] - by_name.keys()),
-        )
-        for shape, by_name in times.items()
-    ]
+            row.failed.add(name)
+            row.results.pop(name, None)
+        elif "us" in result and name not in row.failed:
+            row.results.setdefault(name, []).append(result)
+    return list(rows.values())
+
+
+def names_in(rows: Iterable[Row]) -> set[str]:
+    """Every library that appears in `rows`."""
+    return {name for row in rows for name in (*row.results, *row.failed)}
 
 
 def peers_in(rows: Iterable[Row]) -> list[str]:
     """The other libraries that appear in `rows`, by name."""
-    names = {name for row in rows for name in (*row.microseconds, *row.failed)}
-    return sorted(names - {OURS, READ_ONLY})
+    return sorted(names_in(rows) & PEERS.keys())
+
+
+def labels_in(rows: Iterable[Row]) -> list[str]:
+    """The builds of fmha that appear in `rows`: the default label, then the others by name."""
+    labels = names_in(rows) - {*PEERS, READ_ONLY}
+    return sorted(labels, key=lambda label: (label != OURS, label))

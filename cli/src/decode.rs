@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::bench::{microseconds, terabytes_per_second};
 use crate::device::Choice;
 use crate::options::{DType, Layout, Window};
-use crate::workload::{self, Accuracy, Coverage, DEFAULT_PAGE, Shape, Workload};
+use crate::workload::{self, Accuracy, Coverage, DEFAULT_PAGE, Queries, Shape, Workload};
 use crate::{limits, progress};
 
 /// The reference gets through this many products of a query and a key element in a few seconds.
@@ -72,13 +72,16 @@ impl Args {
             heads: self.heads,
             kv_heads: self.kv_heads,
             dim: self.dim,
-            q_len: self.q_len,
+            value_dim: self.dim,
+            queries: Queries::Each(self.q_len),
+            causal: self.q_len > 1,
             page: self.page,
             layout: self.layout,
             dtype: self.dtype,
             window: self.window.unwrap_or_default(),
             softcap: self.softcap,
             batch_invariant: self.batch_invariant,
+            ..Shape::default()
         }
     }
 }
@@ -95,13 +98,14 @@ pub fn main(args: &Args) -> Result<()> {
     writeln!(out, "problem   {}", describe(&shape))?;
     let mut workload = progress::during("setting up", || Workload::new(device, &shape, copies))?;
     let workspace = limits::size(workload.workspace_bytes());
-    writeln!(out, "kernel    {}, with a workspace of {workspace}", workload.kernel_name())?;
+    let kernels = workload.kernel_names().join(" and ");
+    writeln!(out, "kernel    {kernels}, with a workspace of {workspace}")?;
 
-    let products = limits::product(&[shape.lengths().sum(), shape.q_len, shape.heads, shape.dim]);
+    let products = limits::product(&[shape.lengths().sum(), args.q_len, shape.heads, shape.dim]);
     let coverage = if products <= MAX_FULL_CHECK { Coverage::Everything } else { Coverage::Sample };
     let Accuracy { relative_error, lse_error, rows } =
         progress::during("running and checking", || workload.verify(coverage))?;
-    let (percent, all_rows) = (100.0 * relative_error, shape.batch * shape.q_len * shape.heads);
+    let (percent, all_rows) = (100.0 * relative_error, shape.batch * args.q_len * shape.heads);
     writeln!(out, "error     {percent:.3}% of the largest output, {lse_error:.1e} in the LSE")?;
     writeln!(out, "check     passed: {rows} of {all_rows} rows compared with the f64 reference")?;
 
@@ -114,7 +118,8 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 fn describe(shape: &Shape) -> String {
-    let Shape { batch, q_len, heads, kv_heads, dim, .. } = shape;
+    let Shape { batch, heads, kv_heads, dim, .. } = shape;
+    let q_len = shape.max_q_len();
     let (dtype, keys) = (fmha::DType::from(shape.dtype), shape.lengths().sum::<usize>());
     let cache = match shape.page {
         0 => "a dense cache".to_owned(),

@@ -3,91 +3,101 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::measurement::{Measurement, Work};
 use crate::limits;
-
-/// What was measured on one shape.
-pub struct Measurement {
-    /// The bytes of K and V that a call must read.
-    pub bytes: usize,
-    pub time: Duration,
-    /// The time when no call may start before the last has ended.
-    pub serial_time: Duration,
-    pub read_time: Duration,
-    pub host_time: Duration,
-    pub load_time: Duration,
-    pub relative_error: f64,
-    pub workspace_bytes: usize,
-    pub kernel: &'static str,
-}
+use crate::workload::Phase;
 
 #[derive(Clone, Copy)]
 pub enum Format {
-    Table { name_width: usize },
+    Table {
+        name_width: usize,
+    },
+    /// A line for fmha and, in decode, one for the kernel that only reads.
     JsonLines,
+    /// The line for fmha alone.
+    Round,
 }
 
 impl Format {
-    pub fn heading(self, out: &mut impl Write) -> io::Result<()> {
-        let titles =
-            ["us", "TB/s", "serial us", "read us", "error", "host us", "workspace", "load s"];
-        match self {
-            Self::Table { name_width } => table_row(out, "shape", name_width, titles),
-            Self::JsonLines => Ok(()),
-        }
+    pub fn heading(self, out: &mut impl Write, phase: Phase) -> io::Result<()> {
+        let Self::Table { name_width } = self else { return Ok(()) };
+        let speed: &[&str] = match phase {
+            Phase::Decode => &["TB/s", "serial us", "read us"],
+            Phase::Prefill => &["TFLOP/s"],
+        };
+        let titles = [&["us"], speed, &["error", "host us", "workspace", "load s"]].concat();
+        table_row(out, "shape", name_width, &titles, "kernel")
     }
 
     pub fn measured(self, out: &mut impl Write, shape: &str, m: &Measurement) -> io::Result<()> {
-        let (us, read_us) = (microseconds(m.time), microseconds(m.read_time));
-        let (host_us, load_s) = (microseconds(m.host_time), m.load_time.as_secs_f64());
-        let bandwidth = |time| terabytes_per_second(m.bytes, time);
-        match self {
-            Self::Table { name_width } => {
-                let cells = [
-                    format!("{us:.2}"),
-                    format!("{:.3}", bandwidth(m.time)),
-                    format!("{:.2}", microseconds(m.serial_time)),
-                    format!("{read_us:.2}"),
-                    format!("{:.4}", m.relative_error),
-                    format!("{host_us:.2}"),
-                    limits::size(m.workspace_bytes),
-                    format!("{load_s:.2}"),
-                ];
-                table_row(out, shape, name_width, cells)
+        match (self, m.work) {
+            (Self::Table { name_width }, _) => {
+                table_row(out, shape, name_width, &cells(m), &kernels(m))
             }
-            Self::JsonLines => {
-                let ours = json!({
-                    "shape": shape,
-                    "peer": "fmha",
-                    "us": round(us, 2),
-                    "TB/s": round(bandwidth(m.time), 3),
-                    "error": round(m.relative_error, 4),
-                    "serial_us": round(microseconds(m.serial_time), 2),
-                    "workspace_bytes": m.workspace_bytes,
-                    "host_us": round(host_us, 2),
-                    "load_s": round(load_s, 3),
-                    "kernel": m.kernel,
-                });
+            (Self::JsonLines, Work::Decode { bytes, read_time, .. }) => {
                 let read = json!({
                     "shape": shape,
                     "peer": "read",
-                    "us": round(read_us, 2),
-                    "TB/s": round(bandwidth(m.read_time), 3),
+                    "us": round(microseconds(read_time), 2),
+                    "TB/s": round(terabytes_per_second(bytes, read_time), 3),
                 });
-                writeln!(out, "{ours}\n{read}")
+                writeln!(out, "{}\n{read}", json_line(shape, m))
             }
+            _ => writeln!(out, "{}", json_line(shape, m)),
         }
     }
 
     pub fn failed(self, out: &mut impl Write, shape: &str, why: &str) -> io::Result<()> {
         match self {
             Self::Table { name_width } => writeln!(out, "{shape:name_width$}  failed: {why}"),
-            Self::JsonLines => {
+            Self::JsonLines | Self::Round => {
                 writeln!(out, "{}", json!({ "shape": shape, "peer": "fmha", "failed": why }))
             }
         }
     }
+}
+
+fn cells(m: &Measurement) -> Vec<String> {
+    let us = |time| format!("{:.2}", microseconds(time));
+    let mut cells = vec![us(m.time)];
+    match m.work {
+        Work::Decode { bytes, serial_time, read_time } => {
+            let bandwidth = format!("{:.3}", terabytes_per_second(bytes, m.time));
+            cells.extend([bandwidth, us(serial_time), us(read_time)]);
+        }
+        Work::Prefill { flops } => cells.push(format!("{:.1}", teraflops(flops, m.time))),
+    }
+    cells.extend([
+        format!("{:.4}", m.relative_error),
+        us(m.host_time),
+        limits::size(m.workspace_bytes),
+        format!("{:.2}", m.load_time.as_secs_f64()),
+    ]);
+    cells
+}
+
+fn json_line(shape: &str, m: &Measurement) -> Value {
+    let us = |time| json!(round(microseconds(time), 2));
+    let mut line = json!({ "shape": shape, "peer": "fmha", "us": us(m.time) });
+    match m.work {
+        Work::Decode { bytes, serial_time, .. } => {
+            line["TB/s"] = json!(round(terabytes_per_second(bytes, m.time), 3));
+            line["serial_us"] = us(serial_time);
+        }
+        Work::Prefill { flops } => line["TFLOP/s"] = json!(round(teraflops(flops, m.time), 1)),
+    }
+    line["error"] = json!(round(m.relative_error, 4));
+    line["workspace_bytes"] = json!(m.workspace_bytes);
+    line["host_us"] = us(m.host_time);
+    line["load_s"] = json!(round(m.load_time.as_secs_f64(), 3));
+    line["kernel"] = json!(kernels(m));
+    line
+}
+
+fn kernels(m: &Measurement) -> String {
+    m.kernels.join("+")
 }
 
 pub fn microseconds(time: Duration) -> f64 {
@@ -96,6 +106,10 @@ pub fn microseconds(time: Duration) -> f64 {
 
 pub fn terabytes_per_second(bytes: usize, time: Duration) -> f64 {
     bytes as f64 / time.as_secs_f64() / 1e12
+}
+
+fn teraflops(flops: f64, time: Duration) -> f64 {
+    flops / time.as_secs_f64() / 1e12
 }
 
 fn round(value: f64, places: i32) -> f64 {
@@ -107,38 +121,59 @@ fn table_row(
     out: &mut impl Write,
     name: &str,
     name_width: usize,
-    cells: [impl AsRef<str>; 8],
+    cells: &[impl AsRef<str>],
+    kernel: &str,
 ) -> io::Result<()> {
-    let cells = cells.map(|cell| format!("{:>11}", cell.as_ref())).concat();
-    writeln!(out, "{name:name_width$}{cells}")
+    let cells: String = cells.iter().map(|cell| format!("{:>11}", cell.as_ref())).collect();
+    writeln!(out, "{name:name_width$}{cells}  {kernel}")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn json_lines_start_with_the_keys_that_the_peers_write() {
+    const DECODE: Work = Work::Decode {
+        bytes: 4 << 20,
+        serial_time: Duration::from_nanos(7_500),
+        read_time: Duration::from_nanos(2_600),
+    };
+    const PREFILL: Work = Work::Prefill { flops: 4e9 };
+
+    fn printed(format: Format, phase: Phase) -> String {
         let measurement = Measurement {
-            bytes: 4 << 20,
             time: Duration::from_nanos(6_254),
-            serial_time: Duration::from_nanos(7_500),
-            read_time: Duration::from_nanos(2_600),
+            work: if phase == Phase::Decode { DECODE } else { PREFILL },
             host_time: Duration::from_nanos(3_100),
             load_time: Duration::from_millis(750),
             relative_error: 0.003_21,
             workspace_bytes: 1024,
-            kernel: "k",
+            kernels: vec!["a", "b"],
         };
         let mut out = Vec::new();
-        Format::JsonLines.measured(&mut out, "s", &measurement).unwrap();
-        let expected = concat!(
-            r#"{"shape":"s","peer":"fmha","us":6.25,"TB/s":0.671,"error":0.0032,"#,
-            r#""serial_us":7.5,"workspace_bytes":1024,"host_us":3.1,"load_s":0.75,"kernel":"k"}"#,
-            "\n",
-            r#"{"shape":"s","peer":"read","us":2.6,"TB/s":1.613}"#,
-            "\n",
-        );
-        assert_eq!(String::from_utf8(out).unwrap(), expected);
+        format.heading(&mut out, phase).unwrap();
+        format.measured(&mut out, "s", &measurement).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn json_lines_start_with_the_keys_that_the_peers_write() {
+        let start = r#"{"shape":"s","peer":"fmha","us":6.25"#;
+        let end =
+            r#""error":0.0032,"workspace_bytes":1024,"host_us":3.1,"load_s":0.75,"kernel":"a+b"}"#;
+        let decode = format!(r#"{start},"TB/s":0.671,"serial_us":7.5,{end}"#);
+        let read = r#"{"shape":"s","peer":"read","us":2.6,"TB/s":1.613}"#;
+        let prefill = format!(r#"{start},"TFLOP/s":639.6,{end}"#);
+        assert_eq!(printed(Format::JsonLines, Phase::Decode), format!("{decode}\n{read}\n"));
+        assert_eq!(printed(Format::Round, Phase::Decode), format!("{decode}\n"));
+        assert_eq!(printed(Format::JsonLines, Phase::Prefill), format!("{prefill}\n"));
+    }
+
+    #[test]
+    fn a_table_has_a_cell_under_each_title() {
+        for phase in [Phase::Decode, Phase::Prefill] {
+            let table = printed(Format::Table { name_width: 5 }, phase);
+            let (titles, cells) = table.split_once('\n').unwrap();
+            assert_eq!(titles.find("kernel"), cells.find("a+b"), "{table}");
+        }
     }
 }

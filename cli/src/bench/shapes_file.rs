@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::entries::{Decode, Entry, Prefill};
 use crate::limits;
-use crate::workload::Shape;
+use crate::workload::{Phase, Shape};
 
 /// A link to the peers' file, which `cargo package` replaces with its content.
 const BUILT_IN: &str = include_str!("../../shapes.json");
@@ -17,27 +18,30 @@ const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Deserialize)]
 struct ShapesFile {
-    decode: Vec<Shape>,
+    #[serde(default)]
+    decode: Vec<Decode>,
+    #[serde(default)]
+    prefill: Vec<Prefill>,
 }
 
-/// The decode shapes of `file`, or the built-in ones. Names in `only` select some, in their order.
-pub fn load(file: Option<&Path>, only: &[String]) -> Result<Vec<Shape>> {
+/// A phase's shapes in `file`, or the built-in ones. Names in `only` select some, in their order.
+pub fn load(phase: Phase, file: Option<&Path>, only: &[String]) -> Result<Vec<Shape>> {
     let shapes = match file {
-        Some(path) => (read(path).and_then(|text| parse(&text)))
+        Some(path) => (read(path).and_then(|text| parse(phase, &text)))
             .with_context(|| path.display().to_string())?,
-        None => parse(BUILT_IN)?,
+        None => parse(phase, BUILT_IN)?,
     };
     if only.is_empty() {
         return Ok(shapes);
     }
-    let find = |name: &String| match shapes.iter().find(|shape| shape.name == *name) {
-        Some(shape) => Ok(shape.clone()),
-        None => {
-            let names: Vec<_> = shapes.iter().map(|shape| shape.name.as_str()).collect();
-            bail!("--only: there is no shape `{name}` among {}", names.join(", "))
-        }
-    };
-    only.iter().map(find).collect()
+    only.iter().map(|name| find(&shapes, name).cloned().context("--only")).collect()
+}
+
+pub fn find<'a>(shapes: &'a [Shape], name: &str) -> Result<&'a Shape> {
+    shapes.iter().find(|shape| shape.name == name).with_context(|| {
+        let names: Vec<_> = shapes.iter().map(|shape| shape.name.as_str()).collect();
+        format!("there is no shape `{name}` among {}", names.join(", "))
+    })
 }
 
 fn read(path: &Path) -> Result<String> {
@@ -47,16 +51,25 @@ fn read(path: &Path) -> Result<String> {
     String::from_utf8(bytes).ok().context("not UTF-8 text")
 }
 
-fn parse(text: &str) -> Result<Vec<Shape>> {
+fn parse(phase: Phase, text: &str) -> Result<Vec<Shape>> {
     // Some Windows editors start a file with a byte-order mark.
-    let ShapesFile { decode } = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-    ensure!(!decode.is_empty(), "the list `decode` is empty");
-    let mut names = HashSet::new();
-    for shape in &decode {
-        ensure!(names.insert(&shape.name), "two shapes are named `{}`", shape.name);
-        let _ = shape.problem().with_context(|| format!("shape `{}`", shape.name))?;
+    let file: ShapesFile = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    match phase {
+        Phase::Decode => checked_shapes("decode", &file.decode),
+        Phase::Prefill => checked_shapes("prefill", &file.prefill),
     }
-    Ok(decode)
+}
+
+fn checked_shapes<E: Entry>(list: &str, entries: &[E]) -> Result<Vec<Shape>> {
+    ensure!(!entries.is_empty(), "the list `{list}` is empty or missing");
+    let mut names = HashSet::new();
+    let checked = |entry: &E| {
+        let name = entry.name();
+        ensure!(names.insert(name.to_owned()), "two shapes are named `{name}`");
+        let shape = entry.shape().and_then(|shape| shape.problem().map(|_| shape));
+        shape.with_context(|| format!("shape `{name}`"))
+    };
+    entries.iter().map(checked).collect()
 }
 
 #[cfg(test)]
@@ -64,15 +77,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_twelve_shapes_are_built_in() {
-        let shapes = load(None, &[]).unwrap();
+    fn the_twelve_decode_shapes_are_built_in() {
+        let shapes = load(Phase::Decode, None, &[]).unwrap();
         assert_eq!(shapes.len(), 12);
         assert_eq!(shapes[0].visible_bytes(), 4 << 20);
     }
 
     #[test]
+    fn the_nine_prefill_shapes_are_built_in_with_dense_caches() {
+        let shapes = load(Phase::Prefill, None, &[]).unwrap();
+        assert_eq!(shapes.len(), 9);
+        assert!(shapes.iter().all(|shape| !shape.has_lengths_on_device()));
+    }
+
+    #[test]
     fn only_selects_in_its_own_order() {
-        let shapes = load(None, &["mqa".to_owned(), "b1-1k".to_owned()]).unwrap();
+        let shapes = load(Phase::Decode, None, &["mqa".to_owned(), "b1-1k".to_owned()]).unwrap();
         assert_eq!(shapes.iter().map(|shape| shape.heads).collect::<Vec<_>>(), [128, 32]);
     }
 }

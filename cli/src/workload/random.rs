@@ -3,14 +3,13 @@
 use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
-use fmha::{Buffer, DType, Device, internal};
-
-use crate::half_float;
+use bytemuck::Pod;
+use fmha::{Buffer, Device, internal};
 
 /// Eight times a prime: copies stay aligned to 16 bytes, and no nearby rows or pages are equal.
 const PERIOD: usize = 8 * 131_071;
 /// Enough periods for one copy on the device to run at full speed.
-const PERIODS_PER_COPY: usize = 16;
+const PERIODS_PER_COPY: usize = 4;
 
 /// One period of normal values. Zeros would flatter the timings, since they draw less power.
 static NORMALS: LazyLock<Vec<f64>> = LazyLock::new(|| {
@@ -20,17 +19,22 @@ static NORMALS: LazyLock<Vec<f64>> = LazyLock::new(|| {
 });
 
 /// Knuth's MMIX generator: simple enough for `bench/shapes.py` to repeat exactly.
-struct Generator(u64);
+pub struct Generator(u64);
 
 impl Generator {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(1)
     }
 
-    /// The top 31 bits of the next state.
-    fn draw(&mut self) -> usize {
+    /// The top 32 bits of the next state.
+    pub fn word(&mut self) -> u32 {
         self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (self.0 >> 33) as usize
+        (self.0 >> 32) as u32
+    }
+
+    /// The top 31 bits of the next state.
+    pub fn draw(&mut self) -> usize {
+        (self.word() >> 1) as usize
     }
 
     /// Above zero and at most one.
@@ -51,17 +55,21 @@ pub fn shuffled_pages(count: usize) -> Vec<i32> {
 
 /// An endless, periodic run of normal values. The device fills gigabytes with it in milliseconds,
 /// and the host still knows every element.
-pub struct Noise {
-    period: Vec<u16>,
+pub struct Noise<T> {
+    period: Vec<T>,
 }
 
-impl Noise {
-    pub fn new(dtype: DType) -> Self {
-        Self { period: NORMALS.iter().map(|&value| half_float::round(dtype, value)).collect() }
+impl<T: Pod> Noise<T> {
+    pub fn new(round: impl Fn(f64) -> T) -> Self {
+        Self { period: NORMALS.iter().copied().map(round).collect() }
+    }
+
+    pub fn at(&self, index: usize) -> T {
+        self.period[index % PERIOD]
     }
 
     /// Fills `elements` with the run from `start` on.
-    pub fn read(&self, start: usize, elements: &mut [u16]) {
+    pub fn read(&self, start: usize, elements: &mut [T]) {
         let rest_of_period = &self.period[start % PERIOD..];
         let (first, later) = elements.split_at_mut(rest_of_period.len().min(elements.len()));
         first.copy_from_slice(&rest_of_period[..first.len()]);
@@ -70,17 +78,17 @@ impl Noise {
         }
     }
 
-    /// The first `len` elements, on `device`.
-    pub fn upload(&self, device: &Device, len: usize) -> fmha::Result<Buffer<u16>> {
-        let mut first = vec![0; len.min(PERIODS_PER_COPY * PERIOD)];
-        self.read(0, &mut first);
+    /// `len` elements from `start` on, on `device`.
+    pub fn upload(&self, device: &Device, start: usize, len: usize) -> fmha::Result<Buffer<T>> {
+        let mut first = vec![T::zeroed(); len.min(PERIODS_PER_COPY * PERIOD)];
+        self.read(start, &mut first);
         let source = device.upload(&first)?;
         if len == source.len() {
             return Ok(source);
         }
         let mut buffer = device.zeros(len)?;
-        for start in (0..len).step_by(source.len()) {
-            internal::copy(&mut buffer, start, &source, 0, source.len().min(len - start))?;
+        for to in (0..len).step_by(source.len()) {
+            internal::copy(&mut buffer, to, &source, 0, source.len().min(len - to))?;
         }
         Ok(buffer)
     }
@@ -99,14 +107,14 @@ mod tests {
     #[test]
     fn the_host_knows_what_the_device_holds_across_a_copy_boundary() {
         let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
-        let noise = Noise::new(DType::F16);
+        let noise = Noise::new(|value| value as f32);
         let start = PERIODS_PER_COPY * PERIOD - 100;
-        let buffer = noise.upload(&device, start + 300).unwrap();
+        let buffer = noise.upload(&device, 7, start + 300).unwrap();
 
-        let (mut on_device, mut on_host) = ([0; 300], [0; 300]);
+        let (mut on_device, mut on_host) = ([0.0; 300], [0.0; 300]);
         buffer.read_at(start, &mut on_device).unwrap();
-        noise.read(start, &mut on_host);
+        noise.read(7 + start, &mut on_host);
         assert_eq!(on_device, on_host);
-        assert!(!on_host.contains(&0));
+        assert!(!on_host.contains(&0.0));
     }
 }

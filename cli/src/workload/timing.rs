@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use fmha::{Device, Stream, internal};
 
-use super::{Shape, Workload};
+use super::{Phase, Shape, Workload};
 use crate::exit::WrongResult;
 use crate::{half_float, limits, progress};
 
@@ -13,15 +13,24 @@ use crate::{half_float, limits, progress};
 const ROTATED_BYTES: usize = 400_000_000;
 /// Keeps the graph of a tiny shape to a size that builds quickly.
 const MAX_COPIES: usize = 4096;
-const MIN_CALLS_PER_GRAPH: usize = 8;
-const REPLAYS: usize = 15;
+const MIN_DECODE_CALLS: usize = 8;
+const PREFILL_CALLS: usize = 3;
+/// A prefill call with this much arithmetic takes milliseconds, and has a graph to itself.
+const LONG_CALL_FLOPS: f64 = 1.5e12;
+const DECODE_REPLAYS: usize = 15;
+const PREFILL_REPLAYS: usize = 7;
+const REPLAYS_PER_ROUND: usize = 3;
 /// Launches between waits: far too few to fill the driver's queue and block the host.
 const LAUNCHES_PER_BURST: usize = 8;
-const BURSTS: usize = 5;
+const DECODE_BURSTS: usize = 5;
 
 /// How many copies of the cache to time `shape` on: enough to pass L2, if half of memory allows.
+/// Prefill is not bound by memory, and needs one.
 pub fn rotated_copies(device: &Device, shape: &Shape) -> Result<usize> {
     Workload::check_fits(device, shape, 1)?;
+    if shape.phase == Phase::Prefill {
+        return Ok(1);
+    }
     let problem = shape.problem()?;
     let copy_bytes = 2 * problem.sizes()?.k * problem.dtype().bytes();
     let wanted = ROTATED_BYTES.div_ceil(shape.visible_bytes().max(1));
@@ -36,25 +45,28 @@ impl Workload {
     ///
     /// It follows [`Workload::verify`], and requires the graph to give the bits checked there.
     pub fn time_on_device(&mut self) -> Result<Duration> {
-        let rotated_bytes = self.copies * self.shape.visible_bytes();
-        if rotated_bytes < ROTATED_BYTES {
-            let (name, rotated) = (&self.shape.name, limits::size(rotated_bytes));
-            progress::note(format_args!("{name} rotates over only {rotated}, so L2 may help it"));
-        }
-        let verified = self.buffers.out.to_vec()?;
+        let replays = match self.shape.phase {
+            Phase::Decode => {
+                self.note_if_l2_helps();
+                DECODE_REPLAYS
+            }
+            Phase::Prefill => PREFILL_REPLAYS,
+        };
         self.buffers.out.fill(.., half_float::NAN)?;
-
-        let calls = self.calls();
-        let Self { plan, stream, buffers, .. } = self;
-        let time = time_graph(stream, &calls, |starts| buffers.launch(plan, stream, starts))?;
+        let time = self.time_replays(replays)?;
         ensure!(
-            buffers.out.to_vec()? == verified,
+            self.buffers.out.to_vec()? == self.verified,
             WrongResult("wrong result: the graph gave other bits than a single run".to_owned())
         );
         Ok(time)
     }
 
-    /// The same when a step cannot start until the last has ended.
+    /// The same from a few replays and with no check, to take turns with other libraries.
+    pub fn time_one_round(&mut self) -> Result<Duration> {
+        Ok(self.time_replays(REPLAYS_PER_ROUND)?)
+    }
+
+    /// The device's time when a step cannot start until the last has ended.
     pub fn time_without_overlap(&mut self) -> Result<Duration> {
         internal::set_early_start(&mut self.plan, false);
         let time = self.time_on_device();
@@ -73,13 +85,14 @@ impl Workload {
         };
         // The first call loads the kernel, which a capture does not allow.
         read(self.cache_starts(0))?;
-        Ok(time_graph(&self.stream, &self.calls(), read)?)
+        Ok(time_graph(&self.stream, &self.calls(), DECODE_REPLAYS, read)?)
     }
 
     /// The host's time to queue one step at the safe level, with no graph.
     pub fn time_on_host(&mut self) -> Result<Duration> {
         let mut times = Vec::new();
-        for _ in 0..BURSTS {
+        let bursts = if self.shape.phase == Phase::Decode { DECODE_BURSTS } else { 1 };
+        for _ in 0..bursts {
             for launch in 0..LAUNCHES_PER_BURST {
                 // A server's layers each have their own cache, too.
                 let starts = self.cache_starts(launch % self.copies);
@@ -92,9 +105,27 @@ impl Workload {
         Ok(median(times))
     }
 
+    fn note_if_l2_helps(&self) {
+        let rotated_bytes = self.copies * self.shape.visible_bytes();
+        if rotated_bytes < ROTATED_BYTES {
+            let (name, rotated) = (&self.shape.name, limits::size(rotated_bytes));
+            progress::note(format_args!("{name} rotates over only {rotated}, so L2 may help it"));
+        }
+    }
+
+    fn time_replays(&mut self, replays: usize) -> fmha::Result<Duration> {
+        let calls = self.calls();
+        let Self { plan, stream, buffers, .. } = self;
+        time_graph(stream, &calls, replays, |starts| buffers.launch(plan, stream, starts))
+    }
+
     /// The caches of each call in a graph: whole rotations, so the last is the one verified.
     fn calls(&self) -> Vec<[usize; 2]> {
-        let calls = MIN_CALLS_PER_GRAPH.next_multiple_of(self.copies);
+        let calls = match self.shape.phase {
+            Phase::Decode => MIN_DECODE_CALLS.next_multiple_of(self.copies),
+            Phase::Prefill if self.shape.flops() < LONG_CALL_FLOPS => PREFILL_CALLS,
+            Phase::Prefill => 1,
+        };
         (0..calls).map(|call| self.cache_starts(call % self.copies)).collect()
     }
 }
@@ -103,6 +134,7 @@ impl Workload {
 fn time_graph(
     stream: &Stream,
     calls: &[[usize; 2]],
+    replays: usize,
     mut queue: impl FnMut([usize; 2]) -> fmha::Result<()>,
 ) -> fmha::Result<Duration> {
     let graph = stream.capture(|| calls.iter().copied().try_for_each(&mut queue))?;
@@ -113,7 +145,7 @@ fn time_graph(
         replay()?;
         internal::time(stream, replay)
     };
-    let times = (0..REPLAYS).map(timed_replay).collect::<fmha::Result<_>>()?;
+    let times = (0..replays).map(timed_replay).collect::<fmha::Result<_>>()?;
     Ok(median(times) / calls.len() as u32)
 }
 

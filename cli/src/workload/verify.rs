@@ -1,38 +1,54 @@
-//! Checks a workload's result against the f64 reference, one KV head of one sequence at a time.
+//! Checks a workload's result against the f64 reference, a few rows at a time.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use anyhow::{Result, bail};
-use fmha::Cache;
 use fmha::internal::{Expected, Report};
 use fmha::reference::Inputs;
+use fmha::{BiasType, Cache, ScoreStrides, Strides};
 
-use super::{Q_START, Workload};
+use super::Workload;
+use super::data::Q_START;
+use super::random::Generator;
 use crate::exit::WrongResult;
 use crate::{half_float, limits};
+
+/// How many queries of a sequence are sampled besides its first and its last.
+const RANDOM_QUERIES: usize = 3;
 
 /// How much of the output is compared with the reference. All of it must be finite either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
     Everything,
-    /// Two heads each of the longest, the shortest and the last sequence.
+    /// Two heads each of a few queries in the largest, the smallest and the last sequence.
     Sample,
 }
 
 /// The largest errors among the rows that were compared.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Accuracy {
-    /// As a share of the largest output of the same sequence and KV head.
+    /// As a share of the largest output among the rows that were judged together.
     pub relative_error: f64,
     pub lse_error: f64,
     pub rows: usize,
 }
 
-/// Query heads of one sequence that share a KV head.
+/// Rows of one sequence that share a KV head, and are judged together.
 struct Part {
     sequence: usize,
+    queries: Range<usize>,
     kv_head: usize,
     heads: Vec<usize>,
+}
+
+impl Part {
+    /// The sequence, query and head of each row.
+    fn rows(&self) -> impl Iterator<Item = [usize; 3]> {
+        let in_heads =
+            move |query| self.heads.iter().map(move |&head| [self.sequence, query, head]);
+        self.queries.clone().flat_map(in_heads)
+    }
 }
 
 impl Workload {
@@ -41,10 +57,6 @@ impl Workload {
         let starts = self.cache_starts(self.copies - 1);
         self.buffers.launch(&self.plan, &self.stream, starts)?;
         self.stream.synchronize()?;
-        self.judge_result(coverage, starts)
-    }
-
-    fn judge_result(&self, coverage: Coverage, starts: [usize; 2]) -> Result<Accuracy> {
         let (out, lse) = (self.buffers.out.to_vec()?, self.buffers.lse.to_vec()?);
         let dtype = self.plan.problem().dtype();
         if let Some(index) = out.iter().position(|&bits| !half_float::is_finite(dtype, bits)) {
@@ -53,93 +65,113 @@ impl Workload {
 
         let mut accuracy = Accuracy::default();
         for part in self.parts(coverage) {
-            let report = self.judge_part(&part, starts, &out, &lse)?;
+            let report = self.judge(&part, &self.expected(&part, starts)?, &out, &lse)?;
             if !report.passed() {
-                let Part { sequence, heads, .. } = part;
-                let place = format!("sequence {sequence}, heads {heads:?}");
+                let Part { sequence, queries, heads, .. } = part;
+                let place = format!("sequence {sequence}, queries {queries:?}, heads {heads:?}");
                 bail!(WrongResult(format!("wrong result in {place}: {report}")));
             }
             // `max` drops the NaN that an all-zero output gives.
             accuracy.relative_error =
                 accuracy.relative_error.max(report.error / report.largest_output);
             accuracy.lse_error = accuracy.lse_error.max(report.lse_error);
-            accuracy.rows += part.heads.len() * self.shape.q_len;
+            accuracy.rows += part.rows().count();
         }
+        self.verified = out;
         Ok(accuracy)
     }
 
     fn parts(&self, coverage: Coverage) -> Vec<Part> {
-        let (batch, kv_heads) = (self.shape.batch, self.shape.kv_heads);
-        let group = self.shape.heads / kv_heads;
-        let part = |sequence, kv_head, in_group: &BTreeSet<usize>| Part {
+        let (shape, kv_heads) = (&self.shape, self.shape.kv_heads);
+        let group = shape.heads / kv_heads;
+        let part = |sequence, queries, kv_head, in_group: &BTreeSet<usize>| Part {
             sequence,
+            queries,
             kv_head,
             heads: in_group.iter().map(|member| kv_head * group + member).collect(),
         };
         match coverage {
             Coverage::Everything => {
                 let whole_group = (0..group).collect();
-                let pairs = 0..batch * kv_heads;
-                pairs.map(|pair| part(pair / kv_heads, pair % kv_heads, &whole_group)).collect()
+                (0..shape.batch * kv_heads)
+                    .map(|pair| (pair / kv_heads, pair % kv_heads))
+                    .map(|(at, kv_head)| part(at, 0..shape.q_len(at), kv_head, &whole_group))
+                    .collect()
             }
+            // Each query is judged alone: beside the large outputs of one that sees few keys, an
+            // error in one that sees many would pass.
             Coverage::Sample => {
-                let length = |sequence: &usize| self.lengths[*sequence];
-                let extremes = [(0..batch).max_by_key(length), (0..batch).min_by_key(length)];
-                let sequences: BTreeSet<_> =
-                    extremes.into_iter().flatten().chain([batch - 1]).collect();
                 let ends_of_group = BTreeSet::from([0, group - 1]);
-                let kv_heads = (0..kv_heads).rev().cycle();
-                let pairs = sequences.into_iter().zip(kv_heads);
-                pairs.map(|(sequence, kv_head)| part(sequence, kv_head, &ends_of_group)).collect()
+                (self.sampled_queries().into_iter().zip((0..kv_heads).rev().cycle()))
+                    .map(|((at, query), kv_head)| {
+                        part(at, query..query + 1, kv_head, &ends_of_group)
+                    })
+                    .collect()
             }
         }
     }
 
-    /// Gathers a part into a dense problem of its own, and compares the two results.
-    fn judge_part(
-        &self,
-        part: &Part,
-        cache_starts: [usize; 2],
-        out: &[u16],
-        lse: &[f32],
-    ) -> Result<Report> {
-        let (problem, dim) = (self.plan.problem(), self.shape.dim);
-        let rows: Vec<(usize, usize)> = (0..self.shape.q_len)
-            .flat_map(|query| part.heads.iter().map(move |&head| (query, head)))
-            .collect();
-        let row_starts = |strides: fmha::Strides| {
-            rows.iter().map(move |&(query, head)| strides.offset(part.sequence, query, head))
-        };
-        let q = self.noise_rows(row_starts(problem.q_strides()).map(|row| Q_START + row))?;
-        let part_out: Vec<u16> =
-            row_starts(problem.out_strides()).flat_map(|row| &out[row..][..dim]).copied().collect();
-        let part_lse: Vec<f32> = row_starts(problem.lse_strides()).map(|row| lse[row]).collect();
-
-        let length = self.lengths[part.sequence] as usize;
-        let [k, v] = cache_starts
-            .map(|start| self.noise_rows((0..length).map(|key| start + self.key_start(part, key))));
-        let dense = self.shape.problem_over(part.heads.len(), Cache::dense(length));
-        let expected = Expected::new(&dense, &Inputs::new(&q, &k?, &v?))?;
-        Ok(expected.judge(&part_out, Some(&part_lse))?)
+    /// Pairs of a sequence and one of its queries.
+    fn sampled_queries(&self) -> BTreeSet<(usize, usize)> {
+        let (shape, batch) = (&self.shape, self.shape.batch);
+        let size = |&sequence: &usize| (shape.q_len(sequence), shape.kv_len(sequence));
+        let extremes = [(0..batch).max_by_key(size), (0..batch).min_by_key(size)];
+        let sequences: BTreeSet<_> = extremes.into_iter().flatten().chain([batch - 1]).collect();
+        let mut generator = Generator::new();
+        let mut sample = BTreeSet::new();
+        for sequence in sequences {
+            let q_len = shape.q_len(sequence);
+            let random = (0..RANDOM_QUERIES).map(|_| generator.draw() % q_len);
+            sample.extend(random.chain([0, q_len - 1]).map(|query| (sequence, query)));
+        }
+        sample
     }
 
-    /// Where a key's row starts in K, and likewise in V.
-    fn key_start(&self, part: &Part, key: usize) -> usize {
-        let problem = self.plan.problem();
-        let (outer, token) = match problem.cache() {
-            Cache::Paged { page_size, table_width, .. } => {
-                let page = self.page_table[part.sequence * table_width + key / page_size];
-                (page as usize, key % page_size)
-            }
-            _ => (part.sequence, key),
+    /// Gathers a part into a dense problem of its own. Its queries have lost their positions
+    /// there, so all that depends on those goes into a bias.
+    fn expected(&self, part: &Part, [k_start, v_start]: [usize; 2]) -> Result<Expected> {
+        let (shape, problem) = (&self.shape, self.plan.problem());
+        let reach = |query| shape.reach(part.sequence, query);
+        let keys = reach(part.queries.start).start..reach(part.queries.end - 1).end;
+        let cache_rows = |start: usize, strides: Strides, dim| {
+            let slots = keys.clone().map(|key| self.data.slot(problem.cache(), part.sequence, key));
+            let rows =
+                slots.map(|(outer, token)| start + strides.offset(outer, token, part.kv_head));
+            self.noise_rows(&rows.collect::<Vec<_>>(), dim)
         };
-        problem.k_strides().offset(outer, token, part.kv_head)
+        let v_strides = problem.v_strides().expect("no workload has a transposed V");
+        let k = cache_rows(k_start, problem.k_strides(), shape.dim)?;
+        let v = cache_rows(v_start, v_strides, shape.value_dim)?;
+        let q_rows = self.row_starts(part, problem.q_strides()).map(|row| Q_START + row);
+        let q = self.noise_rows(&q_rows.collect::<Vec<_>>(), shape.dim)?;
+        let offsets = |row| keys.clone().map(self.data.score_offsets(shape, row));
+        let bias: Vec<f32> = part.rows().flat_map(offsets).collect();
+
+        let bias_strides = ScoreStrides::new(0, keys.len(), part.heads.len() * keys.len());
+        let dense = (shape.bare_problem(part.heads.len(), Cache::dense(keys.len())))
+            .with_kv_heads(1)
+            .with_q_len(part.queries.len())
+            .with_bias(BiasType::F32, bias_strides);
+        Ok(Expected::new(&dense, &Inputs::new(&q, &k, &v).bias(&bias))?)
     }
 
-    fn noise_rows(&self, starts: impl ExactSizeIterator<Item = usize>) -> Result<Vec<u16>> {
-        let mut rows = limits::zeroed(starts.len() * self.shape.dim)?;
-        for (row, start) in rows.chunks_mut(self.shape.dim).zip(starts) {
-            self.noise.read(start, row);
+    fn judge(&self, part: &Part, expected: &Expected, out: &[u16], lse: &[f32]) -> Result<Report> {
+        let (problem, value_dim) = (self.plan.problem(), self.shape.value_dim);
+        let out_rows = self.row_starts(part, problem.out_strides());
+        let out: Vec<u16> = out_rows.flat_map(|row| &out[row..][..value_dim]).copied().collect();
+        let lse: Vec<f32> =
+            self.row_starts(part, problem.lse_strides()).map(|at| lse[at]).collect();
+        Ok(expected.judge(&out, Some(&lse))?)
+    }
+
+    fn row_starts(&self, part: &Part, strides: Strides) -> impl Iterator<Item = usize> {
+        part.rows().map(move |[at, query, head]| self.data.query_row(strides, at, query, head))
+    }
+
+    fn noise_rows(&self, starts: &[usize], dim: usize) -> Result<Vec<u16>> {
+        let mut rows = limits::zeroed(starts.len() * dim)?;
+        for (row, &start) in rows.chunks_mut(dim).zip(starts) {
+            self.data.noise.read(start, row);
         }
         Ok(rows)
     }

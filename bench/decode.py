@@ -1,18 +1,20 @@
-"""How each peer is called. A peer's package is imported only when that peer is asked for."""
+"""How each peer is called on decode. A peer's package is imported only when it is asked for."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
+from measure import Trial, error
 from shapes import PAGE, DecodeShape, shuffled_pages
+from tensors import DEVICE, ints, randn, sdpa
 
-SDPA_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
-PEERS = [*SDPA_BACKENDS, "fa3", "flashinfer", "xqa"]
+ROTATED_BYTES = 400e6
+CALLS_PER_GRAPH = 8
 
 # Takes q [B, Sq, H, D], and k and v [B, N, Hkv, D].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -33,50 +35,53 @@ class Decoder:
         return _pages(cache)[self.page_table[-1].long()].flatten(0, 1)
 
 
-def decoder(peer: str, shape: DecodeShape) -> Decoder:
-    """Sets `peer` up for `shape`, or raises NotImplementedError."""
-    if not shape.is_plain:
-        raise NotImplementedError("peers are timed without q_len, dtype, window and softcap")
+class Decode:
+    """One decode shape, set up for any peer, with enough caches that none stays in L2."""
+
+    def __init__(self, shape: DecodeShape) -> None:
+        if not shape.is_plain:
+            raise NotImplementedError("peers are timed without q_len, dtype, window and softcap")
+        self.shape = shape
+        self.q = randn(shape.batch, 1, shape.heads, shape.dim)
+        cache = partial(randn, shape.batch, max(shape.lengths), shape.kv_heads, shape.dim)
+        copies = max(2, math.ceil(ROTATED_BYTES / shape.cache_bytes))
+        self.caches = [(cache(), cache()) for _ in range(copies)]
+
+    def trial(self, peer: str) -> Trial:
+        """Runs `peer` once, or raises NotImplementedError if it cannot do the shape."""
+        shape, library = self.shape, _decoder(peer, self.shape)
+        calls = [partial(library.attend, self.q, k, v) for k, v in self.caches]
+        out = calls[0]()[-1].view(1, shape.heads, -1)
+        keys, values = (library.last_sequence(x)[: shape.lengths[-1]] for x in self.caches[0])
+        rotations = math.ceil(CALLS_PER_GRAPH / len(calls))
+        return Trial(calls * rotations, error(out, self.q[-1], keys, values))
+
+
+def _decoder(peer: str, shape: DecodeShape) -> Decoder:
     is_ragged = len(set(shape.lengths)) > 1
-    if peer in SDPA_BACKENDS:
+    if peer in ("cudnn", "fa2"):
         if is_ragged:
             raise NotImplementedError("no per-sequence lengths")
-        return Decoder(lambda q, k, v: _sdpa(peer, q, k, v, causal=False))
+        return Decoder(partial(sdpa, peer))
     if peer == "fa3":
         from fa3_fwd_interface import flash_attn_with_kvcache
 
-        lengths = _ints(shape.lengths) if is_ragged else None
+        lengths = ints(shape.lengths) if is_ragged else None
         return Decoder(lambda q, k, v: flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths))
+    if peer not in ("flashinfer", "xqa"):
+        raise NotImplementedError("timed on prefill alone")
     if max(shape.lengths) % PAGE:
         raise NotImplementedError(f"the longest sequence must fill its {PAGE}-token pages")
-    table = _ints(shuffled_pages(shape.batch * max(shape.lengths) // PAGE)).view(shape.batch, -1)
-    scratch = torch.zeros(512 << 20, device="cuda", dtype=torch.uint8)
+    table = ints(shuffled_pages(shape.batch * max(shape.lengths) // PAGE)).view(shape.batch, -1)
+    scratch = torch.zeros(512 << 20, device=DEVICE, dtype=torch.uint8)
     paged = _xqa if peer == "xqa" else _flashinfer
     return Decoder(paged(shape, table, scratch), table)
-
-
-def prefiller(peer: str, causal: bool) -> Attend:
-    """Sets `peer` up for prefill, or raises NotImplementedError."""
-    if peer in SDPA_BACKENDS:
-        return lambda q, k, v: _sdpa(peer, q, k, v, causal)
-    if peer == "fa3":
-        from fa3_fwd_interface import flash_attn_func
-
-        return lambda q, k, v: flash_attn_func(q, k, v, causal=causal)
-    raise NotImplementedError("timed on decode alone")
-
-
-def _sdpa(peer: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with sdpa_kernel(SDPA_BACKENDS[peer]):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-        return out.transpose(1, 2)
 
 
 def _xqa(shape: DecodeShape, table: Tensor, scratch: Tensor) -> Attend:
     import flashinfer
 
-    lengths, longest, scale = _ints(shape.lengths), max(shape.lengths), shape.dim**-0.5
+    lengths, longest, scale = ints(shape.lengths), max(shape.lengths), shape.dim**-0.5
     return lambda q, k, v: flashinfer.decode.xqa_batch_decode_with_kv_cache(
         q[:, 0], (_pages(k), _pages(v)), scratch, table, lengths, longest, bmm1_scale=scale
     )
@@ -90,9 +95,9 @@ def _flashinfer(shape: DecodeShape, table: Tensor, scratch: Tensor) -> Attend:
         scratch, "NHD", use_tensor_cores=True, backend="fa2"
     )
     wrapper.plan(
-        _ints([0, *itertools.accumulate(page_counts)]),
+        ints([0, *itertools.accumulate(page_counts)]),
         torch.cat([row[:count] for row, count in zip(table, page_counts, strict=True)]),
-        _ints([(length - 1) % PAGE + 1 for length in shape.lengths]),
+        ints([(length - 1) % PAGE + 1 for length in shape.lengths]),
         shape.heads,
         shape.kv_heads,
         shape.dim,
@@ -104,7 +109,3 @@ def _flashinfer(shape: DecodeShape, table: Tensor, scratch: Tensor) -> Attend:
 
 def _pages(cache: Tensor) -> Tensor:
     return cache.view(-1, PAGE, *cache.shape[2:])
-
-
-def _ints(values: list[int]) -> Tensor:
-    return torch.tensor(values, device="cuda", dtype=torch.int32)

@@ -1,0 +1,62 @@
+//! What is measured on one shape.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use fmha::{Device, internal};
+
+use crate::workload::{self, Coverage, Phase, Shape, Workload};
+
+pub struct Measurement {
+    pub time: Duration,
+    pub work: Work,
+    pub host_time: Duration,
+    pub load_time: Duration,
+    pub relative_error: f64,
+    pub workspace_bytes: usize,
+    pub kernels: Vec<&'static str>,
+}
+
+/// What a call's time is set against.
+#[derive(Clone, Copy)]
+pub enum Work {
+    Decode {
+        /// The bytes of K and V that a call must read.
+        bytes: usize,
+        /// The time when no call may start before the last has ended.
+        serial_time: Duration,
+        read_time: Duration,
+    },
+    Prefill {
+        flops: f64,
+    },
+}
+
+impl Measurement {
+    /// Sets `shape` up, checks its result and times it.
+    pub fn take(device: &Device, shape: &Shape) -> Result<(Workload, Self)> {
+        let mut workload = Workload::new(device, shape, workload::rotated_copies(device, shape)?)?;
+        let relative_error = workload.verify(Coverage::Sample)?.relative_error;
+        let time = workload.time_on_device()?;
+        let work = match shape.phase {
+            Phase::Decode => Work::Decode {
+                bytes: shape.visible_bytes(),
+                serial_time: workload.time_without_overlap()?,
+                read_time: workload.time_reading_alone()?,
+            },
+            Phase::Prefill => Work::Prefill { flops: shape.flops() },
+        };
+        let kernels = workload.kernel_names();
+        let load_time = |name: &&str| Ok(internal::load_kernel(device, name)?.load_time);
+        let measurement = Self {
+            time,
+            work,
+            host_time: workload.time_on_host()?,
+            load_time: kernels.iter().map(load_time).sum::<Result<_>>()?,
+            relative_error,
+            workspace_bytes: workload.workspace_bytes(),
+            kernels,
+        };
+        Ok((workload, measurement))
+    }
+}

@@ -1,0 +1,99 @@
+//! A step's generated inputs, as the host knows them. Nothing is read back from the device.
+
+use anyhow::Result;
+use fmha::{BiasType, Cache, Problem, Strides};
+
+use super::random::{self, Noise};
+use super::{Queries, Shape, mask};
+use crate::half_float;
+
+/// Where Q starts in the noise. It is odd, so that no query equals a key.
+pub const Q_START: usize = 1;
+
+/// A tensor that the shape does not have is empty.
+pub struct Data {
+    /// Q, K, V and a bias of their type.
+    pub noise: Noise<u16>,
+    /// Gives an f32 bias.
+    pub wide_noise: Option<Noise<f32>>,
+    pub kv_lens: Vec<i32>,
+    pub cu_seqlens_q: Vec<i32>,
+    pub page_table: Vec<i32>,
+    pub alibi_slopes: Vec<f32>,
+    pub mask: Vec<u32>,
+}
+
+impl Data {
+    /// The limits of `problem`, which is the shape's, keep every count within an `i32`.
+    pub fn new(shape: &Shape, problem: &Problem) -> Result<Self> {
+        let lengths = shape.lengths().map(|len| len as i32);
+        let mut cu_seqlens_q = Vec::new();
+        if let Queries::Packed(q_lens) = &shape.queries {
+            cu_seqlens_q.push(0);
+            cu_seqlens_q.extend(q_lens.iter().scan(0, |end, &q_len| {
+                *end += q_len as i32;
+                Some(*end)
+            }));
+        }
+        let mask = shape.mask.map(|mask| mask.words(shape.max_kv_len())).transpose()?;
+        Ok(Self {
+            noise: Noise::new(|value| half_float::round(problem.dtype(), value)),
+            wide_noise: (shape.bias == Some(BiasType::F32)).then(|| Noise::new(|x| x as f32)),
+            kv_lens: if shape.has_lengths_on_device() { lengths.collect() } else { Vec::new() },
+            cu_seqlens_q,
+            page_table: random::shuffled_pages(problem.sizes()?.page_table),
+            alibi_slopes: if shape.alibi { fmha::alibi_slopes(shape.heads) } else { Vec::new() },
+            mask: mask.unwrap_or_default(),
+        })
+    }
+
+    /// Where a row starts in Q, the output or the LSE, whichever has these `strides`.
+    pub fn query_row(&self, strides: Strides, sequence: usize, query: usize, head: usize) -> usize {
+        match self.cu_seqlens_q.get(sequence) {
+            Some(&first) => strides.offset(0, first as usize + query, head),
+            None => strides.offset(sequence, query, head),
+        }
+    }
+
+    /// The sequence or page that holds a key, and its slot there.
+    pub fn slot(&self, cache: Cache, sequence: usize, key: usize) -> (usize, usize) {
+        match cache {
+            Cache::Paged { page_size, table_width, .. } => {
+                let page = self.page_table[sequence * table_width + key / page_size];
+                (page as usize, key % page_size)
+            }
+            _ => (sequence, key),
+        }
+    }
+
+    /// What the bias, ALiBi and all that hides keys add to each score of one row.
+    pub fn score_offsets(
+        &self,
+        shape: &Shape,
+        [sequence, query, head]: [usize; 3],
+    ) -> impl Fn(usize) -> f32 {
+        let (reach, position) = (shape.reach(sequence, query), shape.position(sequence, query));
+        let slope = self.alibi_slopes.get(head).copied().unwrap_or(0.0);
+        let (len, strides) = (shape.max_kv_len(), shape.bias_strides());
+        let bias_row = head * strides.head + query * strides.query;
+        move |key| {
+            let is_masked = || shape.mask.is_some() && !mask::is_set(&self.mask, len, query, key);
+            if !reach.contains(&key) || is_masked() {
+                return f32::NEG_INFINITY;
+            }
+            let bias = match (shape.bias, &self.wide_noise) {
+                (None, _) => 0.0,
+                (_, Some(noise)) => noise.at(bias_row + key),
+                (_, None) => widen(shape.dtype.into(), self.noise.at(bias_row + key)),
+            };
+            bias - slope * position.abs_diff(key as i64) as f32
+        }
+    }
+}
+
+fn widen(dtype: fmha::DType, bits: u16) -> f32 {
+    match dtype {
+        fmha::DType::F16 => fmha::f16::from_bits(bits).to_f32(),
+        _ => fmha::bf16::from_bits(bits).to_f32(),
+    }
+}

@@ -1,0 +1,105 @@
+//! Runs small workloads on the emulator.
+
+use super::*;
+use crate::bench::entries::{decode_shape, prefill_shape};
+use crate::exit::WrongResult;
+
+const HEADS: &str = r#""heads": 6, "kv_heads": 2, "dim": 64"#;
+
+fn workload(shape: &Shape, copies: usize) -> Workload {
+    let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
+    Workload::new(&device, shape, copies).unwrap()
+}
+
+fn decode(copies: usize) -> Workload {
+    workload(&decode_shape(&format!(r#"{HEADS}, "lens": [150, 0, 33], "batch": 3"#)), copies)
+}
+
+fn prefill(keys: &str) -> Workload {
+    workload(&prefill_shape(&format!("{HEADS}, {keys}")), 1)
+}
+
+#[track_caller]
+fn assert_passes(keys: &str) {
+    let mut workload = prefill(keys);
+    for coverage in [Coverage::Sample, Coverage::Everything] {
+        let accuracy = workload.verify(coverage).unwrap_or_else(|why| panic!("{keys}: {why:#}"));
+        assert!(accuracy.relative_error > 0.0, "{keys}");
+    }
+}
+
+#[track_caller]
+fn assert_fails_the_sample(mut workload: Workload, place: &str) {
+    let error = workload.verify(Coverage::Sample).unwrap_err();
+    assert!(error.is::<WrongResult>());
+    assert!(error.to_string().starts_with(&format!("wrong result in {place}")), "{error}");
+}
+
+#[test]
+fn a_graph_over_rotated_caches_ends_with_the_verified_bits() {
+    let mut workload = decode(3);
+    assert_eq!(workload.verify(Coverage::Sample).unwrap().rows, 6);
+    workload.time_on_device().unwrap();
+    workload.time_reading_alone().unwrap();
+    assert_eq!(workload.buffers.out.to_vec().unwrap(), workload.verified);
+}
+
+#[test]
+fn every_way_of_timing_prefill_leaves_the_verified_bits() {
+    let mut workload = prefill(r#""batch": 1, "len": 24, "causal": true"#);
+    workload.verify(Coverage::Sample).unwrap();
+    workload.time_on_device().unwrap();
+    workload.time_one_round().unwrap();
+    workload.time_on_host().unwrap();
+    assert_eq!(workload.buffers.out.to_vec().unwrap(), workload.verified);
+}
+
+#[test]
+fn prefill_passes_with_each_option() {
+    for option in [
+        r#""causal": false"#,
+        r#""causal": true, "page": 16"#,
+        r#""value_dim": 32"#,
+        r#""value_dim": 128, "dtype": "f16""#,
+        r#""window": [9, 4]"#,
+        r#""softcap": 2, "alibi": true"#,
+    ] {
+        assert_passes(&format!(r#""batch": 2, "len": 70, {option}"#));
+    }
+}
+
+#[test]
+fn prefill_passes_with_each_bias_and_mask() {
+    for option in [
+        r#""bias": "bf16""#,
+        r#""mask": "random""#,
+        r#""mask": "documents""#,
+        r#""bias": "f32", "mask": "random", "page": 16, "causal": true, "softcap": 2"#,
+    ] {
+        assert_passes(&format!(r#""batch": 2, "len": 70, {option}"#));
+    }
+}
+
+#[test]
+fn a_mixed_step_passes() {
+    assert_passes(r#""q_lens": [1, 40, 1], "lens": [33, 100, 70], "repeats": [1, 1, 2]"#);
+    assert_passes(r#""q_lens": [40, 1], "lens": [40, 70], "page": 0"#);
+}
+
+#[test]
+fn reading_one_wrong_page_fails_even_the_sampled_check() {
+    let mut workload = decode(1);
+    let spare_page = workload.data.page_table[15];
+    workload.buffers.page_table.as_mut().unwrap().write_at(4, &[spare_page]).unwrap();
+    assert_fails_the_sample(workload, "sequence 0");
+}
+
+#[test]
+fn the_sample_holds_the_first_and_the_last_query() {
+    for query in [0, 63] {
+        let mut workload = prefill(r#""batch": 1, "len": 64, "mask": "random""#);
+        let spoilt = !workload.data.mask[2 * query];
+        workload.buffers.mask.as_mut().unwrap().write_at(2 * query, &[spoilt]).unwrap();
+        assert_fails_the_sample(workload, &format!("sequence 0, queries {query}.."));
+    }
+}
