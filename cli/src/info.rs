@@ -8,13 +8,19 @@ use fmha::{Chip, Device, internal};
 use crate::device::{self, Choice};
 
 const SUPPORT: &str = "\
-every decode kernel supports
+supported on Hopper and Blackwell, in any combination
+  types      bf16, f16
   heads      any number of query heads on each KV head
-  dims       multiples of 8, up to the kernel's own
-  caches     dense or paged, BSHD or BHSD, any page size, a length for each sequence
-  rules      causal, window, chunk, prefix
-  scores     scale, softcap, sinks, ALiBi
-  splitting  balanced, fixed or batch-invariant";
+  dims       multiples of 8 up to 256; V may have its own
+  queries    dense or packed, any length: decode, prefill or both in one batch
+  caches     dense, packed or paged, BSHD or BHSD, any page size, a length for each sequence
+  rules      causal, window, chunk, prefix, custom mask
+  scores     scale from the host or the device, softcap, bias, sinks, ALiBi
+  results    output, LSE, each row's maximum and sum
+  splitting  balanced, fixed or batch-invariant
+
+not supported
+  FP8 and its scales, `indices`, --skip-softmax, --sage";
 
 pub fn main() -> Result<()> {
     let out = &mut io::stdout();

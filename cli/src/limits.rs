@@ -27,6 +27,14 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     })
 }
 
+/// All of `items`, or an error where `collect` would abort.
+pub fn collect<T: Zeroable>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut all = zeroed(items.len())?;
+    all.clear();
+    all.extend(items);
+    Ok(all)
+}
+
 /// A byte count for people to read.
 pub fn size(bytes: usize) -> String {
     bytesize::ByteSize::b(bytes as u64).to_string()

@@ -11,14 +11,20 @@ use crate::options::{Layout, Window};
 
 pub const TENSORS_HELP: &str = "\
 Tensors read (shapes for --layout bshd):
-  q                    [B,Sq,H,D], bf16 or f16
-  k, v                 [B,Sk,Hkv,D], or [pages,page,Hkv,D] with page_table; v is optional
+  q                    [B,Sq,H,D], or [T,H,D] with cu_seqlens_q; bf16 or f16
+  k, v                 [B,Sk,Hkv,D], [Tk,Hkv,D] with cu_seqlens_k, or [pages,page,Hkv,D] with
+                       page_table; v is optional
+  cu_seqlens_q, _k     [B+1], i32 or i64; from 0 up to the number of tokens
   page_table           [B,n], i32 or i64
   kv_lens              [B], i32 or i64; needed with page_table
   sinks, alibi_slopes  [H] or [B,H], f32
+  bias                 [B,H,Sq,Sk], f32 or q's type; B and H may be 1
+  mask                 [B,H,Sq,Sk], bool; B and H may be 1; true is visible
+  scale                one f32, in place of --scale
 Tensors written:
-  out                  [B,Sq,H,DV], of q's type
-  lse                  [B,Sq,H], f32";
+  out                  q's shape with DV last, of q's type
+  lse                  q's shape without D, f32
+  row_max, row_sum     as lse, with --row-stats";
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -32,7 +38,7 @@ pub struct Args {
     /// auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference
     #[arg(long, default_value = "auto")]
     pub device: Choice,
-    /// bhsd swaps the middle two axes of q, k, v and out
+    /// bhsd swaps the middle two axes of a four-axis q, k, v and out
     #[arg(long, value_enum, default_value_t)]
     pub layout: Layout,
     /// Read a dense v as [B,Hkv,DV,Sk]
@@ -43,7 +49,7 @@ pub struct Args {
     pub value_dim: Option<usize>,
     /// The factor on q.k [default: 1/sqrt(D)]
     #[arg(long, value_name = "X", allow_hyphen_values = true)]
-    scale: Option<f32>,
+    pub scale: Option<f32>,
     /// Hide keys after a query's own position
     #[arg(long)]
     causal: bool,
@@ -68,6 +74,9 @@ pub struct Args {
     /// Keep each sequence's bits independent of the rest of the batch
     #[arg(long)]
     batch_invariant: bool,
+    /// Also write `row_max`, each row's largest score, and `row_sum`, its sum of exp(score - row_max)
+    #[arg(long)]
+    pub row_stats: bool,
     // Reserved for approximate attention. They are parsed so that the refusal can say so.
     #[arg(long, value_name = "FACTOR", hide = true)]
     skip_softmax: Option<f32>,

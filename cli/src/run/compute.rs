@@ -1,128 +1,119 @@
-//! The tensors of `fmha run` in memory, and attention over them.
+//! Attention over the tensors of `fmha run`.
 
-use anyhow::{Result, bail};
-use fmha::{Device, Error, Problem, Tensors, internal, reference};
+use anyhow::Result;
+use fmha::{Buffer, Device, Element, Problem, Tensors, reference};
 
-use super::entries::Entries;
-use super::input_file::Entry;
-use crate::half_float;
-
-/// Tensors that fit their problem, with every length and visible page id in range.
-pub struct Inputs {
-    q: Vec<u16>,
-    k: Vec<u16>,
-    /// With none, V is a view of K.
-    v: Option<Vec<u16>>,
-    kv_lens: Option<Vec<i32>>,
-    page_table: Option<Vec<i32>>,
-    sinks: Option<Vec<f32>>,
-    alibi_slopes: Option<Vec<f32>>,
-}
+use super::inputs::Inputs;
+use crate::{half_float, limits};
 
 pub struct Outputs {
     pub out: Vec<u16>,
     pub lse: Vec<f32>,
+    pub row_stats: Option<RowStats>,
 }
 
-impl Inputs {
-    pub fn read(entries: &Entries<'_>, problem: &Problem) -> Result<Self> {
-        // These come first, so that a bad one is refused before the cache is read.
-        let kv_lens = entries.kv_lens.map(read_indices).transpose()?;
-        let page_table = entries.page_table.map(read_indices).transpose()?;
-        if let Some(kv_lens) = &kv_lens {
-            let page_table = page_table.as_deref().unwrap_or_default();
-            internal::check_lengths_and_pages(problem, kv_lens, page_table)
-                .or_else(|error| restate(error, entries))?;
-        }
-        Ok(Self {
-            q: entries.q.read()?,
-            k: entries.k.read()?,
-            v: entries.v.map(|v| v.read()).transpose()?,
-            kv_lens,
-            page_table,
-            sinks: entries.sinks.map(|sinks| sinks.read()).transpose()?,
-            alibi_slopes: entries.alibi_slopes.map(|slopes| slopes.read()).transpose()?,
-        })
-    }
-
-    /// Computes in f64, and rounds once at the end.
-    pub fn attend_by_reference(&self, problem: &Problem) -> Result<Outputs> {
-        let mut inputs =
-            reference::Inputs::new(&self.q, &self.k, self.v.as_ref().unwrap_or(&self.k));
-        if let Some(kv_lens) = &self.kv_lens {
-            inputs = inputs.kv_lens(kv_lens);
-        }
-        if let Some(page_table) = &self.page_table {
-            inputs = inputs.page_table(page_table);
-        }
-        if let Some(sinks) = &self.sinks {
-            inputs = inputs.sinks(sinks);
-        }
-        if let Some(slopes) = &self.alibi_slopes {
-            inputs = inputs.alibi_slopes(slopes);
-        }
-        let exact = reference::attention(problem, &inputs)?;
-        Ok(Outputs {
-            out: exact.out.iter().map(|&value| half_float::round(problem.dtype(), value)).collect(),
-            lse: exact.lse.iter().map(|&value| value as f32).collect(),
-        })
-    }
-
-    pub fn attend_on(&self, device: &Device, problem: &Problem) -> Result<Outputs> {
-        let (plan, sizes) = (device.plan(problem)?, problem.sizes()?);
-        let (q, k) = (device.upload(&self.q)?, device.upload(&self.k)?);
-        let v = upload(device, self.v.as_deref())?;
-        let kv_lens = upload(device, self.kv_lens.as_deref())?;
-        let page_table = upload(device, self.page_table.as_deref())?;
-        let sinks = upload(device, self.sinks.as_deref())?;
-        let slopes = upload(device, self.alibi_slopes.as_deref())?;
-        let (mut out, mut lse) = (device.zeros(sizes.out)?, device.zeros(sizes.lse)?);
-        let mut workspace = device.workspace(plan.workspace_bytes())?;
-
-        let mut tensors = Tensors::new(&q, &k, v.as_ref().unwrap_or(&k), &mut out).lse(&mut lse);
-        if let Some(kv_lens) = &kv_lens {
-            tensors = tensors.kv_lens(kv_lens);
-        }
-        if let Some(page_table) = &page_table {
-            tensors = tensors.page_table(page_table);
-        }
-        if let Some(sinks) = &sinks {
-            tensors = tensors.sinks(sinks);
-        }
-        if let Some(slopes) = &slopes {
-            tensors = tensors.alibi_slopes(slopes);
-        }
-        let stream = device.stream()?;
-        plan.run(&stream, tensors, &mut workspace)?;
-        stream.synchronize()?;
-        Ok(Outputs { out: out.to_vec()?, lse: lse.to_vec()? })
-    }
+pub struct RowStats {
+    pub max: Vec<f32>,
+    pub sum: Vec<f32>,
 }
 
-fn upload<T: fmha::Element>(
+/// Computes in f64, and rounds once at the end.
+pub fn by_reference(problem: &Problem, inputs: &Inputs, row_stats: bool) -> Result<Outputs> {
+    use reference::Inputs as Slices;
+
+    let Inputs { q, k, v, lengths, .. } = inputs;
+    let slices = Slices::new(q, k, v.as_ref().unwrap_or(k))
+        .optional(Slices::cu_seqlens_q, lengths.cu_seqlens_q.as_deref())
+        .optional(Slices::cu_seqlens_k, lengths.cu_seqlens_k.as_deref())
+        .optional(Slices::kv_lens, lengths.kv_lens.as_deref())
+        .optional(Slices::page_table, inputs.page_table.as_deref())
+        .optional(Slices::sinks, inputs.sinks.as_deref())
+        .optional(Slices::alibi_slopes, inputs.alibi_slopes.as_deref())
+        .optional(Slices::bias, inputs.f32_bias.as_deref())
+        .optional(Slices::bias, inputs.half_bias.as_deref())
+        .optional(Slices::mask, inputs.mask.as_deref())
+        .optional(Slices::scale, inputs.scale.as_deref());
+    let exact = reference::attention(problem, &slices)?;
+
+    let to_half = |&value| half_float::round(problem.dtype(), value);
+    let to_f32 = |values: &[f64]| limits::collect(values.iter().map(|&value| value as f32));
+    Ok(Outputs {
+        out: limits::collect(exact.out.iter().map(to_half))?,
+        lse: to_f32(&exact.lse)?,
+        row_stats: if row_stats {
+            Some(RowStats { max: to_f32(&exact.row_max)?, sum: to_f32(&exact.row_sum)? })
+        } else {
+            None
+        },
+    })
+}
+
+pub fn on_device(
     device: &Device,
-    data: Option<&[T]>,
-) -> Result<Option<fmha::Buffer<T>>> {
+    problem: &Problem,
+    inputs: &Inputs,
+    row_stats: bool,
+) -> Result<Outputs> {
+    let (plan, sizes) = (device.plan(problem)?, problem.sizes()?);
+    let (q, k) = (device.upload(&inputs.q)?, device.upload(&inputs.k)?);
+    let v = upload(device, inputs.v.as_deref())?;
+    let cu_seqlens_q = upload(device, inputs.lengths.cu_seqlens_q.as_deref())?;
+    let cu_seqlens_k = upload(device, inputs.lengths.cu_seqlens_k.as_deref())?;
+    let kv_lens = upload(device, inputs.lengths.kv_lens.as_deref())?;
+    let page_table = upload(device, inputs.page_table.as_deref())?;
+    let sinks = upload(device, inputs.sinks.as_deref())?;
+    let alibi_slopes = upload(device, inputs.alibi_slopes.as_deref())?;
+    let f32_bias = upload(device, inputs.f32_bias.as_deref())?;
+    let half_bias = upload(device, inputs.half_bias.as_deref())?;
+    let mask = upload(device, inputs.mask.as_deref())?;
+    let scale = upload(device, inputs.scale.as_deref())?;
+
+    let (mut out, mut lse) = (device.zeros(sizes.out)?, device.zeros(sizes.lse)?);
+    let statistic = || row_stats.then(|| device.zeros(sizes.lse)).transpose();
+    let (mut row_max, mut row_sum) = (statistic()?, statistic()?);
+    let mut workspace = device.workspace(plan.workspace_bytes())?;
+
+    let tensors = Tensors::new(&q, &k, v.as_ref().unwrap_or(&k), &mut out)
+        .optional(Tensors::cu_seqlens_q, cu_seqlens_q.as_ref())
+        .optional(Tensors::cu_seqlens_k, cu_seqlens_k.as_ref())
+        .optional(Tensors::kv_lens, kv_lens.as_ref())
+        .optional(Tensors::page_table, page_table.as_ref())
+        .optional(Tensors::sinks, sinks.as_ref())
+        .optional(Tensors::alibi_slopes, alibi_slopes.as_ref())
+        .optional(Tensors::bias, f32_bias.as_ref())
+        .optional(Tensors::bias, half_bias.as_ref())
+        .optional(Tensors::mask, mask.as_ref())
+        .optional(Tensors::scale, scale.as_ref())
+        .optional(Tensors::row_max, row_max.as_mut())
+        .optional(Tensors::row_sum, row_sum.as_mut())
+        .lse(&mut lse);
+    let stream = device.stream()?;
+    plan.run(&stream, tensors, &mut workspace)?;
+    stream.synchronize()?;
+
+    Ok(Outputs {
+        out: out.to_vec()?,
+        lse: lse.to_vec()?,
+        row_stats: match row_max.zip(row_sum) {
+            Some((max, sum)) => Some(RowStats { max: max.to_vec()?, sum: sum.to_vec()? }),
+            None => None,
+        },
+    })
+}
+
+fn upload<T: Element>(device: &Device, data: Option<&[T]>) -> Result<Option<Buffer<T>>> {
     Ok(data.map(|data| device.upload(data)).transpose()?)
 }
 
-/// Reads lengths or page ids as i32. One that does not fit becomes -1, which is never valid either,
-/// and is harmless in a page-table entry that no query sees.
-fn read_indices(entry: Entry<'_>) -> Result<Vec<i32>> {
-    Ok(entry.read_integers()?.into_iter().map(|index| index.try_into().unwrap_or(-1)).collect())
-}
-
-/// Gives a bad length or page id as the file has it, before it was narrowed.
-fn restate(error: Error, entries: &Entries<'_>) -> Result<()> {
-    match (error, entries.kv_lens, entries.page_table) {
-        (Error::BadLength { sequence, max, .. }, Some(kv_lens), _) => {
-            let value = kv_lens.read_integers()?[sequence];
-            bail!("kv_lens[{sequence}] is {value}, but must be from 0 to {max}")
+/// A builder of which some arguments may be absent.
+trait Builder: Sized {
+    fn optional<T>(self, set: fn(Self, T) -> Self, argument: Option<T>) -> Self {
+        match argument {
+            Some(argument) => set(self, argument),
+            None => self,
         }
-        (Error::BadPage { sequence, entry, pages, .. }, _, Some(table)) => {
-            let value = table.read_integers()?[sequence * table.shape()[1] + entry];
-            bail!("page_table[{sequence}][{entry}] is {value}, but the pool has {pages} pages")
-        }
-        (error, ..) => Err(error.into()),
     }
 }
+
+impl Builder for Tensors<'_> {}
+impl Builder for reference::Inputs<'_> {}

@@ -86,6 +86,11 @@ impl<'a> Entry<'a> {
         &self.info.shape
     }
 
+    pub fn bytes(&self) -> usize {
+        let (start, end) = self.info.data_offsets;
+        end - start
+    }
+
     /// The shape, which must have `RANK` axes. `axes` names them for the error.
     pub fn extents<const RANK: usize>(&self, axes: &str) -> Result<[usize; RANK]> {
         self.shape().try_into().map_err(|_| self.wrong_shape(axes))
@@ -104,8 +109,8 @@ impl<'a> Entry<'a> {
 
     /// Reads the elements as `T`, which has the size of the tensor's type.
     pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
-        let (start, end) = self.info.data_offsets;
-        let mut elements = limits::zeroed((end - start) / size_of::<T>())?;
+        let (start, _) = self.info.data_offsets;
+        let mut elements = limits::zeroed(self.bytes() / size_of::<T>())?;
         let mut file = &self.source.file;
         file.seek(SeekFrom::Start(self.source.data_start + start as u64))?;
         file.read_exact(bytemuck::cast_slice_mut(&mut elements))
@@ -122,7 +127,7 @@ impl<'a> Entry<'a> {
     pub fn read_integers(&self) -> Result<Vec<i64>> {
         self.check_integers()?;
         match self.dtype() {
-            Dtype::I32 => Ok(self.read::<i32>()?.into_iter().map(i64::from).collect()),
+            Dtype::I32 => limits::collect(self.read::<i32>()?.into_iter().map(i64::from)),
             _ => self.read(),
         }
     }

@@ -4,7 +4,11 @@ mod args;
 mod compute;
 mod entries;
 mod input_file;
+mod inputs;
+mod lengths;
 mod output_file;
+mod scores;
+mod shapes;
 
 use anyhow::{Context, Result};
 use fmha::Problem;
@@ -15,21 +19,23 @@ pub use args::{Args, TENSORS_HELP};
 
 use crate::device::Choice;
 use crate::{limits, progress};
-use compute::{Inputs, Outputs};
+use compute::{Outputs, RowStats};
 use entries::Entries;
 use input_file::InputFile;
+use inputs::Inputs;
+use lengths::Lengths;
 use output_file::OutputFile;
 
 pub fn main(args: &Args) -> Result<()> {
     let in_input = || args.input.display().to_string();
     let in_output = || format!("cannot write {}", args.out.display());
 
-    // Everything that the header alone can show is refused before any tensor is read.
+    // Everything that the header and the lengths can show is refused before the rest is read.
     args.refuse_unsupported()?;
     let file = InputFile::open(&args.input).with_context(in_input)?;
     let entries = Entries::of(&file).with_context(in_input)?;
-    let problem = entries.problem(args)?;
-    let total_bytes = check_sizes(&file, &problem)?;
+    let (problem, lengths) = describe(&file, &entries, args)?;
+    let total_bytes = check_sizes(&file, &entries, &problem, args)?;
     let output = OutputFile::prepare(&args.out, &args.input).with_context(in_output)?;
     let opened = (args.device != Choice::Reference).then(|| args.device.open()).transpose()?;
     if let Some(opened) = &opened {
@@ -38,34 +44,65 @@ pub fn main(args: &Args) -> Result<()> {
         limits::check(&on_device, total_bytes, opened.device.info().memory_bytes)?;
     }
 
-    let inputs = progress::during("reading", || Inputs::read(&entries, &problem))?;
+    let inputs = progress::during("reading", || Inputs::read(&entries, &problem, lengths))?;
     if let Some(opened) = &opened
         && args.device == Choice::Auto
     {
         opened.announce();
     }
     let outputs = progress::during("computing", || match &opened {
-        Some(opened) => inputs.attend_on(&opened.device, &problem),
-        None => inputs.attend_by_reference(&problem),
+        Some(opened) => compute::on_device(&opened.device, &problem, &inputs, args.row_stats),
+        None => compute::by_reference(&problem, &inputs, args.row_stats),
     })?;
     drop(inputs);
     progress::during("writing", || output.write(&serialize(&entries, &problem, &outputs)?))
         .with_context(in_output)
 }
 
-/// Holds the inputs and the outputs to their limit, and gives their size together.
-fn check_sizes(file: &InputFile, problem: &Problem) -> Result<usize> {
-    let sizes = problem.sizes()?;
-    let output_bytes = sizes.out * problem.dtype().bytes() + sizes.lse * size_of::<f32>();
+/// Checks the whole problem. It reads only the lengths, and those only if the file is within its
+/// limit.
+fn describe(file: &InputFile, entries: &Entries<'_>, args: &Args) -> Result<(Problem, Lengths)> {
+    let problem = shapes::problem(entries, args)?;
     limits::check("the input tensors", file.tensor_bytes(), limits::FILE_BYTES)?;
-    limits::check("`out` and `lse`", output_bytes, limits::FILE_BYTES)?;
-    Ok(file.tensor_bytes() + output_bytes)
+    let lengths = Lengths::read(entries, &problem)?;
+    Ok((scores::add_bias_and_mask(entries, lengths.bound(problem))?, lengths))
+}
+
+/// Holds what is made from the inputs to its limit, and gives the memory that a device needs.
+fn check_sizes(
+    file: &InputFile,
+    entries: &Entries<'_>,
+    problem: &Problem,
+    args: &Args,
+) -> Result<usize> {
+    let mut input_bytes = file.tensor_bytes();
+    if let Some(mask) = &entries.mask {
+        // Short rows grow, since each takes a whole word.
+        let packed_bytes = scores::packed_mask_bytes(mask)?;
+        limits::check("`mask`, packed into words,", packed_bytes, limits::FILE_BYTES)?;
+        input_bytes = input_bytes - mask.bytes() + packed_bytes;
+    }
+    let sizes = problem.sizes()?;
+    let row_bytes = size_of::<f32>() * if args.row_stats { 3 } else { 1 };
+    let output_bytes = sizes.out * problem.dtype().bytes() + sizes.lse * row_bytes;
+    limits::check("the output tensors", output_bytes, limits::FILE_BYTES)?;
+    Ok(input_bytes + output_bytes)
 }
 
 fn serialize(entries: &Entries<'_>, problem: &Problem, outputs: &Outputs) -> Result<Vec<u8>> {
-    let lse_shape = entries.q.shape()[..3].to_vec();
-    let out_shape = [&lse_shape[..], &[problem.value_dim()]].concat();
+    let q_shape = entries.q.shape();
+    let row_shape = &q_shape[..q_shape.len() - 1];
+    let out_shape = [row_shape, &[problem.value_dim()]].concat();
     let out = TensorView::new(entries.q.dtype(), out_shape, bytemuck::cast_slice(&outputs.out))?;
-    let lse = TensorView::new(Dtype::F32, lse_shape, bytemuck::cast_slice(&outputs.lse))?;
-    Ok(safetensors::serialize([("out", out), ("lse", lse)], None)?)
+
+    let mut per_row = vec![("lse", &outputs.lse)];
+    if let Some(RowStats { max, sum }) = &outputs.row_stats {
+        per_row.extend([("row_max", max), ("row_sum", sum)]);
+    }
+    let mut tensors = vec![("out", out)];
+    for (name, values) in per_row {
+        let view = TensorView::new(Dtype::F32, row_shape.to_vec(), bytemuck::cast_slice(values))?;
+        tensors.push((name, view));
+    }
+    Ok(safetensors::serialize(tensors, None)?)
 }

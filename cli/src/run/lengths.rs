@@ -1,0 +1,89 @@
+//! The tensors that say how long each sequence is.
+
+use anyhow::{Result, ensure};
+use fmha::Problem;
+
+use super::entries::Entries;
+use super::input_file::Entry;
+use crate::limits;
+
+/// Lengths that fit their tensors.
+pub struct Lengths {
+    pub cu_seqlens_q: Option<Vec<i32>>,
+    pub cu_seqlens_k: Option<Vec<i32>>,
+    pub kv_lens: Option<Vec<i32>>,
+}
+
+impl Lengths {
+    /// The shapes of `entries` have been checked, and gave `problem`.
+    pub fn read(entries: &Entries<'_>, problem: &Problem) -> Result<Self> {
+        let Entries { q, k, cu_seqlens_q, cu_seqlens_k, kv_lens, .. } = entries;
+        let slots = problem.cache().max_len();
+        Ok(Self {
+            cu_seqlens_q: cu_seqlens_q.map(|edges| read_cu_seqlens(&edges, q)).transpose()?,
+            cu_seqlens_k: cu_seqlens_k.map(|edges| read_cu_seqlens(&edges, k)).transpose()?,
+            kv_lens: kv_lens.map(|kv_lens| read_kv_lens(&kv_lens, slots)).transpose()?,
+        })
+    }
+
+    /// Lowers the problem's bounds to the longest sequences, which is all that a bias or a mask
+    /// has to cover.
+    pub fn bound(&self, mut problem: Problem) -> Problem {
+        if let Some(edges) = &self.cu_seqlens_q {
+            problem = problem.with_q_len(longest(steps(edges)));
+        }
+        if let Some(edges) = &self.cu_seqlens_k {
+            problem = problem.with_max_kv_len(longest(steps(edges)));
+        }
+        if let Some(kv_lens) = &self.kv_lens {
+            problem = problem.with_max_kv_len(longest(kv_lens.iter().copied()));
+        }
+        problem
+    }
+}
+
+/// Stricter than the library, which lets a server leave tokens outside every sequence: in a file,
+/// those would be dropped without a word.
+fn read_cu_seqlens(entry: &Entry<'_>, packed: &Entry<'_>) -> Result<Vec<i32>> {
+    let (name, edges) = (entry.name, entry.read_integers()?);
+    ensure!(edges[0] == 0, "{name}[0] is {}, but must be 0", edges[0]);
+    for (index, (previous, edge)) in (1usize..).zip(edges.iter().zip(&edges[1..])) {
+        ensure!(
+            edge >= previous,
+            "{name}[{index}] is {edge}, but must be at least the {previous} before it"
+        );
+    }
+    let (last, tokens) = (edges.len() - 1, packed.shape()[0]);
+    ensure!(
+        usize::try_from(edges[last]) == Ok(tokens),
+        "{name}[{last}] is {}, but must be {tokens}, the number of tokens in `{}`",
+        edges[last],
+        packed.name
+    );
+    narrow(&edges)
+}
+
+fn read_kv_lens(entry: &Entry<'_>, slots: usize) -> Result<Vec<i32>> {
+    let kv_lens = entry.read_integers()?;
+    for (sequence, &kv_len) in kv_lens.iter().enumerate() {
+        ensure!(
+            usize::try_from(kv_len).is_ok_and(|kv_len| kv_len <= slots),
+            "kv_lens[{sequence}] is {kv_len}, but must be from 0 to {slots}"
+        );
+    }
+    narrow(&kv_lens)
+}
+
+/// Lengths or page ids as i32. One that does not fit becomes -1, which is never valid either, and
+/// is harmless in a page-table entry that no query sees.
+pub fn narrow(values: &[i64]) -> Result<Vec<i32>> {
+    limits::collect(values.iter().map(|&value| value.try_into().unwrap_or(-1)))
+}
+
+fn steps(edges: &[i32]) -> impl Iterator<Item = i32> {
+    edges.windows(2).map(|pair| pair[1] - pair[0])
+}
+
+fn longest(lengths: impl Iterator<Item = i32>) -> usize {
+    lengths.fold(0, i32::max) as usize
+}

@@ -1,0 +1,175 @@
+//! The problem that a file's header and the options describe.
+
+use anyhow::{Result, bail, ensure};
+use fmha::{Cache, DType, HeadValues, Problem};
+use safetensors::Dtype;
+
+use super::Args;
+use super::entries::Entries;
+use super::input_file::Entry;
+
+/// Checks the types and shapes against each other and the options. The bounds on lengths, the bias
+/// and the mask are left out: they depend on the values of the lengths.
+pub fn problem(entries: &Entries<'_>, args: &Args) -> Result<Problem> {
+    let dtype = dtype(entries)?;
+    let [batch, tokens, heads, dim] = query_extents(entries, args)?;
+    let (cache, kv_heads) = match (&entries.cu_seqlens_k, &entries.page_table) {
+        (Some(cu_seqlens), _) => packed_cache(entries, args, cu_seqlens, batch)?,
+        (None, Some(table)) => paged_cache(entries, args, table, batch)?,
+        (None, None) => dense_cache(&entries.k, args, batch)?,
+    };
+    let k = &entries.k;
+    ensure!(k.shape().last() == Some(&dim), k.wrong_shape(&format!("[..., D] with q's D = {dim}")));
+
+    let problem = Problem::new(dtype, heads, dim, cache)
+        .with_batch(batch)
+        .with_kv_heads(kv_heads)
+        .with_layout(args.layout.into());
+    let problem = match entries.cu_seqlens_q {
+        Some(_) => problem.with_packed_queries(tokens),
+        None => problem.with_q_len(tokens),
+    };
+    let mut problem = add_values(entries, args, args.apply_to(problem))?;
+
+    if let Some(kv_lens) = &entries.kv_lens {
+        kv_lens.check_integers()?;
+        ensure!(kv_lens.shape() == [batch], kv_lens.wrong_shape(&format!("[B] = [{batch}]")));
+    }
+    if let Some(sinks) = &entries.sinks {
+        problem = problem.with_sinks(head_values(sinks, batch, heads)?);
+    }
+    if let Some(slopes) = &entries.alibi_slopes {
+        problem = problem.with_alibi_slopes(head_values(slopes, batch, heads)?);
+    }
+    if let Some(scale) = &entries.scale {
+        ensure!(args.scale.is_none(), "tensor `scale` cannot be used with --scale");
+        ensure!(scale.dtype() == Dtype::F32, scale.wrong_type("f32"));
+        ensure!(scale.shape().iter().all(|&extent| extent == 1), scale.wrong_shape("one element"));
+        problem = problem.with_device_scale();
+    }
+    problem.sizes()?;
+    Ok(problem)
+}
+
+fn dtype(entries: &Entries<'_>) -> Result<DType> {
+    let q = entries.q;
+    let cache = [Some(entries.k), entries.v].into_iter().flatten();
+    if let Some(fp8) = cache.clone().chain([q]).find(|t| t.dtype() == Dtype::F8_E4M3) {
+        bail!("`{}` has type e4m3, which is not supported yet", fp8.name);
+    }
+    let dtype = match q.dtype() {
+        Dtype::BF16 => DType::Bf16,
+        Dtype::F16 => DType::F16,
+        _ => bail!(q.wrong_type("bf16 or f16")),
+    };
+    for tensor in cache {
+        ensure!(tensor.dtype() == q.dtype(), tensor.wrong_type(&format!("q's {dtype}")));
+    }
+    Ok(dtype)
+}
+
+/// Batch, tokens, heads and dim. The tokens of a packed `q` are those of all sequences together.
+fn query_extents(entries: &Entries<'_>, args: &Args) -> Result<[usize; 4]> {
+    let Some(cu_seqlens) = &entries.cu_seqlens_q else {
+        let axes = arranged(args, ["B", "Sq", "H", "D"]);
+        let extents = entries.q.extents(&format!("{axes}, or [T,H,D] with `cu_seqlens_q`"))?;
+        return Ok(args.layout.arrange(extents));
+    };
+    let [tokens, heads, dim] = entries.q.extents("[T,H,D], since there is a `cu_seqlens_q`")?;
+    cu_seqlens.check_integers()?;
+    match *cu_seqlens.shape() {
+        [edges] if edges > 0 => Ok([edges - 1, tokens, heads, dim]),
+        _ => bail!(cu_seqlens.wrong_shape("[B+1]")),
+    }
+}
+
+// Each kind of cache comes with its number of heads.
+
+fn dense_cache(k: &Entry<'_>, args: &Args, batch: usize) -> Result<(Cache, usize)> {
+    let axes = arranged(args, ["B", "Sk", "Hkv", "D"]);
+    let extents = k.extents(&format!("{axes}, or [Tk,Hkv,D] with `cu_seqlens_k`"))?;
+    let [sequences, tokens, kv_heads, _] = args.layout.arrange(extents);
+    ensure!(sequences == batch, k.wrong_shape(&format!("{axes} with q's B = {batch}")));
+    Ok((Cache::dense(tokens), kv_heads))
+}
+
+fn paged_cache(
+    entries: &Entries<'_>,
+    args: &Args,
+    table: &Entry<'_>,
+    batch: usize,
+) -> Result<(Cache, usize)> {
+    let axes = arranged(args, ["pages", "page", "Hkv", "D"]);
+    let extents = entries.k.extents(&format!("{axes}, since there is a `page_table`"))?;
+    let [pages, page_size, kv_heads, _] = args.layout.arrange(extents);
+
+    table.check_integers()?;
+    let expected = format!("[B,n] with q's B = {batch}");
+    let [rows, table_width] = table.extents(&expected)?;
+    ensure!(rows == batch, table.wrong_shape(&expected));
+    ensure!(entries.kv_lens.is_some(), "tensor `kv_lens` is missing, and `page_table` needs it");
+    ensure!(!args.v_transposed, "--v-transposed is for a dense cache, not for `page_table`");
+    Ok((Cache::paged(pages, page_size, table_width), kv_heads))
+}
+
+fn packed_cache(
+    entries: &Entries<'_>,
+    args: &Args,
+    cu_seqlens: &Entry<'_>,
+    batch: usize,
+) -> Result<(Cache, usize)> {
+    if let Some(other) = entries.page_table.or(entries.kv_lens) {
+        bail!("tensor `{}` cannot be used with `cu_seqlens_k`", other.name);
+    }
+    ensure!(!args.v_transposed, "--v-transposed is for a dense cache, not for `cu_seqlens_k`");
+    let [tokens, kv_heads, _] = entries.k.extents("[Tk,Hkv,D], since there is a `cu_seqlens_k`")?;
+
+    cu_seqlens.check_integers()?;
+    let expected = format!("[B+1] with q's B = {batch}");
+    let [edges] = cu_seqlens.extents(&expected)?;
+    ensure!(edges.checked_sub(1) == Some(batch), cu_seqlens.wrong_shape(&expected));
+    Ok((Cache::packed(tokens), kv_heads))
+}
+
+/// Adds the width and the strides of V. The shape of K has been checked.
+fn add_values(entries: &Entries<'_>, args: &Args, problem: Problem) -> Result<Problem> {
+    let Some(v) = &entries.v else {
+        ensure!(!args.v_transposed, "tensor `v` is missing, and --v-transposed needs it");
+        let (dim, k_strides) = (problem.head_dim(), problem.k_strides());
+        let value_dim = args.value_dim.unwrap_or(dim);
+        ensure!(value_dim <= dim, "--value-dim is {value_dim}, but `k` has {dim} columns");
+        return Ok(problem.with_value_dim(value_dim).with_v_strides(k_strides));
+    };
+
+    // K decides every axis but the columns.
+    let k_shape = entries.k.shape();
+    let (before, after): (&[usize], &[usize]) = if args.v_transposed {
+        (&[problem.batch(), problem.kv_heads()], &[problem.cache().max_len()])
+    } else {
+        (&k_shape[..k_shape.len() - 1], &[])
+    };
+    let columns = v.shape().strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
+    let Some(&[value_dim]) = columns else {
+        let mut axes: Vec<_> = before.iter().chain(after).map(usize::to_string).collect();
+        axes.insert(before.len(), "DV".to_owned());
+        bail!(v.wrong_shape(&format!("[{}], to match `k`", axes.join(", "))));
+    };
+    if let Some(asked) = args.value_dim {
+        ensure!(asked == value_dim, "--value-dim is {asked}, but `v` has {value_dim} columns");
+    }
+    Ok(problem.with_value_dim(value_dim).with_v_transposed(args.v_transposed))
+}
+
+/// Writes the names of the batch, token, head and dim axes in the layout's order.
+fn arranged(args: &Args, axes: [&str; 4]) -> String {
+    format!("[{}]", args.layout.arrange(axes).join(","))
+}
+
+fn head_values(tensor: &Entry<'_>, batch: usize, heads: usize) -> Result<HeadValues> {
+    ensure!(tensor.dtype() == Dtype::F32, tensor.wrong_type("f32"));
+    match tensor.shape() {
+        shape if shape == [heads] => Ok(HeadValues::PerHead),
+        shape if shape == [batch, heads] => Ok(HeadValues::PerSequenceAndHead),
+        _ => bail!(tensor.wrong_shape(&format!("[H] = [{heads}] or [B,H] = [{batch}, {heads}]"))),
+    }
+}
