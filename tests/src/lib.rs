@@ -26,6 +26,7 @@ use std::sync::{PoisonError, RwLock};
 use fmha::{Chip, Device, Error};
 
 use harness::{Harness, Skip, chip, is_emulated};
+pub use spy::{Edit, Spy};
 
 /// Every check, the simplest first.
 pub fn checks() -> Vec<Check> {

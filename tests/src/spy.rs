@@ -1,4 +1,4 @@
-//! A driver that notes each call on its way to the emulator.
+//! A driver that stands between `fmha` and the emulator.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -11,6 +11,9 @@ use fmha_emulator::{Chip, Config, Emulator};
 
 use crate::harness::chip;
 
+/// Rewrites the text of a kernel.
+pub type Edit = Box<dyn Fn(&str) -> String + Send + Sync>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
     Launch(Launch),
@@ -18,21 +21,33 @@ pub enum Call {
     Other(&'static str),
 }
 
+/// An emulator that notes each call, and may edit the kernels that it loads.
 pub struct Spy {
     emulator: Emulator,
+    edit: Edit,
     calls: Mutex<Vec<Call>>,
 }
 
 impl Spy {
+    /// A spy that loads each kernel as `edit` rewrites it.
+    pub fn editing(config: Config, edit: Edit) -> Self {
+        Self { emulator: Emulator::new(config), edit, calls: Mutex::default() }
+    }
+
+    /// The emulator behind it.
+    pub fn emulator(&self) -> &Emulator {
+        &self.emulator
+    }
+
     /// A spy with the chip and the SM count of `device`, so that plans come out the same.
-    pub fn like(device: &Device) -> Self {
+    pub(crate) fn like(device: &Device) -> Self {
         let chip = if chip(device) == fmha::Chip::Sm90 { Chip::Sm90 } else { Chip::Sm100 };
         let config = Config { chip, sm_count: device.info().sm_count, ..Config::default() };
-        Self { emulator: Emulator::new(config), calls: Mutex::default() }
+        Self::editing(config, Box::new(str::to_owned))
     }
 
     /// The calls made since this was last asked.
-    pub fn take_calls(&self) -> Vec<Call> {
+    pub(crate) fn take_calls(&self) -> Vec<Call> {
         std::mem::take(&mut self.calls())
     }
 
@@ -62,6 +77,11 @@ impl Driver for Spy {
         self.emulator.info()
     }
 
+    fn load(&self, ptx: &str, entry: &str) -> Result<Kernel> {
+        self.calls().push(Call::Other("load"));
+        self.emulator.load(&(self.edit)(ptx), entry)
+    }
+
     unsafe fn launch(
         &self,
         kernel: Kernel,
@@ -76,7 +96,6 @@ impl Driver for Spy {
 
     forward! {
         fn alloc(bytes: usize) -> DevicePtr;
-        fn load(ptx: &str, entry: &str) -> Kernel;
         fn encode_tensor_map(spec: &TensorMapSpec) -> TensorMap;
         fn create_stream() -> Stream;
     }

@@ -5,8 +5,10 @@ use fmha_emulator::Chip;
 use crate::edits::{Edit, remove, rewrite};
 use crate::harness::{SEEDS, Victim, WRONG_ANSWER, assert_caught, failures};
 
-const VICTIMS: [Victim; 2] =
-    [Victim { chip: Chip::Sm100, heads: 4 }, Victim { chip: Chip::Sm100, heads: 20 }];
+const VICTIMS: [Victim; 2] = [
+    Victim { chip: Chip::Sm100, heads: 4, queries: 1 },
+    Victim { chip: Chip::Sm100, heads: 20, queries: 1 },
+];
 
 #[track_caller]
 fn assert_caught_in_each(edit: impl Fn() -> Edit, words: &str) {

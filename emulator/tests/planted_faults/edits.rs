@@ -1,7 +1,6 @@
 //! Ways to change the text of a kernel.
 
-/// Rewrites the text of a kernel.
-pub type Edit = Box<dyn Fn(&str) -> String + Send + Sync>;
+pub use fmha_conformance::Edit;
 
 /// Rewrites each line that has the word.
 pub fn rewrite(word: &'static str, new_line: fn(&str) -> String) -> Edit {

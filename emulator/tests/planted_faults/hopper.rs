@@ -6,9 +6,9 @@ use crate::edits::{Edit, remove, remove_nth, rewrite};
 use crate::harness::{Victim, WRONG_ANSWER, assert_caught, failures};
 
 /// The kernel on `mma.sync`.
-const NARROW: Victim = Victim { chip: Chip::Sm90, heads: 4 };
+const NARROW: Victim = Victim { chip: Chip::Sm90, heads: 4, queries: 1 };
 /// The kernel on wgmma.
-const WIDE: Victim = Victim { chip: Chip::Sm90, heads: 20 };
+const WIDE: Victim = Victim { chip: Chip::Sm90, heads: 20, queries: 1 };
 
 /// Rewrites the wait before each run of `ldmatrix`, and the release that follows the run.
 fn rewrite_stages(new_lines: fn(&str, &str) -> (String, String)) -> Edit {
