@@ -5,18 +5,26 @@ use fmha::{Device, Splits};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use super::mixed::step;
 use crate::case::{Case, Pages, Rules, Storage};
 use crate::harness::Harness;
 use crate::outputs::{Outputs, expect_same_bits};
 use crate::run::Run;
 use crate::sample::Sample;
-use crate::strategies::{EVERY_LAYER, any_storage, cases, length, masked, scored};
+use crate::strategies::{
+    EVERY_LAYER, EVERY_PREFILL_LAYER, Layer, any_statistics, any_storage, cases, length, masked,
+    prefill_cases, scored, sometimes_biased_or_masked,
+};
 
 checks! { "bits":
     same_call_gives_same_bits,
+    same_prefill_gives_same_bits,
     a_thousand_reruns_agree: Gpu,
+    reruns_of_a_mixed_step_agree: Gpu,
     batch_invariant_in_any_company,
+    batch_invariant_packed_or_not,
     batch_invariant_beside_63_decodes,
+    a_prompt_is_batch_invariant_beside_63_decodes,
     raw_and_safe_levels_agree,
 }
 
@@ -26,32 +34,60 @@ fn run_once(device: &Device, case: &Case) -> Result<Outputs> {
 
 /// The second run finds the first one's leavings in the workspace and, on the emulator, has its
 /// threads in another order.
+fn expect_same_bits_twice(harness: &Harness, case: &Case) -> Result<()> {
+    let device = harness.device_for(case.seed);
+    let mut run = Run::new(device, &Sample::new(case)?)?;
+    let first = run.once()?;
+    fmha::internal::set_emulator_seed(device, !case.seed);
+    expect_same_bits(first.rows(), run.once()?.rows())
+}
+
 fn same_call_gives_same_bits(harness: &Harness) -> Result<()> {
-    harness.for_all(cases(EVERY_LAYER), |case| {
-        let device = harness.device_for(case.seed);
-        let mut run = Run::new(device, &Sample::new(case)?)?;
-        let first = run.once()?;
-        fmha::internal::set_emulator_seed(device, !case.seed);
-        expect_same_bits(first.rows(), run.once()?.rows())
+    harness.for_all(cases(EVERY_LAYER), |case| expect_same_bits_twice(harness, case))
+}
+
+fn same_prefill_gives_same_bits(harness: &Harness) -> Result<()> {
+    let cases = prefill_cases(EVERY_PREFILL_LAYER);
+    harness.for_some(cases, |case| expect_same_bits_twice(harness, case))
+}
+
+fn expect_reruns_agree(harness: &Harness, case: &Case, reruns: usize) -> Result<()> {
+    let sample = Sample::new(case)?;
+    let mut run = Run::new(harness.device(), &sample)?;
+    let first = run.once()?;
+    first.judge(&sample)?;
+    (1..=reruns).try_for_each(|rerun| {
+        expect_same_bits(first.rows(), run.once()?.rows()).with_context(|| format!("rerun {rerun}"))
     })
+}
+
+/// Shared pages would give a sequence the keys of its company.
+fn with_own_pages(case: Case) -> Case {
+    match case.storage {
+        Storage::Paged(pages) => {
+            Case { storage: Storage::Paged(Pages { shared: 0, ..pages }), ..case }
+        }
+        _ => case,
+    }
 }
 
 /// Many blocks share each long sequence, and race to merge it.
 fn a_thousand_reruns_agree(harness: &Harness) -> Result<()> {
-    let sample = Sample::new(&Case {
+    let case = Case {
         q_len: 2,
         kv_heads: 2,
         storage: Storage::paged(16),
         rules: Rules::causal(),
         lengths: vec![20_000, 1, 7001, 0, 300, 12_345],
         ..Case::of_dim(128)
-    })?;
-    let mut run = Run::new(harness.device(), &sample)?;
-    let first = run.once()?;
-    first.judge(&sample)?;
-    (1..=1000).try_for_each(|rerun| {
-        expect_same_bits(first.rows(), run.once()?.rows()).with_context(|| format!("rerun {rerun}"))
-    })
+    };
+    expect_reruns_agree(harness, &case, 1000)
+}
+
+/// There are more pieces than blocks, which race for them.
+fn reruns_of_a_mixed_step_agree(harness: &Harness) -> Result<()> {
+    let case = step(&[(1, 3000), (500, 500), (1, 70), (130, 400), (0, 9), (3, 1000)]);
+    expect_reruns_agree(harness, &Case { kv_heads: 8, ..case }, 100)
 }
 
 /// The company, the place in the batch, the plan's bound, the page ids and, on the emulator, the
@@ -60,13 +96,9 @@ fn batch_invariant_in_any_company(harness: &Harness) -> Result<()> {
     let company = (vec(length().prop_map(|keys| keys % 700), 1..4), 0..4usize, 0..6000usize);
     let inputs = (cases(&[any_storage, masked, scored]), company, any::<u64>().no_shrink());
     harness.for_all(inputs, |(case, (others, place, min_capacity), other_seed)| {
-        let storage = match case.storage {
-            Storage::Paged(pages) => Storage::Paged(Pages { shared: 0, ..pages }),
-            dense => dense,
-        };
         let (length, splits) = (case.lengths[0], Splits::BatchInvariant);
-        let alone =
-            Case { storage, splits, min_capacity: 0, lengths: vec![length], ..case.clone() };
+        let alone = Case { splits, min_capacity: 0, lengths: vec![length], ..case.clone() };
+        let alone = with_own_pages(alone);
 
         let mut lengths: Vec<_> = others.iter().copied().filter(|&other| other != length).collect();
         let place = lengths.len().min(*place);
@@ -76,6 +108,29 @@ fn batch_invariant_in_any_company(harness: &Harness) -> Result<()> {
         let alone = run_once(harness.device_for(case.seed), &alone)?;
         let together = run_once(harness.device_for(*other_seed), &together)?;
         expect_same_bits(alone.rows(), together.sequence(place))
+    })
+}
+
+/// A sequence of few or many queries is run as a dense tensor, and then packed between others,
+/// which raise the bound on queries and so may add a kernel to the plan.
+fn batch_invariant_packed_or_not(harness: &Harness) -> Result<()> {
+    const LAYERS: &[Layer] =
+        &[any_storage, masked, scored, sometimes_biased_or_masked, any_statistics];
+    let case = prop_oneof![cases(LAYERS), prefill_cases(LAYERS)];
+    let company = [(0..3usize, 0..200usize), (0..70usize, 0..70usize)];
+    harness.for_some((case, company, any::<u64>().no_shrink()), |(case, company, other_seed)| {
+        let (length, splits) = (case.lengths[0], Splits::BatchInvariant);
+        let alone = Case { splits, kv_heads: 1, lengths: vec![length], ..case.clone() };
+        let alone = with_own_pages(alone);
+
+        // An earlier sequence of the same length would take this one's data.
+        let [(queries, keys), after] = *company;
+        let before = (queries, keys + usize::from(keys == length));
+        let together = alone.clone().with_packed(&[before, (alone.q_len, length), after]);
+
+        let alone = run_once(harness.device_for(case.seed), &alone)?;
+        let together = run_once(harness.device_for(*other_seed), &together)?;
+        expect_same_bits(alone.rows(), together.sequence(1))
     })
 }
 
@@ -90,6 +145,18 @@ fn batch_invariant_beside_63_decodes(harness: &Harness) -> Result<()> {
         expect_same_bits(harness.verify(&alone)?.rows(), together.sequence(40))?;
     }
     Ok(())
+}
+
+fn a_prompt_is_batch_invariant_beside_63_decodes(harness: &Harness) -> Result<()> {
+    let tokens = harness.sized(400, 2048);
+    let mut sequences: Vec<_> = (1..=63).map(|index| (1, index * harness.sized(5, 31))).collect();
+    sequences.insert(40, (tokens, tokens));
+    let together =
+        Case { group: 2, splits: Splits::BatchInvariant, ..step(&sequences).with_dim(32) };
+    let alone = Case { packing: None, lengths: vec![tokens], ..together.clone() };
+
+    let together = harness.verify_prefill(&together)?;
+    expect_same_bits(run_once(harness.device(), &alone)?.rows(), together.sequence(40))
 }
 
 fn raw_and_safe_levels_agree(harness: &Harness) -> Result<()> {

@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use fmha::{
-    Buffer, Cache, DType, Device, Plan, Pointers, Problem, Splits, Stream, Strides, Tensors,
-    Workspace,
+    BiasType, Buffer, Cache, DType, Device, Plan, Pointers, Problem, Splits, Stream, Strides,
+    Tensors, Workspace,
 };
 
-use crate::case::{Case, Storage};
+use super::mixed::step;
+use crate::case::{Bias, BiasPattern, Case, Mask, MaskPattern, ScoreLayout, Storage};
 use crate::harness::{Harness, describe};
 use crate::run::Run;
 use crate::sample::Sample;
@@ -18,6 +19,11 @@ checks! { "early_start":
     lengths_come_from_the_run_before: Capture,
     page_table_comes_from_the_run_before: Capture,
     keys_come_from_the_run_before: Capture,
+    query_offsets_come_from_the_run_before: Capture,
+    key_offsets_come_from_the_run_before: Capture,
+    bias_comes_from_the_run_before: Capture,
+    mask_comes_from_the_run_before: Capture,
+    scale_comes_from_the_run_before: Capture,
 }
 
 /// A run whose output is a copy of its V: one row for each sequence, repeated for every key. The
@@ -57,24 +63,42 @@ impl Copier {
     }
 }
 
-/// Runs decode right behind a run that writes one of its tensors, which until then holds that of
+/// Decode in a small batch and a large one, a prompt, and a mixed step.
+fn each_kind_of_run(harness: &Harness) -> [Case; 4] {
+    let (paged, longest) = (Storage::paged(16), harness.sized(150, 3000));
+    let decode = |lengths| Case { storage: paged, lengths, ..Case::default() };
+    [
+        decode(vec![longest, 0, 70]),
+        // A warp holds the lengths of up to 32 sequences, and so can see whether they have changed.
+        decode((0..40).map(|index| index % 16 * harness.sized(1, 20)).collect()),
+        Case { storage: paged, lengths: vec![150, 30], ..Case::prefill(70, 0) },
+        Case { splits: Splits::Fixed(1), ..step(&[(20, 90), (1, 150), (0, 5), (2, 40)]) },
+    ]
+    .map(|case| Case { dtype: DType::F16, ..case })
+}
+
+/// A case of the same problem in which every tensor holds something else.
+fn stale(case: &Case) -> Case {
+    let mut stale = Case { seed: 1, scale: case.device_scale.then_some(1.0), ..case.clone() };
+    stale.lengths.reverse();
+    stale.packing.iter_mut().for_each(|packing| packing.counts.reverse());
+    stale
+}
+
+/// Runs each case right behind a run that writes one of its tensors, which until then holds that of
 /// another sample. `bits` gives that tensor, and `address` its place among the arguments.
 fn verify_behind_its_writer(
     harness: &Harness,
-    bits: fn(&Sample) -> Vec<u16>,
+    cases: impl IntoIterator<Item = Case>,
+    bits: fn(&mut Sample) -> Vec<u16>,
     address: fn(&mut Pointers) -> &mut u64,
 ) -> Result<()> {
-    let (device, longest) = (harness.device(), harness.sized(150, 3000));
-    // A warp holds the lengths of up to 32 sequences, and so can see whether they have changed.
-    let large_batch = (0..40).map(|index| index % 16 * harness.sized(1, 20)).collect();
-    for lengths in [vec![longest, 0, 70], large_batch] {
-        let case =
-            Case { dtype: DType::F16, storage: Storage::paged(16), lengths, ..Case::default() };
-        let reversed = case.lengths.iter().rev().copied().collect();
-        let stale = bits(&Sample::new(&Case { seed: 1, lengths: reversed, ..case.clone() })?);
-        let sample = Sample::new(&case)?;
+    let device = harness.device();
+    for case in cases {
+        let stale = bits(&mut Sample::new(&stale(&case))?);
+        let mut sample = Sample::new(&case)?;
 
-        let mut copier = Copier::new(device, &bits(&sample), harness.sized(2, 4096))?;
+        let mut copier = Copier::new(device, &bits(&mut sample), harness.sized(2, 4096))?;
         let mut run = Run::new(device, &sample)?;
         let (stream, mut pointers) = (Rc::clone(&run.stream), run.pointers());
         *address(&mut pointers) = copier.out.address();
@@ -101,14 +125,19 @@ fn verify_behind_its_writer(
     Ok(())
 }
 
-fn halves(words: Option<&[i32]>) -> Vec<u16> {
-    words.into_iter().flatten().flat_map(|&word| [word as u16, (word >> 16) as u16]).collect()
+fn halves(words: impl IntoIterator<Item = u32>) -> Vec<u16> {
+    words.into_iter().flat_map(|word| [word as u16, (word >> 16) as u16]).collect()
+}
+
+fn integers(entries: &Option<Vec<i32>>) -> Vec<u16> {
+    halves(entries.iter().flatten().map(|entry| entry.cast_unsigned()))
 }
 
 fn lengths_come_from_the_run_before(harness: &Harness) -> Result<()> {
     verify_behind_its_writer(
         harness,
-        |sample| halves(sample.kv_lens.as_deref()),
+        each_kind_of_run(harness),
+        |sample| integers(&sample.kv_lens),
         |pointers| &mut pointers.kv_lens,
     )
 }
@@ -116,7 +145,8 @@ fn lengths_come_from_the_run_before(harness: &Harness) -> Result<()> {
 fn page_table_comes_from_the_run_before(harness: &Harness) -> Result<()> {
     verify_behind_its_writer(
         harness,
-        |sample| halves(sample.page_table.as_deref()),
+        each_kind_of_run(harness),
+        |sample| integers(&sample.page_table),
         |pointers| &mut pointers.page_table,
     )
 }
@@ -124,7 +154,65 @@ fn page_table_comes_from_the_run_before(harness: &Harness) -> Result<()> {
 fn keys_come_from_the_run_before(harness: &Harness) -> Result<()> {
     verify_behind_its_writer(
         harness,
+        each_kind_of_run(harness),
         |sample| sample.k.elements().into(),
         |pointers| &mut pointers.k,
+    )
+}
+
+fn query_offsets_come_from_the_run_before(harness: &Harness) -> Result<()> {
+    let [.., mixed] = each_kind_of_run(harness);
+    verify_behind_its_writer(
+        harness,
+        [mixed.clone().with_packed(&[(3, 150), (0, 20), (1, 70)]), mixed],
+        |sample| integers(&sample.cu_seqlens_q),
+        |pointers| &mut pointers.cu_seqlens_q,
+    )
+}
+
+fn key_offsets_come_from_the_run_before(harness: &Harness) -> Result<()> {
+    verify_behind_its_writer(
+        harness,
+        each_kind_of_run(harness).map(|case| Case { storage: Storage::PACKED, ..case }),
+        |sample| integers(&sample.cu_seqlens_k),
+        |pointers| &mut pointers.cu_seqlens_k,
+    )
+}
+
+fn bias_comes_from_the_run_before(harness: &Harness) -> Result<()> {
+    let (kind, layout) = (BiasType::Input, ScoreLayout::ANY_HEAD);
+    let bias = Some(Bias { kind, pattern: BiasPattern::Normal, layout });
+    verify_behind_its_writer(
+        harness,
+        each_kind_of_run(harness).map(|case| Case { bias, ..case }),
+        |sample| sample.bias_16.iter().flat_map(|bias| bias.elements()).copied().collect(),
+        |pointers| &mut pointers.bias,
+    )
+}
+
+fn mask_comes_from_the_run_before(harness: &Harness) -> Result<()> {
+    /// Without their top two bits, the halves of a word are f16 values that a mean keeps.
+    const COPYABLE: u32 = 0x3fff_3fff;
+    let mask = Some(Mask::new(MaskPattern::OneIn(2)));
+    verify_behind_its_writer(
+        harness,
+        each_kind_of_run(harness).map(|case| Case { mask, ..case }),
+        |sample| {
+            let words = sample.mask.iter_mut().flat_map(|mask| mask.elements_mut());
+            halves(words.map(|word| {
+                *word &= COPYABLE;
+                *word
+            }))
+        },
+        |pointers| &mut pointers.mask,
+    )
+}
+
+fn scale_comes_from_the_run_before(harness: &Harness) -> Result<()> {
+    verify_behind_its_writer(
+        harness,
+        each_kind_of_run(harness).map(|case| Case { device_scale: true, ..case }),
+        |sample| halves(sample.scale.iter().flatten().map(|scale| scale.to_bits())),
+        |pointers| &mut pointers.scale,
     )
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use fmha::internal::{kernel_name, kernels, load_kernel};
 use fmha::{DType, HeadValues, bf16, f16};
 
+use super::prefill::for_each_kernel;
 use crate::case::{Case, Rules, Scores, Sinks, Storage};
 use crate::harness::{Harness, describe, emulator_like};
 use crate::outputs::Outputs;
@@ -94,7 +95,8 @@ fn emulator_agrees_with_gpu(harness: &Harness) -> Result<()> {
         lengths: vec![3000, 0, 129],
         ..Case::of_dim(128)
     };
-    for case in variants().chain([with_options]) {
+    let long = Case { group: 2, rules: Rules::causal(), ..Case::prefill(70, 300) };
+    for case in variants().chain([with_options]).chain(for_each_kernel(long)) {
         let sample = Sample::new(&case)?;
         let (real, emulated) = (Run::new(gpu, &sample)?.once()?, Run::new(&twin, &sample)?.once()?);
         expect_nearly_same_bits(&real, &emulated).with_context(|| describe(&case))?;

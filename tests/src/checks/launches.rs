@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fmha::{DType, Device, HeadValues, Splits};
 use fmha_driver::Launch;
 
+use super::mixed::step;
 use crate::case::{Case, Rules, Sinks, Statistics, Storage};
 use crate::harness::{Harness, describe};
 use crate::run::Run;
@@ -20,6 +21,8 @@ checks! { "launches":
     a_second_joins_ragged_and_empty_sequences,
     a_second_adds_sinks_once,
     a_second_writes_narrow_values,
+    a_prompt_takes_one,
+    a_mixed_step_takes_two,
 }
 
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
@@ -133,4 +136,18 @@ fn a_second_writes_narrow_values(harness: &Harness) -> Result<()> {
         verify_in_two_launches(harness, Case { value_dim, ..many_rows(head_dim) })?;
     }
     Ok(())
+}
+
+fn a_prompt_takes_one(harness: &Harness) -> Result<()> {
+    Storage::EACH_FOR_PREFILL.into_iter().try_for_each(|storage| {
+        verify(harness, &Case { storage, ..Case::prefill(150, 150) }, |launches| {
+            launches.len() == 1
+        })
+    })
+}
+
+/// One serves its short sequences, and one its long ones.
+fn a_mixed_step_takes_two(harness: &Harness) -> Result<()> {
+    let case = step(&[(1, 300), (100, 100), (1, 20)]);
+    verify(harness, &Case { splits: Splits::Fixed(1), ..case }, |launches| launches.len() == 2)
 }

@@ -13,6 +13,7 @@ macro_rules! checks {
     (@needs $needs:ident) => { crate::Needs::$needs };
 }
 
+mod bias_and_mask;
 mod bits;
 mod contexts;
 mod early_start;
@@ -20,9 +21,12 @@ mod invalid;
 mod kernels;
 mod large;
 mod launches;
+mod mixed;
 mod numerics;
 mod prefill;
+mod prefill_numerics;
 mod prefill_random;
+mod prefill_semantics;
 mod random;
 mod reads;
 mod semantics;
@@ -34,9 +38,13 @@ pub const GROUPS: &[&[crate::Check]] = &[
     semantics::CHECKS,
     launches::CHECKS,
     prefill::CHECKS,
+    prefill_semantics::CHECKS,
+    bias_and_mask::CHECKS,
+    mixed::CHECKS,
     random::CHECKS,
     prefill_random::CHECKS,
     numerics::CHECKS,
+    prefill_numerics::CHECKS,
     bits::CHECKS,
     invalid::CHECKS,
     untrusted::CHECKS,

@@ -1,23 +1,26 @@
-//! What a run leaves alone. These checks take memory away from under a kernel, which is harmless
-//! only on the emulator: it reports an access outside every allocation as a fault.
+//! What a run leaves alone. Most of these checks take memory away from under a kernel, which is
+//! harmless only on the emulator: it reports an access outside every allocation as a fault.
 
 use anyhow::{Context, Result, ensure};
 use fmha::{Align, Cache, Pointers, Problem, Splits};
 
 use crate::buffers::Buffers;
 use crate::case::{Case, Rules, Storage};
-use crate::harness::{Harness, describe};
+use crate::harness::{Harness, describe, expect_prefill};
 use crate::run::Run;
-use crate::sample::{HostTensor, Sample};
+use crate::sample::{HostTensor, POISON, Sample};
 
 checks! { "reads":
     nothing_past_the_page_table,
     no_hidden_pages: Emulator,
     no_hidden_tiles_of_a_dense_cache: Emulator,
+    each_block_of_rows_skips_its_hidden_tiles,
 }
 
 /// The largest tile. A kernel may read the hidden keys that share a tile with visible ones.
-const TILE_KEYS: usize = 128;
+const TILE_KEYS: usize = 192;
+/// The most rows in a block.
+const BLOCK_ROWS: usize = 192;
 const KEYS: usize = 3000;
 /// A page this far into the pool lies in no allocation.
 const MISSING_PAGE: i32 = 1 << 20;
@@ -29,7 +32,7 @@ fn nothing_past_the_page_table(harness: &Harness) -> Result<()> {
     harness.verify(&case).map(drop)
 }
 
-/// Cases that hide most of their cache, each by a different rule.
+/// Cases that hide most of their cache, each by a different rule, in decode and in prefill.
 fn mostly_hidden(storage: Storage) -> impl Iterator<Item = Case> {
     let window = Rules { left: Some(300), ..Rules::causal() };
     let each_rule = [
@@ -41,8 +44,9 @@ fn mostly_hidden(storage: Storage) -> impl Iterator<Item = Case> {
         Rules { align: Align::TopLeft, right: Some(200), ..Rules::default() },
     ];
     each_rule.into_iter().flat_map(move |rules| {
-        [Splits::Balanced, Splits::Fixed(4), Splits::BatchInvariant].map(|splits| Case {
-            q_len: 3,
+        let decode = [Splits::Balanced, Splits::Fixed(4), Splits::BatchInvariant].map(|s| (3, s));
+        decode.into_iter().chain([(20, Splits::Fixed(1))]).map(move |(q_len, splits)| Case {
+            q_len,
             storage,
             rules,
             splits,
@@ -111,6 +115,35 @@ fn no_hidden_tiles_of_a_dense_cache(harness: &Harness) -> Result<()> {
             pointers.v -= missing_bytes;
         })
         .with_context(|| describe(&case))?;
+    }
+    Ok(())
+}
+
+/// One row of V is NaN. A weight of zero does not stop that from spreading, so rows that stay
+/// finite never multiplied by its tile, though other rows of the sequence did.
+fn each_block_of_rows_skips_its_hidden_tiles(harness: &Harness) -> Result<()> {
+    const TOKENS: usize = 1100;
+    const REACH: usize = 100;
+    for (rules, bad_key) in [
+        (Rules::causal(), TOKENS - 1),
+        (Rules { left: Some(REACH), ..Rules::causal() }, 0),
+        (Rules { right: Some(REACH), ..Rules::default() }, TOKENS - 1),
+        (Rules { left: Some(REACH), prefix: 4, ..Rules::causal() }, 2 * TILE_KEYS),
+        (Rules { chunk: Some(REACH), ..Rules::default() }, 0),
+    ] {
+        let case = Case { rules, ..Case::prefill(TOKENS, TOKENS) };
+        let (device, mut sample) = (harness.device(), Sample::new(&case)?);
+        expect_prefill(device, &case)?;
+        sample.v.iter_mut().for_each(|v| v.buffer[bad_key * case.value_dim] = POISON);
+        let outputs = Run::new(device, &sample)?.once()?;
+
+        let spoilt = outputs.rows().filter(|&row| outputs.values(row).any(f32::is_nan));
+        let farthest = spoilt.map(|row| row.at[1].abs_diff(bad_key)).max();
+        ensure!(
+            farthest.is_some_and(|distance| distance < REACH + BLOCK_ROWS + TILE_KEYS),
+            "key {bad_key} reached rows as far as {farthest:?} from it: {}",
+            describe(&case)
+        );
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use fmha::Splits;
 
+use super::mixed::step;
 use crate::buffers::Buffers;
 use crate::case::{Case, Rules, Scores, Storage};
 use crate::harness::{Harness, describe};
@@ -17,7 +18,7 @@ checks! { "streams":
     graph_follows_changed_lengths: Capture,
     graph_follows_changed_queries: Capture,
     each_output_feeds_the_next_run: Capture,
-    two_kinds_of_call_share_a_workspace,
+    all_kinds_of_call_share_a_workspace,
     planning_does_not_race_with_running,
     two_threads_on_two_streams,
 }
@@ -33,13 +34,19 @@ fn split_case(harness: &Harness, seed: u64) -> Case {
     }
 }
 
+/// Several blocks of rows, which a prefill kernel shares out through the workspace.
+fn prefill_case(harness: &Harness, seed: u64) -> Case {
+    Case { kv_heads: harness.sized(1, 8), seed, ..Case::prefill(200, 250) }
+}
+
 /// The page table changes with the lengths.
 fn graph_follows_changed_lengths(harness: &Harness) -> Result<()> {
+    let decode = [Splits::Balanced, Splits::Fixed(3), Splits::BatchInvariant].map(|s| (2, s));
     for storage in Storage::EACH {
-        for splits in [Splits::Balanced, Splits::Fixed(3), Splits::BatchInvariant] {
+        for (q_len, splits) in decode.into_iter().chain([(17, Splits::Fixed(1))]) {
             let rules = Rules::causal();
             let case =
-                Case { q_len: 2, storage, splits, rules, min_capacity: 4096, ..Case::default() };
+                Case { q_len, storage, splits, rules, min_capacity: 4096, ..Case::default() };
             let short = Sample::new(&Case { lengths: vec![16, 16], ..case.clone() })?;
             let mut run = Run::new(harness.device(), &short)?;
             let graph = run.capture()?;
@@ -56,24 +63,34 @@ fn graph_follows_changed_lengths(harness: &Harness) -> Result<()> {
 
 /// A launch on any stream but the caller's would run at once, and be missing from the graph.
 fn graph_follows_changed_queries(harness: &Harness) -> Result<()> {
-    let mut sample = Sample::new(&split_case(harness, 1))?;
-    let mut run = Run::new(harness.device(), &sample)?;
-    let graph = run.capture()?;
-    let untouched = run.finish()?.is_untouched();
-    ensure!(untouched, "the kernel ran during the capture");
+    for case in [split_case, prefill_case] {
+        let mut sample = Sample::new(&case(harness, 1))?;
+        let mut run = Run::new(harness.device(), &sample)?;
+        let graph = run.capture()?;
+        ensure!(run.finish()?.is_untouched(), "the kernel ran during the capture");
 
-    sample.q = Sample::new(&split_case(harness, 2))?.q;
-    run.buffers.refill(&sample)?;
-    let replayed = run.replay(&graph)?;
-    replayed.judge(&sample)?;
-    expect_same_bits(replayed.rows(), run.once()?.rows())
+        sample.q = Sample::new(&case(harness, 2))?.q;
+        run.buffers.refill(&sample)?;
+        let replayed = run.replay(&graph)?;
+        replayed.judge(&sample)?;
+        expect_same_bits(replayed.rows(), run.once()?.rows())?;
+    }
+    Ok(())
 }
 
 /// A kernel may start before the one ahead of it ends, but must wait before it reads Q.
 fn each_output_feeds_the_next_run(harness: &Harness) -> Result<()> {
-    // Sharp scores keep each output about as large as V, and sensitive to its query.
-    let case = Case { scores: Scores::Peaked, scale: Some(1.0), ..split_case(harness, 0) };
-    let sample = Sample::new(&case)?;
+    let mixed = step(&[(1, 300), (100, 100), (2, 70)]);
+    for case in [split_case(harness, 0), prefill_case(harness, 0), mixed] {
+        // Sharp scores keep each output about as large as V, and sensitive to its query.
+        let case = Case { scores: Scores::Peaked, scale: Some(1.0), ..case };
+        verify_chain(harness, &case).with_context(|| describe(&case))?;
+    }
+    Ok(())
+}
+
+fn verify_chain(harness: &Harness, case: &Case) -> Result<()> {
+    let sample = Sample::new(case)?;
     let (device, layers) = (harness.device(), harness.sized(4, 200));
     let start = || -> Result<Run> {
         let mut run = Run::new(device, &sample)?;
@@ -108,16 +125,21 @@ fn each_output_feeds_the_next_run(harness: &Harness) -> Result<()> {
     expect_same_bits(expected.rows(), captured.replay(&graph)?.rows()).context("in a graph")
 }
 
-/// Two samples that lay the workspace out differently.
-fn unlike_samples(harness: &Harness) -> Result<[Sample; 2]> {
+/// Samples that lay the workspace out differently.
+fn unlike_samples(harness: &Harness) -> Result<Vec<Sample>> {
     let other =
         Case { q_len: 5, splits: Splits::Fixed(5), lengths: vec![30, 700, 400], ..Case::default() };
-    Ok([Sample::new(&split_case(harness, 0))?, Sample::new(&other)?])
+    let mixed = step(&[(1, 700), (60, 60), (3, 90)]);
+    [split_case(harness, 0), prefill_case(harness, 0), other, mixed]
+        .iter()
+        .map(Sample::new)
+        .collect()
 }
 
-fn two_kinds_of_call_share_a_workspace(harness: &Harness) -> Result<()> {
+fn all_kinds_of_call_share_a_workspace(harness: &Harness) -> Result<()> {
     let (device, samples) = (harness.device(), unlike_samples(harness)?);
-    let mut runs = [Run::new(device, &samples[0])?, Run::new(device, &samples[1])?];
+    let mut runs =
+        samples.iter().map(|sample| Run::new(device, sample)).collect::<Result<Vec<_>>>()?;
     let bytes = runs.iter().map(|run| run.plan.workspace_bytes()).fold(0, usize::max);
     let (stream, mut workspace) = (device.stream()?, spoilt_workspace(device, bytes)?);
     for _ in 0..harness.sized(3, 50) {
@@ -138,7 +160,7 @@ fn planning_does_not_race_with_running(harness: &Harness) -> Result<()> {
         let bytes = device.plan(&sample.problem)?.workspace_bytes();
         Ok((Buffers::new(device, sample)?, spoilt_workspace(device, bytes)?))
     };
-    let mut staged = [stage(&samples[0])?, stage(&samples[1])?];
+    let mut staged = samples.iter().map(stage).collect::<Result<Vec<_>>>()?;
     for ((buffers, workspace), sample) in staged.iter_mut().zip(&samples) {
         let plan = device.plan(&sample.problem)?;
         for _ in 0..harness.sized(2, 200) {

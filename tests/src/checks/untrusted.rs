@@ -1,5 +1,5 @@
-//! Bad lengths and page ids on the device. A length is clamped, and a page outside the pool reads
-//! as zeros; the reference does the same.
+//! Bad lengths, offsets and page ids on the device. Lengths and offsets are clamped, and a page
+//! outside the pool reads as zeros; the reference does the same.
 
 use anyhow::{Result, bail, ensure};
 use fmha::{Cache, Error};
@@ -7,21 +7,33 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::case::{Case, Storage};
+use crate::case::{Case, Packing, Padding, Rules, Scores, Storage, Values};
 use crate::harness::Harness;
+use crate::outputs::Outputs;
 use crate::run::Run;
 use crate::sample::Sample;
-use crate::strategies::{cases, masked, paged, split, strided, unpacked_storage};
+use crate::strategies::{
+    Cases, Layer, cases, masked, paged, prefill_cases, split, strided, unpacked_storage,
+};
 
 checks! { "untrusted":
     lengths_are_clamped,
     pages_outside_the_pool_read_as_zeros,
+    offsets_are_clamped,
+    overlapping_sequences_stay_within_their_rows,
     check_names_the_bad_entry,
+    check_names_the_bad_offset,
+}
+
+/// Mostly decode, under the same layers.
+fn some_of_them_long(layers: &[Layer]) -> Cases {
+    prop_oneof![4 => split(cases(layers)), 1 => prefill_cases(layers)].boxed()
 }
 
 fn lengths_are_clamped(harness: &Harness) -> Result<()> {
     let excess = select(&[1, 64, 1 << 30, i32::MAX][..]);
-    let inputs = (cases(&[unpacked_storage, masked, split]), any::<Index>(), any::<bool>(), excess);
+    let inputs =
+        (some_of_them_long(&[unpacked_storage, masked]), any::<Index>(), any::<bool>(), excess);
     harness.for_all(inputs, |(case, victim, negative, excess)| {
         // The data is made for the length that the bad one is clamped to.
         let mut case = Case { min_capacity: 0, ..case.clone() };
@@ -40,7 +52,7 @@ fn lengths_are_clamped(harness: &Harness) -> Result<()> {
 fn pages_outside_the_pool_read_as_zeros(harness: &Harness) -> Result<()> {
     // Some of these wrap into the pool if they are multiplied by a page size in 32 bits.
     let id = select(&[0, 1, -1, 1 << 24, 1 << 28, i32::MAX, i32::MIN][..]);
-    let inputs = (cases(&[paged, strided, split]), vec((any::<Index>(), id), 1..12));
+    let inputs = (some_of_them_long(&[paged, strided]), vec((any::<Index>(), id), 1..12));
     harness.for_all(inputs, |(case, bad_entries)| {
         let mut sample = Sample::new(case)?;
         let (Cache::Paged { pages, .. }, Some(table)) =
@@ -57,20 +69,92 @@ fn pages_outside_the_pool_read_as_zeros(harness: &Harness) -> Result<()> {
     })
 }
 
+/// Entries of `cu_seqlens` for a batch of three over this many tokens.
+fn any_offsets(tokens: i32) -> impl Strategy<Value = Vec<i32>> {
+    let outside = [-1, i32::MIN, tokens + 1, 1 << 30, i32::MAX];
+    vec(prop_oneof![2 => 0..=tokens, 1 => select(outside.to_vec())], 4)
+}
+
+/// Three sequences that fill 150 packed queries and 300 packed keys, so that whatever the offsets
+/// pick is finite. The bounds are tight.
+fn without_gaps(case: Case) -> Case {
+    Case {
+        q_len: 50,
+        packing: Some(Packing { counts: vec![50], padding: Padding::NONE }),
+        storage: Storage::Packed(Padding::NONE),
+        kv_headroom: Some(0),
+        lengths: vec![100; 3],
+        rules: Rules::causal(),
+        ..case
+    }
+}
+
+/// Runs a case with other offsets.
+fn verify_with_offsets(harness: &Harness, case: Case, offsets: [&Vec<i32>; 2]) -> Result<Outputs> {
+    let case = without_gaps(case);
+    let [cu_seqlens_q, cu_seqlens_k] = offsets.map(|offsets| Some(offsets.clone()));
+    let sample = Sample { cu_seqlens_q, cu_seqlens_k, ..Sample::new(&case)? };
+    let outputs = Run::new(harness.device_for(case.seed), &sample)?.once()?;
+    outputs.judge(&sample)?;
+    Ok(outputs)
+}
+
+/// Negative, decreasing, too large and too far apart. Rows that no sequence keeps stay unwritten.
+fn offsets_are_clamped(harness: &Harness) -> Result<()> {
+    let case =
+        split(any::<u64>().no_shrink().prop_map(|seed| Case { seed, ..Case::default() }).boxed());
+    harness.for_all((case, any_offsets(150), any_offsets(300)), |(case, queries, keys)| {
+        verify_with_offsets(harness, case.clone(), [queries, keys]).map(drop)
+    })
+}
+
+/// A row that two sequences claim holds the result of either. Here both give 1.
+fn overlapping_sequences_stay_within_their_rows(harness: &Harness) -> Result<()> {
+    let case = Case { scores: Scores::Equal, values: Values::Ones, ..Case::default() };
+    for queries in [vec![10, 60, 30, 80], vec![10, 60, 59, 60], vec![7, 9, 7, 9]] {
+        verify_with_offsets(harness, case.clone(), [&queries, &vec![0, 100, 200, 300]])?
+            .expect_all(1.0)?;
+    }
+    Ok(())
+}
+
+fn check(harness: &Harness, sample: &Sample) -> Result<fmha::Result<()>> {
+    let mut run = Run::new(harness.device(), sample)?;
+    Ok(run.plan.check(&run.buffers.tensors()))
+}
+
 fn check_names_the_bad_entry(harness: &Harness) -> Result<()> {
     let case = Case { storage: Storage::paged(16), lengths: vec![48, 40], ..Case::default() };
     let sample = Sample::new(&case)?;
-    let check = |sample: &Sample| -> Result<fmha::Result<()>> {
-        let mut run = Run::new(harness.device(), sample)?;
-        Ok(run.plan.check(&run.buffers.tensors()))
-    };
 
-    let found = check(&Sample { kv_lens: Some(vec![48, 49]), ..sample.clone() })?;
+    let found = check(harness, &Sample { kv_lens: Some(vec![48, 49]), ..sample.clone() })?;
     let named = matches!(found, Err(Error::BadLength { sequence: 1, value: 49, max: 48, .. }));
     ensure!(named, "a length past the bound gave {found:?}");
 
-    let found = check(&Sample { page_table: Some(vec![0, 1, 2, 3, 4, 6]), ..sample })?;
+    let found = check(harness, &Sample { page_table: Some(vec![0, 1, 2, 3, 4, 6]), ..sample })?;
     let named = matches!(found, Err(Error::BadPage { sequence: 1, entry: 2, value: 6, .. }));
     ensure!(named, "a page outside the pool gave {found:?}");
+    Ok(())
+}
+
+/// A negative entry, a decreasing one, one past the tokens, and one too far from the last.
+fn check_names_the_bad_offset(harness: &Harness) -> Result<()> {
+    let sample = Sample::new(&without_gaps(Case::default()))?;
+    let each =
+        [([-1, 0, 0, 0], 0), ([0, 40, 39, 50], 2), ([0, 0, 0, 301], 3), ([0, 101, 101, 101], 1)];
+    for (offsets, bad) in each {
+        let offsets = || Some(offsets.to_vec());
+        for (name, sample) in [
+            ("cu_seqlens_q", Sample { cu_seqlens_q: offsets(), ..sample.clone() }),
+            ("cu_seqlens_k", Sample { cu_seqlens_k: offsets(), ..sample.clone() }),
+        ] {
+            let found = check(harness, &sample)?;
+            let named = matches!(
+                found,
+                Err(Error::BadOffset { argument, entry, .. }) if (argument, entry) == (name, bad)
+            );
+            ensure!(named, "{:?} as {name} gave {found:?}", offsets());
+        }
+    }
     Ok(())
 }

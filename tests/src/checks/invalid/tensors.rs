@@ -1,0 +1,130 @@
+//! Tensors that are missing, unasked for, too small, misaligned or of the wrong type.
+
+use anyhow::{Result, ensure};
+use fmha::{BiasType, Buffer, DType, Element, HeadValues, Tensors, f16};
+
+use super::expect_refused;
+use crate::buffers::{Buffers, GUARD};
+use crate::case::{Bias, BiasPattern, Case, Mask, MaskPattern, Sinks, Statistics, Storage};
+use crate::harness::Harness;
+use crate::run::Run;
+use crate::sample::Sample;
+
+/// The name of an argument, and a way to spoil it.
+type Defect = (&'static str, fn(&mut Buffers));
+
+/// A sample that has every tensor that its cache allows.
+fn full_sample(storage: Storage) -> Result<Sample> {
+    let case = Case {
+        storage,
+        bias: Some(Bias::new(BiasType::F32, BiasPattern::Normal)),
+        mask: Some(Mask::new(MaskPattern::OneIn(2))),
+        device_scale: true,
+        sinks: Some(Sinks::Constant(0.0)),
+        slopes: Some(HeadValues::PerHead),
+        wants: Statistics::ALL,
+        ..Case::default()
+    };
+    Sample::new(&case.with_packed(&[(1, 40), (20, 20)]))
+}
+
+/// Takes this many elements off a buffer.
+fn cut<'a, T: Element>(buffer: impl IntoIterator<Item = &'a mut Buffer<T>>, elements: usize) {
+    for buffer in buffer {
+        *buffer = buffer.device().zeros(buffer.len() - elements).expect("a smaller buffer fits");
+    }
+}
+
+fn expect_each_refused(harness: &Harness, sample: &Sample, defects: &[Defect]) -> Result<()> {
+    let device = harness.device();
+    for &(argument, spoil) in defects {
+        let mut run = Run::new(device, sample)?;
+        spoil(&mut run.buffers);
+        expect_refused(run.launch(), argument)?;
+        ensure!(run.finish()?.is_untouched(), "a run refused for its {argument} wrote output");
+    }
+    Ok(())
+}
+
+pub fn bad_tensors_are_refused_by_name(harness: &Harness) -> Result<()> {
+    let defects: &[Defect] = &[
+        ("q", |all| cut([&mut all.q.buffer], 1)),
+        ("k", |all| cut([&mut all.k.buffer], 1)),
+        ("v", |all| cut(all.v.as_mut().map(|v| &mut v.buffer), 1)),
+        ("out", |all| all.out.lead = GUARD + 8),
+        ("lse", |all| cut(&mut all.statistics.lse, GUARD + 1)),
+        ("row_max", |all| cut(&mut all.statistics.row_max, GUARD + 1)),
+        ("row_sum", |all| cut(&mut all.statistics.row_sum, GUARD + 1)),
+        ("cu_seqlens_q", |all| cut(&mut all.cu_seqlens_q, 1)),
+        ("kv_lens", |all| cut(&mut all.kv_lens, 1)),
+        ("page_table", |all| cut(&mut all.page_table, 1)),
+        ("bias", |all| cut(all.bias_32.as_mut().map(|bias| &mut bias.buffer), 1)),
+        ("mask", |all| cut(all.mask.as_mut().map(|mask| &mut mask.buffer), 1)),
+        ("scale", |all| cut(&mut all.scale, 1)),
+        ("sinks", |all| cut(&mut all.sinks, 1)),
+        ("alibi_slopes", |all| cut(&mut all.slopes, 1)),
+        // Long enough, but not aligned.
+        ("out", |all| all.out.lead = 4),
+        ("cu_seqlens_q", |all| all.cu_seqlens_q = None),
+        ("kv_lens", |all| all.kv_lens = None),
+        ("page_table", |all| all.page_table = None),
+        ("bias", |all| all.bias_32 = None),
+        ("mask", |all| all.mask = None),
+        ("scale", |all| all.scale = None),
+        ("sinks", |all| all.sinks = None),
+        ("alibi_slopes", |all| all.slopes = None),
+    ];
+    expect_each_refused(harness, &full_sample(Storage::paged(16))?, defects)?;
+    let of_a_packed_cache: &[Defect] = &[
+        ("cu_seqlens_k", |all| cut(&mut all.cu_seqlens_k, 1)),
+        ("cu_seqlens_k", |all| all.cu_seqlens_k = None),
+        ("kv_lens", |all| all.kv_lens = all.q.buffer.device().zeros(2).ok()),
+        ("page_table", |all| all.page_table = all.q.buffer.device().zeros(2).ok()),
+    ];
+    expect_each_refused(harness, &full_sample(Storage::PACKED)?, of_a_packed_cache)
+}
+
+/// They are not ignored.
+pub fn undeclared_tensors_are_refused(harness: &Harness) -> Result<()> {
+    type Borrow = fn(&mut Buffers, Buffers);
+    let extras: [(&str, Borrow); 6] = [
+        ("cu_seqlens_q", |all, full| all.cu_seqlens_q = full.cu_seqlens_q),
+        ("cu_seqlens_k", |all, full| all.cu_seqlens_k = full.cu_seqlens_k),
+        ("bias", |all, full| all.bias_32 = full.bias_32),
+        ("mask", |all, full| all.mask = full.mask),
+        ("scale", |all, full| all.scale = full.scale),
+        ("sinks", |all, full| all.sinks = full.sinks),
+    ];
+    let (plain, full) = (Sample::new(&Case::default())?, full_sample(Storage::PACKED)?);
+    let device = harness.device();
+    for (argument, borrow) in extras {
+        let mut run = Run::new(device, &plain)?;
+        borrow(&mut run.buffers, Buffers::new(device, &full)?);
+        expect_refused(run.launch(), argument)?;
+    }
+    Ok(())
+}
+
+pub fn wrong_element_type_is_refused(harness: &Harness) -> Result<()> {
+    let sample = Sample::new(&Case { dtype: DType::Bf16, ..Case::default() })?;
+    let device = harness.device();
+    let Run { plan, stream, mut buffers, mut workspace } = Run::new(device, &sample)?;
+    let (q, v) = (&buffers.q.buffer, &buffers.k.buffer);
+    let k = device.zeros::<f16>(v.len())?;
+    let tensors = Tensors::new(q, &k, v, &mut buffers.out.buffer);
+    expect_refused(plan.run(&*stream, tensors, &mut workspace), "k")?;
+
+    let mut run = Run::new(device, &full_sample(Storage::Dense)?)?;
+    let (halves, floats) = (device.zeros::<u16>(1 << 16)?, device.zeros::<f32>(1 << 16)?);
+    let tensors = run.buffers.tensors().bias(&halves);
+    expect_refused(run.plan.run(&*run.stream, tensors, &mut run.workspace), "bias")?;
+    let tensors = run.buffers.tensors().mask(&floats);
+    expect_refused(run.plan.run(&*run.stream, tensors, &mut run.workspace), "mask")
+}
+
+pub fn small_workspace_is_refused(harness: &Harness) -> Result<()> {
+    let device = harness.device();
+    let mut run = Run::new(device, &full_sample(Storage::paged(16))?)?;
+    run.workspace = device.workspace(run.plan.workspace_bytes() - 1)?;
+    expect_refused(run.launch(), "workspace")
+}
