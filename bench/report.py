@@ -98,9 +98,10 @@ class Report:
             width, colour = 0.7 / len(labels), BAR_COLOURS[at % len(BAR_COLOURS)]
             shift = (at - (len(labels) - 1) / 2) * width
             bars = axes.bar(*series(label, shift), width=width, color=colour, label=label)
-            axes.bar_label(bars, fmt="%.2f", padding=2)
+            axes.bar_label(bars, fmt="%.2f", padding=2, rotation=90 if len(labels) > 1 else 0)
         for name, marker in zip(peers_in(self.rows), "osD^vP*X", strict=False):
             axes.scatter(*series(name), s=22, marker=marker, label=title(name), zorder=3)
+        axes.margins(y=0.12)
         axes.axhline(1, color="black", linewidth=0.8)
         # Prefill's names are too long to lie side by side.
         slant = {"rotation": 25, "ha": "right"} if self.is_prefill else {}
