@@ -51,30 +51,50 @@ pub enum Element {
     F16,
 }
 
-/// What sets one decode kernel apart from the others. Every other option is a parameter.
+/// What sets one attention kernel apart from the others. Every other option is a parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DecodeVariant {
+pub struct Variant {
     /// The type of Q, K, V and the output.
     pub element: Element,
     /// The sizes of its tiles.
     pub tiling: Tiling,
     /// Whether V is stored with keys along its rows.
     pub v_transposed: bool,
+    /// Which scores it computes.
+    pub scores: Scores,
+}
+
+/// Which scores a kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scores {
+    /// Only `scale * q.k`, with a positive scale, up to about a million. That spares two of the
+    /// softmax's instructions for each score.
+    Plain,
+    /// Any that fit in f32, with every option.
+    Full,
+    /// tmp
+    Held,
 }
 
 /// What a kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
-    /// Attention.
-    Decode(DecodeVariant),
+    /// Attention for few rows, with each sequence's keys shared out among the blocks.
+    Decode(Variant),
+    /// Attention for many rows.
+    Prefill(Variant),
     /// Joins the partial results that a decode kernel left.
     Join(Element),
+    /// Merges finished results over different keys.
+    Merge(Element),
+    /// Packs a mask of bytes into bits.
+    PackMask,
     /// Only reads memory.
     Read,
 }
 
-/// Threads in a block of a join kernel.
-pub const JOIN_THREADS: u32 = 128;
+/// Threads in a block of the kernels that join, merge and pack.
+pub const SMALL_THREADS: u32 = 128;
 
 /// Threads in a block of a read kernel.
 pub const READ_THREADS: u32 = 1024;
@@ -103,10 +123,14 @@ impl KernelSpec {
     /// The launch bounds that follow from a job.
     pub const fn new(name: &'static str, chip: Chip, job: Job) -> Self {
         let (threads, blocks_per_sm, shared_bytes) = match job {
-            Job::Decode(DecodeVariant { tiling, .. }) => {
-                (tiling.threads(), tiling.blocks_per_sm, tiling.shared_bytes(tiling.min_stages()))
+            Job::Decode(Variant { tiling, .. }) => {
+                let slots = [1, tiling.min_stages(), 0];
+                (tiling.threads(), tiling.blocks_per_sm, tiling.shared_bytes(slots))
             }
-            Job::Join(_) => (JOIN_THREADS, 1, 0),
+            Job::Prefill(Variant { tiling, .. }) => {
+                (tiling.threads(), 1, tiling.shared_bytes([tiling.groups(), 2, 2]))
+            }
+            Job::Join(_) | Job::Merge(_) | Job::PackMask => (SMALL_THREADS, 1, 0),
             Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),
         };
         Self { name, chip, threads, blocks_per_sm, shared_bytes, job }
@@ -114,7 +138,8 @@ impl KernelSpec {
 }
 
 /// Hands the list of kernels to the macro `$then`, one `name: chip, job, details;` for each. The
-/// details of a decode kernel are its element, dim, rows and whether V is transposed.
+/// details of a decode kernel are its element, dim, rows and whether V is transposed. Those of
+/// a prefill kernel are its element, scores and `[dim, value dim, rows, keys]`.
 #[macro_export]
 macro_rules! with_kernels {
     ($then:ident) => {
@@ -151,8 +176,29 @@ macro_rules! with_kernels {
             decode_sm90_f16_d128_r64_vt: Sm90, Decode, F16, 128, 64, true;
             decode_sm90_f16_d192_r64_vt: Sm90, Decode, F16, 192, 64, true;
             decode_sm90_f16_d256_r64_vt: Sm90, Decode, F16, 256, 64, true;
+            prefill_sm90_bf16_d64: Sm90, Prefill, Bf16, Plain, [64, 64, 192, 128];
+            prefill_sm90_bf16_d128: Sm90, Prefill, Bf16, Plain, [128, 128, 128, 128];
+            prefill_sm90_bf16_d192v128: Sm90, Prefill, Bf16, Plain, [192, 128, 128, 128];
+            prefill_sm90_bf16_d192: Sm90, Prefill, Bf16, Plain, [192, 192, 128, 112];
+            prefill_sm90_bf16_d256: Sm90, Prefill, Bf16, Plain, [256, 256, 128, 80];
+            prefill_sm90_bf16_d64_full: Sm90, Prefill, Bf16, Full, [64, 64, 128, 128];
+            prefill_sm90_bf16_d128_full: Sm90, Prefill, Bf16, Full, [128, 128, 128, 128];
+            prefill_sm90_bf16_d192_full: Sm90, Prefill, Bf16, Full, [192, 192, 128, 64];
+            prefill_sm90_bf16_d256_full: Sm90, Prefill, Bf16, Full, [256, 256, 128, 64];
+            prefill_sm90_f16_d64: Sm90, Prefill, F16, Plain, [64, 64, 192, 128];
+            prefill_sm90_f16_d128: Sm90, Prefill, F16, Plain, [128, 128, 128, 128];
+            prefill_sm90_f16_d192v128: Sm90, Prefill, F16, Plain, [192, 128, 128, 128];
+            prefill_sm90_f16_d192: Sm90, Prefill, F16, Plain, [192, 192, 128, 112];
+            prefill_sm90_f16_d256: Sm90, Prefill, F16, Plain, [256, 256, 128, 80];
+            prefill_sm90_f16_d64_full: Sm90, Prefill, F16, Full, [64, 64, 128, 128];
+            prefill_sm90_f16_d128_full: Sm90, Prefill, F16, Full, [128, 128, 128, 128];
+            prefill_sm90_f16_d192_full: Sm90, Prefill, F16, Full, [192, 192, 128, 64];
+            prefill_sm90_f16_d256_full: Sm90, Prefill, F16, Full, [256, 256, 128, 64];
             join_sm90_bf16: Sm90, Join, Bf16;
             join_sm90_f16: Sm90, Join, F16;
+            merge_sm90_bf16: Sm90, Merge, Bf16;
+            merge_sm90_f16: Sm90, Merge, F16;
+            pack_mask_sm90: Sm90, PackMask;
             read_sm90: Sm90, Read;
 
             decode_sm100_bf16_d64_r16: Sm100, Decode, Bf16, 64, 16, false;
@@ -181,6 +227,9 @@ macro_rules! with_kernels {
             decode_sm100_f16_d256_r64_vt: Sm100, Decode, F16, 256, 64, true;
             join_sm100_bf16: Sm100, Join, Bf16;
             join_sm100_f16: Sm100, Join, F16;
+            merge_sm100_bf16: Sm100, Merge, Bf16;
+            merge_sm100_f16: Sm100, Merge, F16;
+            pack_mask_sm100: Sm100, PackMask;
             read_sm100: Sm100, Read;
         }
     };
@@ -193,17 +242,26 @@ macro_rules! kernel_spec {
         $crate::KernelSpec::new(stringify!($name), $crate::Chip::$chip, $crate::kernel_spec!($chip $($job),*))
     };
     ($chip:ident Decode, $element:ident, $dim:literal, $rows:literal, $v_transposed:literal) => {
-        $crate::Job::Decode($crate::DecodeVariant {
+        $crate::Job::Decode($crate::Variant {
             element: $crate::Element::$element,
-            tiling: $crate::Tiling::of($crate::Chip::$chip, $dim, $rows),
+            tiling: $crate::Tiling::decode($crate::Chip::$chip, $dim, $rows),
             v_transposed: $v_transposed,
+            scores: $crate::Scores::Full,
         })
     };
-    ($chip:ident Join, $element:ident) => {
-        $crate::Job::Join($crate::Element::$element)
+    ($chip:ident Prefill, $element:ident, $scores:ident, $sizes:tt) => {
+        $crate::Job::Prefill($crate::Variant {
+            element: $crate::Element::$element,
+            tiling: $crate::Tiling::prefill($crate::Chip::$chip, $sizes),
+            v_transposed: false,
+            scores: $crate::Scores::$scores,
+        })
     };
-    ($chip:ident Read) => {
-        $crate::Job::Read
+    ($chip:ident $job:ident, $element:ident) => {
+        $crate::Job::$job($crate::Element::$element)
+    };
+    ($chip:ident $job:ident) => {
+        $crate::Job::$job
     };
 }
 

@@ -12,12 +12,16 @@ mod workspace;
 
 pub use divisor::Divisor;
 pub use kernels::{
-    Chip, DecodeVariant, Element, JOIN_THREADS, Job, KERNELS, KernelSpec, READ_BLOCKS_PER_SM,
-    READ_THREADS,
+    Chip, Element, Job, KERNELS, KernelSpec, READ_BLOCKS_PER_SM, READ_THREADS, SMALL_THREADS,
+    Scores, Variant,
 };
-pub use params::{Cache, DecodeParams, PerHead, Rules, Sharing, Tensor, UNBOUNDED};
+pub use params::{
+    Bias, Cache, Lengths, MAX_MERGED_PARTS, MAX_SLACK, MergeParams, Order, PackMaskParams, Params,
+    Part, PerHead, Rings, Rules, SLACK_EXPONENT, Sharing, Tensor, UNBOUNDED,
+};
 pub use tiling::{
-    CONSUMERS, CONTROL_BYTES, MAX_STAGES, MIN_BOX_KEYS, PANEL_COLUMNS, PRODUCERS, Tiling, WARP_ROWS,
+    CONSUMERS, CONTROL_BYTES, GROUP_ROWS, MAX_QUERY_SLOTS, MAX_STAGES, MIN_BOX_KEYS, PANEL_COLUMNS,
+    PRODUCERS, Tiling, WARP_ROWS,
 };
 pub use workspace::{
     SPLIT_ENTRY_BYTES, WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes,

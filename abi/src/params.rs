@@ -7,6 +7,15 @@ use crate::Divisor;
 /// A window edge or chunk size that hides nothing. Every length is below it.
 pub const UNBOUNDED: u32 = 1 << 30;
 
+/// Weights may reach 2 to this power, which f16 leaves room for.
+pub const SLACK_EXPONENT: u32 = 4;
+
+/// The same as a difference of scores.
+pub const MAX_SLACK: f32 = SLACK_EXPONENT as f32 * core::f32::consts::LN_2;
+
+/// The most partial results that one launch merges.
+pub const MAX_MERGED_PARTS: usize = 16;
+
 /// A tensor of contiguous rows, with strides in bytes.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -39,6 +48,32 @@ pub struct PerHead {
     pub stride: u64,
 }
 
+/// A row of values to add to the scores of each query.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Bias {
+    /// Where it lies.
+    pub tensor: Tensor,
+    /// 4 for f32, and 2 for the type of Q.
+    pub element_bytes: u32,
+    /// 1 when every row is aligned to 16 bytes.
+    pub aligned: u32,
+}
+
+/// Where each sequence's queries, or keys, are.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Lengths {
+    /// One i32 count for each sequence.
+    pub counts: u64,
+    /// For a packed tensor, the i32 token at which each sequence starts, and then the last's end.
+    pub offsets: u64,
+    /// Tokens in a packed tensor.
+    pub tokens: u32,
+    /// The bound on a count, and the count itself when there are neither counts nor offsets.
+    pub max: u32,
+}
+
 /// K or V.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -67,7 +102,7 @@ pub struct Rules {
     pub chunk: Divisor,
 }
 
-/// How the blocks divide the work. The kernels' `schedule` module explains the terms.
+/// How the blocks of decode divide the work. The kernels' `schedule` module explains the terms.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Sharing {
@@ -77,10 +112,6 @@ pub struct Sharing {
     pub team_size: Divisor,
     /// Teams in the grid.
     pub teams: Divisor,
-    /// Passes that a team makes over a sequence to cover all its heads and rows.
-    pub passes: u32,
-    /// The fewest tiles that a team is given.
-    pub min_share: u32,
     /// The most pieces that a pass is cut into by its own length; zero to cut where shares end.
     pub max_pieces: u32,
     /// The fewest tiles in such a piece.
@@ -89,18 +120,38 @@ pub struct Sharing {
     pub slots_per_pass: u32,
 }
 
-impl Sharing {
-    /// Blocks of rows in a sequence, over all its KV heads.
-    #[inline(always)]
-    pub const fn units(&self) -> u32 {
-        self.passes * self.team_size.get()
-    }
-}
-
-/// Everything that a decode kernel is told, beside the tensor maps of K and V.
+/// The order in which the blocks of prefill take work. The kernels' `Queue` explains the terms.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct DecodeParams {
+pub struct Order {
+    /// Lanes in a section.
+    pub section: u32,
+    /// 1 when a section should hold one head of many sequences, 0 for the reverse.
+    pub by_head: u32,
+}
+
+/// The slots in each ring of shared memory, and what lies behind them.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rings {
+    /// Slots for Q.
+    pub query_slots: u32,
+    /// Slots for K. In decode, V takes turns with it.
+    pub key_slots: u32,
+    /// Slots for V in prefill.
+    pub value_slots: u32,
+    /// Where the warps of a block leave their parts of each row.
+    pub warp_inbox: u32,
+    /// Where the blocks of a cluster do.
+    pub cluster_inbox: u32,
+    /// Where prefill stages the bias.
+    pub bias: u32,
+}
+
+/// Everything that an attention kernel is told, beside the tensor maps of K and V.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Params {
     /// The queries, with as many columns as `k`.
     pub q: Tensor,
     /// The keys.
@@ -111,12 +162,24 @@ pub struct DecodeParams {
     pub out: Tensor,
     /// The log-sum-exp, one f32 to a row.
     pub lse: Tensor,
+    /// Each row's largest score, with the strides of `lse`.
+    pub row_max: u64,
+    /// Each row's sum of exponentials, likewise.
+    pub row_sum: u64,
     /// Sink logits.
     pub sinks: PerHead,
     /// ALiBi slopes.
     pub slopes: PerHead,
-    /// One i32 key count for each sequence. Without it every sequence has `max_keys`.
-    pub lengths: u64,
+    /// The additive bias.
+    pub bias: Bias,
+    /// One bit for each query and key, in 32-bit words.
+    pub mask: Tensor,
+    /// One f32 that takes the place of `scale`.
+    pub device_scale: u64,
+    /// Each sequence's queries.
+    pub queries: Lengths,
+    /// Each sequence's keys.
+    pub keys: Lengths,
     /// Rows of i32 page ids. Without it each sequence is one page.
     pub page_table: u64,
     /// Bytes from one row of the page table to the next.
@@ -131,32 +194,78 @@ pub struct DecodeParams {
     pub pages: u32,
     /// Sequences.
     pub batch: u32,
-    /// Query tokens in each sequence.
-    pub q_len: u32,
-    /// The bound on key counts.
-    pub max_keys: u32,
+    /// The least and the most queries of the sequences that this launch serves.
+    pub served: [u32; 2],
+    /// KV heads.
+    pub kv_heads: u32,
     /// Query heads for each KV head.
     pub group: Divisor,
     /// Rows in a block, and in a workspace slot.
-    pub block_rows: u32,
-    /// Blocks of rows for each KV head.
-    pub row_blocks: Divisor,
+    pub block_rows: Divisor,
+    /// The most blocks of rows that a sequence has for each KV head.
+    pub row_blocks: u32,
     /// Which keys a query sees.
     pub rules: Rules,
-    /// How the blocks divide the work.
+    /// How the blocks of decode divide the work.
     pub sharing: Sharing,
+    /// The order of prefill's work.
+    pub order: Order,
+    /// The layout of shared memory.
+    pub rings: Rings,
     /// The factor on q.k.
     pub scale: f32,
     /// The soft cap, or zero for none.
     pub softcap: f32,
-    /// Slots in the ring.
-    pub stages: u32,
-    /// Where in shared memory the warps of a block leave their parts of each row.
-    pub warp_inbox: u32,
-    /// Where in shared memory the blocks of a cluster do.
-    pub cluster_inbox: u32,
-    /// Tiles that each block has L2 fetch before the previous kernel has ended.
-    pub prefetched_tiles: u32,
+    /// How far a score may pass the maximum in use before that is raised. At most [`MAX_SLACK`].
+    pub slack: f32,
     /// Keeps the size a multiple of 8.
     pub padding: u32,
+}
+
+impl Params {
+    /// The most blocks of rows in a sequence, over all its KV heads.
+    #[inline(always)]
+    pub const fn units(&self) -> u32 {
+        self.kv_heads * self.row_blocks
+    }
+}
+
+/// One partial result for the merge kernel.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Part {
+    /// Its contiguous rows.
+    pub out: u64,
+    /// Their f32 log-sum-exps.
+    pub lse: u64,
+}
+
+/// What the merge kernel is told.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct MergeParams {
+    /// The first `count` are read.
+    pub parts: [Part; MAX_MERGED_PARTS],
+    /// The result.
+    pub whole: Part,
+    /// How many parts there are.
+    pub count: u32,
+    /// Rows in each.
+    pub rows: u32,
+    /// Groups of eight columns in a row.
+    pub chunks: u64,
+}
+
+/// What the kernel that packs a mask is told.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PackMaskParams {
+    /// Contiguous rows of one byte for each key.
+    pub bools: u64,
+    /// Contiguous rows of one bit for each key.
+    pub words: u64,
+    /// Rows in both.
+    pub rows: u64,
+    /// Keys in a row.
+    pub keys: u64,
 }

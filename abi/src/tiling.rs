@@ -15,23 +15,31 @@ pub const MIN_BOX_KEYS: u32 = 8;
 /// Shared memory ahead of the tiles, for barriers and messages. The swizzle needs tiles aligned so.
 pub const CONTROL_BYTES: u32 = 1024;
 
-/// Warps that load K and V. One more schedules, and together they are a warpgroup.
+/// Warps that load. One more schedules, and together they are a warpgroup.
 pub const PRODUCERS: u32 = 3;
 
-/// Warps that compute.
+/// Warps in a warpgroup that computes. Decode has one such group, and prefill two or three.
 pub const CONSUMERS: u32 = 4;
 
-/// The most slots in the K and V ring.
+/// Rows that such a warpgroup holds.
+pub const GROUP_ROWS: u32 = CONSUMERS * WARP_ROWS;
+
+/// The most slots for Q.
+pub const MAX_QUERY_SLOTS: u32 = 6;
+
+/// The most slots for K and V together.
 pub const MAX_STAGES: u32 = 12;
 
-/// How a decode kernel cuts up its work.
+/// How a kernel cuts up its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
     /// Where it runs.
     pub chip: Chip,
-    /// Columns of a Q, K or V tile. Narrower heads are filled with zeros as they are loaded.
+    /// Columns of a Q or K tile. Narrower heads are filled with zeros as they are loaded.
     pub dim: u32,
-    /// Rows in a block: 16, which the four consumer warps share, or 64, which they divide.
+    /// Columns of a V tile.
+    pub value_dim: u32,
+    /// Rows in a block: 16, which the four consumer warps share, or 64 for each warpgroup.
     pub rows: u32,
     /// Keys in a tile.
     pub keys: u32,
@@ -40,8 +48,8 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// The tiling for heads of up to `dim` columns, a multiple of [`PANEL_COLUMNS`].
-    pub const fn of(chip: Chip, dim: u32, rows: u32) -> Self {
+    /// Decode's tiling for heads of up to `dim` columns, a multiple of [`PANEL_COLUMNS`].
+    pub const fn decode(chip: Chip, dim: u32, rows: u32) -> Self {
         let narrow = rows == WARP_ROWS;
         // A longer tile spreads the fixed cost of a softmax step, where registers allow one.
         let (long_tiles, blocks_per_sm) = match chip {
@@ -50,29 +58,41 @@ impl Tiling {
             // The sums are in tensor memory, and a block takes all of that.
             Chip::Sm100 => (dim <= if narrow { 64 } else { 128 }, 1),
         };
-        Self { chip, dim, rows, keys: if long_tiles { 128 } else { 64 }, blocks_per_sm }
+        let keys = if long_tiles { 128 } else { 64 };
+        Self { chip, dim, value_dim: dim, rows, keys, blocks_per_sm }
     }
 
-    /// Threads in a block: a warpgroup that loads, one that computes, and on Blackwell one more for
+    /// Prefill's tiling, whose sizes the list of kernels gives.
+    pub const fn prefill(chip: Chip, [dim, value_dim, rows, keys]: [u32; 4]) -> Self {
+        Self { chip, dim, value_dim, rows, keys, blocks_per_sm: 1 }
+    }
+
+    /// Warpgroups that compute.
+    pub const fn groups(self) -> u32 {
+        self.rows.div_ceil(GROUP_ROWS)
+    }
+
+    /// Threads in a block: a warpgroup that loads, those that compute, and on Blackwell one more for
     /// the warp that issues the products.
     pub const fn threads(self) -> u32 {
         match self.chip {
-            Chip::Sm90 => 256,
-            Chip::Sm100 => 384,
+            Chip::Sm90 => 128 * (1 + self.groups()),
+            Chip::Sm100 => 128 * (2 + self.groups()),
         }
     }
 
-    /// Rows of the Q tile. Blackwell multiplies no fewer than 64, so a narrow block repeats its own.
+    /// Rows of a Q tile, which serves one warpgroup. Blackwell multiplies no fewer than 64, so a
+    /// narrow block repeats its own.
     pub const fn query_rows(self) -> u32 {
         match self.chip {
-            Chip::Sm90 => self.rows,
-            Chip::Sm100 => CONSUMERS * WARP_ROWS,
+            Chip::Sm90 => self.rows / self.groups(),
+            Chip::Sm100 => GROUP_ROWS,
         }
     }
 
     /// How many warps hold the same rows, each for a part of every tile's keys.
     pub const fn parts(self) -> u32 {
-        CONSUMERS * WARP_ROWS / self.rows
+        GROUP_ROWS.div_ceil(self.rows)
     }
 
     /// Whether blocks can share a piece as a cluster. Many rows are too slow to send between SMs.
@@ -80,25 +100,33 @@ impl Tiling {
         self.parts() > 1
     }
 
-    /// The fewest slots in the K and V ring. The producers take slots in turn, and with fewer, one
+    /// The fewest slots in decode's ring. The producers take slots in turn, and with fewer, one
     /// could get two laps ahead, which a barrier's parity cannot tell from none. A consumer that
     /// overlaps two tiles frees their slots out of order, and needs two more.
     pub const fn min_stages(self) -> u32 {
         if self.parts() > 1 && matches!(self.chip, Chip::Sm90) { PRODUCERS } else { PRODUCERS + 2 }
     }
 
-    /// The size of the Q tile.
+    /// The size of a Q tile.
     pub const fn query_bytes(self) -> u32 {
         self.query_rows() * self.dim * 2
     }
 
-    /// The size of a K or V tile.
-    pub const fn tile_bytes(self) -> u32 {
+    /// The size of a K tile.
+    pub const fn key_bytes(self) -> u32 {
         self.keys * self.dim * 2
     }
 
-    /// Shared memory up to the end of a ring with `stages` slots. The inboxes follow.
-    pub const fn shared_bytes(self, stages: u32) -> u32 {
-        CONTROL_BYTES + self.query_bytes() + stages * self.tile_bytes()
+    /// The size of a V tile.
+    pub const fn value_bytes(self) -> u32 {
+        self.keys * self.value_dim * 2
+    }
+
+    /// Shared memory up to the end of so many slots for Q, K and V, which lie in that order.
+    pub const fn shared_bytes(self, [queries, keys, values]: [u32; 3]) -> u32 {
+        CONTROL_BYTES
+            + queries * self.query_bytes()
+            + keys * self.key_bytes()
+            + values * self.value_bytes()
     }
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use fmha_abi::{Chip, DecodeVariant, Element, Job, KernelSpec, Tiling};
+use fmha_abi::{Element, Job, KernelSpec, Scores, Tiling, Variant};
 
 /// One kernel's PTX.
 #[derive(Debug)]
@@ -18,34 +18,9 @@ impl Embedded {
         self.spec.chip.capabilities().contains(&capability)
     }
 
-    pub(crate) fn join(chip: Chip, element: Element) -> Option<&'static Self> {
-        ALL.iter().find(|kernel| kernel.spec.chip == chip && kernel.spec.job == Job::Join(element))
-    }
-
-    /// The kernel that reads memory and does nothing else, to measure bandwidth.
-    pub(crate) fn read(capability: (u32, u32)) -> Option<&'static Self> {
-        ALL.iter().find(|kernel| kernel.runs_on(capability) && kernel.spec.job == Job::Read)
-    }
-
-    /// The narrowest decode kernel that serves heads of `dim` columns, with the fewest rows that hold
-    /// `rows` or else the most.
-    pub(crate) fn decode(
-        capability: (u32, u32),
-        element: Element,
-        dim: u32,
-        rows: u32,
-        v_transposed: bool,
-    ) -> Option<(&'static Self, Tiling)> {
-        ALL.iter()
-            .filter(|kernel| kernel.runs_on(capability))
-            .filter_map(|kernel| match kernel.spec.job {
-                Job::Decode(variant) => Some((kernel, variant)),
-                Job::Join(_) | Job::Read => None,
-            })
-            .filter(|(_, is)| is.element == element && is.v_transposed == v_transposed)
-            .map(|(kernel, is)| (kernel, is.tiling))
-            .filter(|(_, tiling)| tiling.dim >= dim)
-            .min_by_key(|(_, tiling)| (tiling.dim, rows.div_ceil(tiling.rows), tiling.rows))
+    /// The kernel for a job.
+    pub(crate) fn find(capability: (u32, u32), job: Job) -> Option<&'static Self> {
+        ALL.iter().find(|kernel| kernel.runs_on(capability) && kernel.spec.job == job)
     }
 
     /// What it computes, in a line.
@@ -55,14 +30,27 @@ impl Embedded {
             Element::F16 => "f16",
         };
         match self.spec.job {
-            Job::Decode(DecodeVariant {
+            Job::Decode(Variant {
                 element,
                 tiling: Tiling { dim, rows, .. },
                 v_transposed,
+                ..
             }) => {
                 let cache = if v_transposed { "transposed V" } else { "dense or paged" };
                 format!("decode, {}, dims to {dim}, {rows} rows a block, {cache}", name(element))
             }
+            Job::Prefill(Variant {
+                element,
+                tiling: Tiling { dim, value_dim, .. },
+                scores,
+                ..
+            }) => {
+                let scores =
+                    if scores == Scores::Full { "every score option" } else { "plain scores" };
+                format!("prefill, {}, dims to {dim}/{value_dim}, {scores}", name(element))
+            }
+            Job::Merge(element) => format!("merges partial results, {}", name(element)),
+            Job::PackMask => "packs a mask into bits".to_owned(),
             Job::Join(element) => format!("joins split keys, {}", name(element)),
             Job::Read => "reads memory, as a yardstick".to_owned(),
         }
@@ -89,6 +77,8 @@ pub(crate) static ALL: &[Embedded] = fmha_abi::with_kernels!(embed);
 
 #[cfg(test)]
 mod tests {
+    use fmha_abi::Chip;
+
     use super::*;
 
     /// The statements of a wait that gives up, by how each begins.

@@ -6,6 +6,7 @@
 //! - [`pipeline`] brings tiles into shared memory.
 //! - [`merge`] joins the results of blocks that shared a sequence.
 //! - One module for each chip drives its tensor cores and gives the warps their roles.
+//! - [`small`] has the kernels that are not attention.
 //!
 //! Every function is inlined, and every loop over registers unrolled: a call or a run-time index
 //! would put the accumulators in local memory.
@@ -19,12 +20,12 @@ mod entry;
 mod merge;
 mod pipeline;
 mod ptx;
-mod read;
 mod schedule;
 #[cfg(feature = "sm100")]
 mod sm100;
 #[cfg(feature = "sm90")]
 mod sm90;
+mod small;
 mod variant;
 
 #[panic_handler]

@@ -1,6 +1,6 @@
 //! What is fixed when a kernel is compiled.
 
-use fmha_abi::Tiling;
+use fmha_abi::{Scores, Tiling};
 
 use crate::attention::element::Element;
 use crate::pipeline::tile::Tile;
@@ -9,10 +9,14 @@ use crate::pipeline::tile::Tile;
 pub trait Variant {
     /// The type of Q, K, V and the output.
     type Element: Element;
+    /// The whole line.
+    const SPEC: fmha_abi::Variant;
     /// The sizes of tiles.
-    const TILING: Tiling;
+    const TILING: Tiling = Self::SPEC.tiling;
     /// Whether V is stored with keys along its rows.
-    const V_TRANSPOSED: bool;
+    const V_TRANSPOSED: bool = Self::SPEC.v_transposed;
+    /// Which scores it computes.
+    const SCORES: Scores = Self::SPEC.scores;
 
     /// The Q tile at `address`.
     #[inline(always)]
@@ -29,11 +33,9 @@ pub trait Variant {
     /// The V tile at `address`.
     #[inline(always)]
     fn values(address: u32) -> Tile {
-        let keys = Self::keys(address);
-        if Self::V_TRANSPOSED {
-            Tile { address, rows: keys.columns, columns: keys.rows }
-        } else {
-            keys
-        }
+        let Tiling { keys, value_dim, .. } = Self::TILING;
+        let (rows, columns) =
+            if Self::V_TRANSPOSED { (value_dim, keys) } else { (keys, value_dim) };
+        Tile { address, rows, columns }
     }
 }

@@ -24,7 +24,7 @@ pub struct Options {
     /// Write each kernel's SASS beside its PTX, in target/ptx.
     #[arg(long)]
     sass: bool,
-    /// Assemble and ship only the kernels whose names contain this.
+    /// Build and ship only the kernels whose names contain this.
     filter: Option<String>,
 }
 
@@ -68,7 +68,7 @@ fn build_chip(build: &ChipBuild, assembler: &Assembler, options: &Options) -> Re
     if selected.is_empty() {
         return Ok(Vec::new());
     }
-    let file = build.compile(options.check)?;
+    let file = build.compile(options.check, options.filter.as_deref().unwrap_or(""))?;
     let text = fs::read_to_string(&file).with_context(|| format!("reading {}", file.display()))?;
     let compiled = CompiledPtx::parse(&text);
 

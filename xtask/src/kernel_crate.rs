@@ -31,10 +31,12 @@ pub const CHIP_BUILDS: &[ChipBuild] = &[
 ];
 
 impl ChipBuild {
-    /// Compiles the chip's kernels, and returns the one PTX file that holds them all.
-    pub fn compile(&self, locked: bool) -> Result<PathBuf> {
+    /// Compiles the chip's kernels, and returns the one PTX file that holds them all. Those
+    /// whose names lack `filter` are left empty, which saves most of the time.
+    pub fn compile(&self, locked: bool, filter: &str) -> Result<PathBuf> {
         let ptx = self.target_dir().join("all.ptx");
         let mut cargo = self.cargo("rustc")?;
+        cargo.env("FMHA_KERNEL_FILTER", filter);
         if locked {
             cargo.arg("--locked");
         }
@@ -52,6 +54,8 @@ impl ChipBuild {
             format!("-Ctarget-cpu={}", self.architecture),
             format!("-Ctarget-feature=+ptx{major}{minor}"),
             format!("-Cllvm-args=-unroll-threshold={UNROLL_THRESHOLD}"),
+            // A few comparisons are quicker than an indirect branch.
+            format!("-Cllvm-args=-min-jump-table-entries={}", u32::MAX),
         ];
         let mut cargo = cargo_in_kernel_crate(subcommand);
         cargo

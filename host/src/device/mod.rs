@@ -22,7 +22,7 @@ pub(crate) use kernel_cache::KernelCache;
 pub use stream::{Graph, Stream, StreamRef};
 pub use view::{View, ViewMut};
 
-use crate::dispatch::Decode;
+use crate::dispatch::Dispatch;
 use crate::error::cuda_version;
 use crate::problem::Checked;
 use crate::{Error, Plan, Problem, Result, kernels};
@@ -122,9 +122,9 @@ impl Device {
     /// Plan before capturing a graph, not during it.
     pub fn plan(&self, problem: &Problem) -> Result<Plan> {
         let checked = Checked::new(problem)?;
-        let decode = self.choose(&checked)?;
-        let kernels = decode.load(|kernel| self.kernels().load(self.driver(), kernel))?;
-        Ok(Plan::new(self.clone(), problem.clone(), checked, decode, kernels))
+        let dispatch = self.choose(&checked)?;
+        let kernels = dispatch.load(|kernel| self.kernels().load(self.driver(), kernel))?;
+        Ok(Plan::new(self.clone(), problem.clone(), checked, dispatch, kernels))
     }
 
     /// Says why [`Device::plan`] would refuse a problem, without loading or launching anything.
@@ -211,9 +211,9 @@ impl Device {
         })
     }
 
-    fn choose(&self, problem: &Checked) -> Result<Decode> {
+    fn choose(&self, problem: &Checked) -> Result<Dispatch> {
         self.check_supported()?;
-        Decode::choose(self.driver().info(), problem)
+        Dispatch::choose(self.driver().info(), problem)
     }
 
     pub(crate) fn check_supported(&self) -> Result<()> {

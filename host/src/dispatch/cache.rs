@@ -18,26 +18,39 @@ pub(super) struct CacheAccess {
 }
 
 impl CacheAccess {
-    pub(super) fn keys(problem: &Checked, tiling: Tiling) -> Self {
-        Self::rows(problem, tiling, problem.k_strides, problem.head_dim)
+    /// K, then V.
+    pub(super) fn both(problem: &Checked, tiling: Tiling) -> [Self; 2] {
+        [
+            Self::rows(problem, tiling, problem.k_strides, problem.head_dim),
+            Self::values(problem, tiling),
+        ]
     }
 
-    pub(super) fn values(problem: &Checked, tiling: Tiling) -> Self {
+    fn values(problem: &Checked, tiling: Tiling) -> Self {
         match problem.v_strides {
             ValueStrides::Rows(strides) => Self::rows(problem, tiling, strides, problem.value_dim),
             ValueStrides::Transposed(strides) => {
                 let strides = Strides::new(strides.batch, strides.dim, strides.head);
                 let extents = [problem.max_len, problem.value_dim, problem.kv_heads, problem.batch];
-                Self::new(problem, strides, problem.value_dim, extents, tiling.dim, PANEL_COLUMNS)
+                Self::new(
+                    problem,
+                    strides,
+                    problem.value_dim,
+                    extents,
+                    tiling.value_dim,
+                    PANEL_COLUMNS,
+                )
             }
         }
     }
 
     fn rows(problem: &Checked, tiling: Tiling, strides: Strides, dim: usize) -> Self {
-        // A box crosses neither a page nor a tile, whose size is a power of two.
+        // A box crosses neither a page nor a tile.
         let box_keys = match problem.cache {
             Cache::Dense { .. } | Cache::Packed { .. } => tiling.keys,
-            Cache::Paged { page_size, .. } => tiling.keys.min(1 << page_size.trailing_zeros()),
+            Cache::Paged { page_size, .. } => {
+                1 << (page_size | tiling.keys as usize).trailing_zeros()
+            }
         };
         let (outer, tokens) = problem.cache.extents(problem.batch);
         Self::new(problem, strides, dim, [dim, tokens, problem.kv_heads, outer], box_keys, box_keys)

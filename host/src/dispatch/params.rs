@@ -1,14 +1,41 @@
 //! From a problem to the kernel's parameters. Validation has made every count fit in a `u32`.
 
-use fmha_abi::{DecodeParams, Divisor, PerHead, Rules, Tensor, UNBOUNDED};
+use bytemuck::Zeroable;
+use fmha_abi::{Bias, Divisor, Lengths, Params, PerHead, Rules, Tensor, UNBOUNDED};
 
-use super::grid::{Grid, Work};
-use super::memory::{SharedMemory, WorkspaceLayout};
+use super::cache::CacheAccess;
+use super::has_no_rows;
+use super::route::Route;
 use crate::problem::Checked;
-use crate::{Align, Cache, HeadValues, Pointers, Strides};
+use crate::{Align, BiasType, Cache, Error, HeadValues, Pointers, Result, ScoreStrides, Strides};
 
-/// About what memory can deliver in the few microseconds between two kernels' loads.
-const PREFETCHED_TILES: u32 = 4;
+/// How rows are cut into blocks. In a packed batch the counts are bounds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RowBlocks {
+    /// Rows in a block.
+    pub(super) rows: u32,
+    /// Blocks for one sequence and KV head.
+    pub(super) per_head: u32,
+    pub(super) in_batch: u32,
+}
+
+impl RowBlocks {
+    pub(super) fn new(problem: &Checked, route: Route, rows: u32) -> Result<Self> {
+        if has_no_rows(problem) {
+            return Ok(Self { rows: 1, per_head: 1, in_batch: 1 });
+        }
+        let per_head = route.rows(problem).div_ceil(rows);
+        let in_batch = problem.batch as u128 * problem.kv_heads as u128 * u128::from(per_head);
+        if in_batch >= 1 << 31 {
+            return Err(Error::unsupported(
+                "the batch's count of row blocks",
+                in_batch,
+                "fewer than 2^31",
+            ));
+        }
+        Ok(Self { rows, per_head, in_batch: in_batch as u32 })
+    }
+}
 
 /// A tensor that has no address yet.
 pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
@@ -21,52 +48,62 @@ pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
     }
 }
 
-/// What stays the same from run to run.
+/// The bias or the mask, likewise.
+fn table(strides: ScoreStrides, element_bytes: usize) -> Tensor {
+    tensor(Strides::new(strides.batch, strides.query, strides.head), element_bytes)
+}
+
+fn bias(problem: &Checked) -> Bias {
+    let Some((kind, strides)) = problem.bias else { return Bias::zeroed() };
+    let bytes = if kind == BiasType::F32 { size_of::<f32>() } else { problem.dtype.bytes() };
+    Bias { tensor: table(strides, bytes), element_bytes: bytes as u32, aligned: 0 }
+}
+
+fn lengths(packed_tokens: Option<usize>, max: usize) -> Lengths {
+    Lengths { counts: 0, offsets: 0, tokens: packed_tokens.unwrap_or(0) as u32, max: max as u32 }
+}
+
+/// What stays the same from run to run, and is the same for decode and prefill.
 pub(super) fn without_addresses(
     problem: &Checked,
-    work: Work,
-    grid: &Grid,
-    shared: &SharedMemory,
-    [k, v]: [fmha_abi::Cache; 2],
-) -> DecodeParams {
+    route: Route,
+    blocks: RowBlocks,
+    [k, v]: &[CacheAccess; 2],
+) -> Params {
     let per_head = |values| {
         let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
         PerHead { address: 0, stride: if per_sequence { 4 * problem.heads as u64 } else { 0 } }
     };
-    let (pages, page_size) = match problem.cache {
-        Cache::Dense { .. } | Cache::Packed { .. } => (problem.batch, 1),
-        Cache::Paged { pages, page_size, .. } => (pages, page_size),
+    let (pages, page_size, packed_keys) = match problem.cache {
+        Cache::Dense { .. } => (problem.batch, 1, None),
+        Cache::Packed { tokens } => (1, 1, Some(tokens)),
+        Cache::Paged { pages, page_size, .. } => (pages, page_size, None),
     };
-    DecodeParams {
+    Params {
         q: tensor(problem.q_strides, problem.dtype.bytes()),
-        k,
-        v,
+        k: k.params,
+        v: v.params,
         out: tensor(problem.out_strides, problem.dtype.bytes()),
         lse: tensor(problem.lse_strides, size_of::<f32>()),
         sinks: per_head(problem.sinks),
         slopes: per_head(problem.alibi_slopes),
-        lengths: 0,
-        page_table: 0,
+        bias: bias(problem),
+        mask: problem.mask.map_or(Tensor::zeroed(), |strides| table(strides, size_of::<u32>())),
+        queries: lengths(problem.packed_queries, problem.q_len),
+        keys: lengths(packed_keys, problem.max_len),
         page_table_stride: 4 * problem.page_table_stride as u64,
-        workspace: 0,
-        split_table: 0,
         page_size: Divisor::new(page_size as u32),
         pages: pages as u32,
         batch: problem.batch as u32,
-        q_len: problem.q_len as u32,
-        max_keys: problem.max_len as u32,
+        served: route.served,
+        kv_heads: problem.kv_heads as u32,
         group: Divisor::new((problem.heads / problem.kv_heads) as u32),
-        block_rows: work.block_rows,
-        row_blocks: Divisor::new(work.row_blocks),
+        block_rows: Divisor::new(blocks.rows),
+        row_blocks: blocks.per_head,
         rules: rules(problem),
-        sharing: grid.sharing,
         scale: problem.scale,
         softcap: problem.softcap.unwrap_or(0.0),
-        stages: shared.stages,
-        warp_inbox: shared.warp_inbox,
-        cluster_inbox: shared.cluster_inbox,
-        prefetched_tiles: PREFETCHED_TILES,
-        padding: 0,
+        ..Params::zeroed()
     }
 }
 
@@ -77,15 +114,11 @@ fn rules(problem: &Checked) -> Rules {
         left: reach(problem.window_left),
         right: if problem.causal { 0 } else { reach(problem.window_right) },
         prefix: problem.prefix as u32,
-        chunk: problem.chunk.map_or(bytemuck::Zeroable::zeroed(), |size| Divisor::new(size as u32)),
+        chunk: problem.chunk.map_or(Divisor::zeroed(), |size| Divisor::new(size as u32)),
     }
 }
 
-pub(super) fn with_addresses(
-    mut params: DecodeParams,
-    pointers: &Pointers,
-    workspace: WorkspaceLayout,
-) -> DecodeParams {
+pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params {
     params.q.address = pointers.q;
     params.k.tensor.address = pointers.k;
     params.v.tensor.address = pointers.v;
@@ -93,10 +126,22 @@ pub(super) fn with_addresses(
     params.lse.address = pointers.lse;
     params.sinks.address = pointers.sinks;
     params.slopes.address = pointers.alibi_slopes;
-    params.lengths = pointers.kv_lens;
+    params.row_max = pointers.row_max;
+    params.row_sum = pointers.row_sum;
+    params.bias.tensor.address = pointers.bias;
+    params.mask.address = pointers.mask;
+    params.device_scale = pointers.scale;
+    params.queries.offsets = pointers.cu_seqlens_q;
+    params.keys.offsets = pointers.cu_seqlens_k;
+    params.keys.counts = pointers.kv_lens;
     params.page_table = pointers.page_table;
     params.workspace = pointers.workspace;
-    params.split_table =
-        workspace.split_table.map_or(0, |offset| pointers.workspace + offset as u64);
+
+    let Tensor { address, outer, row, head } = params.bias.tensor;
+    params.bias.aligned = (address | outer | row | head).is_multiple_of(16).into();
+    if pointers.row_max != 0 || pointers.row_sum != 0 {
+        // They are defined by the true maximum.
+        params.slack = 0.0;
+    }
     params
 }

@@ -3,15 +3,15 @@
 use fmha_abi::{MAX_STAGES, WORKSPACE_COUNTERS};
 use fmha_driver::DeviceInfo;
 
-use super::Decode;
+use super::{Call, Dispatch};
 use crate::problem::Checked;
-use crate::{Cache, DType, Problem, Splits};
+use crate::{BiasType, Cache, DType, Problem, ScoreStrides, Splits};
 
 const MAX_SHARED_BYTES: u32 = 232_448;
 const HOPPER: (u32, u32) = (9, 0);
 const BLACKWELL: (u32, u32) = (10, 0);
 
-fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Decode {
+fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Dispatch {
     let device = DeviceInfo {
         name: "test".into(),
         capability,
@@ -21,7 +21,7 @@ fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Decode {
         memory_bytes: 80 << 30,
         driver_version: None,
     };
-    Decode::choose(&device, &Checked::new(problem).unwrap()).unwrap()
+    Dispatch::choose(&device, &Checked::new(problem).unwrap()).unwrap()
 }
 
 fn problem(batch: usize, kv_heads: usize, group: usize, dim: usize, keys: usize) -> Problem {
@@ -39,20 +39,51 @@ fn many_problems() -> impl Iterator<Item = Problem> {
         .map(|((((batch, kv_heads), group), dim), keys)| problem(batch, kv_heads, group, dim, keys))
 }
 
+/// Prompts and mixed steps, with the largest bias and without.
+fn long_problems() -> impl Iterator<Item = Problem> {
+    let shapes = [8, 64, 128, 192, 256].into_iter().flat_map(|dim| [(dim, dim), (dim, 8)]);
+    shapes.flat_map(|(dim, value_dim)| {
+        let prompt = problem(9, 8, 4, dim, 3000).with_q_len(3000).with_value_dim(value_dim);
+        let biased = prompt.clone().with_bias(BiasType::F32, ScoreStrides::new(0, 0, 0));
+        [prompt.clone().with_packed_queries(4000), prompt, biased]
+    })
+}
+
+fn phases(problem: &Problem) -> Vec<&'static str> {
+    let names = choose(HOPPER, 132, problem).kernel_names().into_iter();
+    names.flat_map(|name| name.split('_').next()).collect()
+}
+
 #[test]
 fn every_launch_fits_the_gpu_and_the_workspace_header() {
     let splits = [Splits::Balanced, Splits::Fixed(128), Splits::BatchInvariant];
-    for problem in many_problems().flat_map(|each| splits.map(|how| each.clone().with_splits(how)))
-    {
+    let problems = many_problems().chain(long_problems());
+    for problem in problems.flat_map(|each| splits.map(|how| each.clone().with_splits(how))) {
         for (capability, sms) in [(HOPPER, 1), (HOPPER, 114), (HOPPER, 132), (BLACKWELL, 160)] {
-            let Decode { main: (_, launch), tiling, params, .. } =
-                choose(capability, sms, &problem);
-            assert!(launch.shared_bytes <= MAX_SHARED_BYTES, "{problem:?}");
-            assert!((tiling.min_stages()..=MAX_STAGES).contains(&params.stages), "{problem:?}");
-            assert!((1..=sms * tiling.blocks_per_sm).contains(&launch.blocks), "{problem:?}");
-            assert!(2 * launch.blocks <= WORKSPACE_COUNTERS, "{problem:?}");
+            for Call { kernel, launch, params, .. } in choose(capability, sms, &problem).calls {
+                let shared_bytes = kernel.spec.shared_bytes..=MAX_SHARED_BYTES;
+                assert!(shared_bytes.contains(&launch.shared_bytes), "{problem:?}");
+                assert!(
+                    params.rings.key_slots + params.rings.value_slots <= MAX_STAGES,
+                    "{problem:?}"
+                );
+                assert!(
+                    (1..=sms * kernel.spec.blocks_per_sm).contains(&launch.blocks),
+                    "{problem:?}"
+                );
+                assert!(2 * launch.blocks <= WORKSPACE_COUNTERS, "{problem:?}");
+            }
         }
     }
+}
+
+#[test]
+fn prefill_is_chosen_unless_it_would_leave_the_gpu_idle_over_long_keys() {
+    assert_eq!(phases(&problem(1, 8, 4, 128, 100_000).with_q_len(2048)), ["prefill"]);
+    assert_eq!(phases(&problem(1, 8, 4, 128, 100).with_q_len(100)), ["prefill"]);
+    assert_eq!(phases(&problem(1, 8, 4, 128, 100_000).with_q_len(100)), ["decode"]);
+    let mixed = problem(64, 8, 4, 128, 4096).with_q_len(2048).with_packed_queries(2111);
+    assert_eq!(phases(&mixed), ["decode", "prefill"]);
 }
 
 #[test]
@@ -66,7 +97,7 @@ fn a_balanced_workspace_stays_under_64_mib() {
 #[test]
 fn a_blackwell_block_has_its_sm_to_itself() {
     for problem in many_problems() {
-        let shared_bytes = choose(BLACKWELL, 148, &problem).main.1.shared_bytes;
+        let shared_bytes = choose(BLACKWELL, 148, &problem).calls[0].launch.shared_bytes;
         assert!(2 * shared_bytes > MAX_SHARED_BYTES, "{problem:?}");
     }
 }
@@ -74,5 +105,5 @@ fn a_blackwell_block_has_its_sm_to_itself() {
 #[test]
 fn an_empty_problem_may_have_any_other_extent() {
     let empty = problem(65_536, 65_536, 1, 8, 0).with_q_len(0);
-    assert_eq!(choose(HOPPER, 132, &empty).main.1.blocks, 1);
+    assert_eq!(choose(HOPPER, 132, &empty).calls[0].launch.blocks, 1);
 }

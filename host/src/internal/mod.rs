@@ -115,9 +115,14 @@ pub fn kernels() -> Vec<KernelInfo> {
         .collect()
 }
 
-/// The name of the decode kernel that a plan launches.
+/// The attention kernels that a plan launches, in order.
+pub fn kernel_names(plan: &Plan) -> Vec<&'static str> {
+    plan.kernel_names()
+}
+
+/// The last of them.
 pub fn kernel_name(plan: &Plan) -> &'static str {
-    plan.kernel_name()
+    plan.kernel_names().pop().unwrap_or_default()
 }
 
 /// Whether a plan's runs may start before the previous kernel has ended. Without that they behave as
@@ -155,8 +160,8 @@ pub unsafe fn read_only(
     device.check_supported()?;
     device.check_owns("stream", stream.device().origin())?;
     let missing = || Error::unsupported("kernel", "read", "attention alone");
-    let embedded =
-        kernels::Embedded::read(device.driver().info().capability).ok_or_else(missing)?;
+    let embedded = kernels::Embedded::find(device.driver().info().capability, fmha_abi::Job::Read)
+        .ok_or_else(missing)?;
     let kernel = device.kernels().load(device.driver(), embedded)?;
     // SAFETY: the stream is borrowed and belongs to the device; the caller vouches for the range.
     unsafe { dispatch::read_only(device.driver(), kernel, stream.handle(), address, bytes) }

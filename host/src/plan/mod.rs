@@ -11,7 +11,7 @@ pub use device_input::Indices;
 pub use pointers::Pointers;
 pub use tensors::Tensors;
 
-use crate::dispatch::{Decode, Loaded};
+use crate::dispatch::{Dispatch, Loaded};
 use crate::problem::{Checked, Operands};
 use crate::{Device, Problem, Result, StreamRef, Workspace};
 
@@ -31,7 +31,7 @@ pub struct Plan {
     problem: Problem,
     checked: Checked,
     operands: Operands,
-    decode: Decode,
+    dispatch: Dispatch,
     kernels: Loaded,
 }
 
@@ -40,10 +40,10 @@ impl Plan {
         device: Device,
         problem: Problem,
         checked: Checked,
-        decode: Decode,
+        dispatch: Dispatch,
         kernels: Loaded,
     ) -> Self {
-        Self { device, problem, operands: checked.operands(), checked, decode, kernels }
+        Self { device, problem, operands: checked.operands(), checked, dispatch, kernels }
     }
 
     /// The problem that it computes.
@@ -58,7 +58,7 @@ impl Plan {
 
     /// The size of the smallest workspace that a run accepts.
     pub fn workspace_bytes(&self) -> usize {
-        self.decode.workspace_bytes()
+        self.dispatch.workspace_bytes()
     }
 
     /// Queues attention on `stream`, after checking each tensor's type, size and device.
@@ -122,12 +122,12 @@ impl Plan {
         unsafe { device_input::check(self.device.driver(), &self.checked, pointers) }
     }
 
-    pub(crate) fn kernel_name(&self) -> &'static str {
-        self.decode.kernel_name()
+    pub(crate) fn kernel_names(&self) -> Vec<&'static str> {
+        self.dispatch.kernel_names()
     }
 
     pub(crate) fn set_early_start(&mut self, allowed: bool) {
-        self.decode.set_early_start(allowed);
+        self.dispatch.set_early_start(allowed);
     }
 
     /// # Safety
@@ -135,11 +135,8 @@ impl Plan {
     unsafe fn launch(&self, stream: fmha_driver::Stream, pointers: &Pointers) -> Result<()> {
         pointers.check_tensors(&self.operands)?;
         pointers.check_workspace(self.workspace_bytes())?;
-        if self.checked.batch == 0 || self.checked.q_len == 0 {
-            return Ok(());
-        }
-        // SAFETY: the caller's promises, and the kernels are those that `decode` chose.
-        unsafe { self.decode.launch(self.device.driver(), &self.kernels, stream, pointers) }
+        // SAFETY: the caller's promises, and the kernels are those that `dispatch` chose.
+        unsafe { self.dispatch.launch(self.device.driver(), &self.kernels, stream, pointers) }
     }
 }
 
@@ -148,7 +145,7 @@ impl fmt::Debug for Plan {
         f.debug_struct("Plan")
             .field("device", &self.device)
             .field("problem", &self.problem)
-            .field("kernel", &self.kernel_name())
+            .field("kernels", &self.kernel_names())
             .finish_non_exhaustive()
     }
 }

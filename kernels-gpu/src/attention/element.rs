@@ -7,12 +7,21 @@ pub trait Element {
     /// Its name for the tensor cores.
     const KIND: fmha_abi::Element;
 
-    /// The largest softmax weight is 2 to this power. The factor cancels in the end, and keeps small
+    /// The weight of a row's maximum is 2 to this power. The factor cancels in the end, and keeps small
     /// weights from rounding to nothing: a million of them can outweigh the largest.
     const WEIGHT_EXPONENT: u32;
 
     /// Rounds two values and packs them, the first in the low half.
     fn pack(low: f32, high: f32) -> u32;
+
+    /// The value with these bits.
+    fn widen(bits: u16) -> f32;
+
+    /// The reverse of [`Self::pack`].
+    #[inline(always)]
+    fn unpack(pair: u32) -> [f32; 2] {
+        [Self::widen(pair as u16), Self::widen((pair >> 16) as u16)]
+    }
 }
 
 /// bfloat16.
@@ -26,6 +35,11 @@ impl Element for Bf16 {
     fn pack(low: f32, high: f32) -> u32 {
         math::pack_bf16(low, high)
     }
+
+    #[inline(always)]
+    fn widen(bits: u16) -> f32 {
+        f32::from_bits(u32::from(bits) << 16)
+    }
 }
 
 /// IEEE half precision.
@@ -33,10 +47,15 @@ pub struct F16;
 
 impl Element for F16 {
     const KIND: fmha_abi::Element = fmha_abi::Element::F16;
-    const WEIGHT_EXPONENT: u32 = 15;
+    const WEIGHT_EXPONENT: u32 = 15 - fmha_abi::SLACK_EXPONENT;
 
     #[inline(always)]
     fn pack(low: f32, high: f32) -> u32 {
         math::pack_f16(low, high)
+    }
+
+    #[inline(always)]
+    fn widen(bits: u16) -> f32 {
+        math::widen_f16(bits)
     }
 }

@@ -9,6 +9,7 @@ use core::array;
 use fmha_abi::{Tiling, WARP_ROWS};
 
 use super::element::Element;
+use crate::pipeline::LOADERS;
 use crate::ptx::{block, warp};
 
 /// Columns in a step: the depth of one tensor-core product.
@@ -27,7 +28,8 @@ pub struct Packed<const STEPS: usize>(pub [[u32; 4]; STEPS]);
 #[inline(always)]
 pub fn row(tiling: Tiling, half: usize) -> u32 {
     let thread = block::thread();
-    thread / warp::LANES * WARP_ROWS % tiling.rows + thread % warp::LANES / QUAD + half as u32 * 8
+    let warp = if tiling.parts() > 1 { 0 } else { thread / warp::LANES - LOADERS };
+    warp * WARP_ROWS + thread % warp::LANES / QUAD + half as u32 * 8
 }
 
 /// Which part of each tile's keys this warp takes, where the warps share their rows.
@@ -62,6 +64,21 @@ pub fn across_quad(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     combine(pair, warp::from_partner(pair, 2))
 }
 
+/// Trades words within a quad, so that each lane has word number `place` of all four.
+#[cfg(feature = "sm90")]
+#[inline(always)]
+pub fn transpose_quad(mut words: [u32; 4]) -> [u32; 4] {
+    let place = place();
+    for (distance, low) in [(1, 0), (1, 2), (2, 0), (2, 1)] {
+        let (is_upper, high) = (place & distance != 0, low + distance as usize);
+        let given = core::hint::select_unpredictable(is_upper, words[low], words[high]);
+        let taken = warp::from_partner(f32::from_bits(given), distance).to_bits();
+        words[low] = core::hint::select_unpredictable(is_upper, taken, words[low]);
+        words[high] = core::hint::select_unpredictable(is_upper, words[high], taken);
+    }
+    words
+}
+
 #[inline(always)]
 const fn register(half: usize, index: usize) -> usize {
     index / 2 * 4 + half * 2 + index % 2
@@ -75,6 +92,16 @@ impl<const STEPS: usize> Fragment<STEPS> {
     #[inline(always)]
     pub fn quartet(&self, half: usize, step: usize) -> [f32; 4] {
         array::from_fn(|index| self.0[step][register(half, index)])
+    }
+
+    /// Adds to those values.
+    #[cfg(feature = "sm90")]
+    #[inline(always)]
+    pub fn add_to_quartet(&mut self, half: usize, step: usize, values: [f32; 4]) {
+        for index in 0..4 {
+            let sum = &mut self.0[step][register(half, index)];
+            *sum = crate::ptx::math::add(*sum, values[index]);
+        }
     }
 
     /// Replaces each value of a row by `change(value, offset)`.

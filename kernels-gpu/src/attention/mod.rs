@@ -6,4 +6,5 @@ pub mod output;
 pub mod rows;
 pub mod score;
 pub mod softmax;
+pub mod tables;
 pub mod visible;

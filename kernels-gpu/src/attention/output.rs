@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use fmha_abi::DecodeParams;
+use fmha_abi::{Params, Tensor};
 
 use super::element::Element;
 use super::fragment::{self, QUAD, STEP_COLUMNS};
@@ -20,15 +20,10 @@ pub struct Output<E> {
 }
 
 impl<E: Element> Output<E> {
-    /// Closes the row's softmax, for a thread that writes from `quartet` on. The one with quartet 0
-    /// writes the LSE. This is the only place where the sink comes in.
+    /// Closes the row, for a thread that writes from `quartet` on.
     #[inline(always)]
-    pub fn new(p: &DecodeParams, row: Row, mass: Mass, quartet: u32) -> Self {
-        let (factor, lse) = mass.close::<E>(row.lookup(&p.sinks, f32::NEG_INFINITY));
-        if quartet == 0 && p.lse.address != 0 {
-            // SAFETY: the row exists.
-            unsafe { global::store_u32(row.address(&p.lse), lse.to_bits()) };
-        }
+    pub fn new(p: &Params, row: Row, mass: Mass, quartet: u32) -> Self {
+        let factor = close::<E>(p, row, mass, quartet == 0);
         let column = quartet / QUAD * STEP_COLUMNS + fragment::first_column(quartet % QUAD);
         let address = row.address(&p.out) + u64::from(column) * 2;
         Self { address, room: p.v.dim as i32 - column as i32, factor, element: PhantomData }
@@ -46,4 +41,54 @@ impl<E: Element> Output<E> {
             }
         }
     }
+}
+
+/// Writes a warp's rows, which have seen all their keys, 16 bytes from each lane at a time.
+#[cfg(feature = "sm90")]
+#[inline(always)]
+pub fn write_rows<V: crate::variant::Variant, const STEPS: usize>(
+    p: &Params,
+    rows: super::rows::Rows,
+    sums: &fragment::Fragment<STEPS>,
+    masses: [Mass; 2],
+) {
+    for half in 0..2 {
+        let (index, column) = (fragment::row(V::TILING, half), fragment::place() * 8);
+        let (row, exists) = (rows.get(p, index), index < rows.count(p));
+        let room =
+            crate::ptx::math::opaque(if exists { p.v.dim.saturating_sub(column) } else { 0 });
+        let factor = close::<V::Element>(p, row, masses[half], exists & (column == 0));
+        let address = row.address(&p.out) + u64::from(column) * 2;
+        let pack = |low: f32, high: f32| V::Element::pack(low * factor, high * factor);
+        for step in (0..STEPS).step_by(2) {
+            let ([a, b, c, d], [e, f, g, h]) =
+                (sums.quartet(half, step), sums.quartet(half, step + 1));
+            let chunk = fragment::transpose_quad([pack(a, b), pack(c, d), pack(e, f), pack(g, h)]);
+            let offset = step as u32 * STEP_COLUMNS;
+            // SAFETY: the row exists and has these columns.
+            unsafe {
+                global::store_u32x4_if(offset < room, address + u64::from(offset) * 2, chunk)
+            };
+        }
+    }
+}
+
+/// Ends a row's softmax, and gives the factor from its sums to its output. One of its threads, the
+/// `leader`, writes the statistics. This is the only place where the sink comes in.
+#[inline(always)]
+fn close<E: Element>(p: &Params, row: Row, mass: Mass, leader: bool) -> f32 {
+    let (factor, mass) = mass.close::<E>(row.lookup(&p.sinks, f32::NEG_INFINITY));
+    if leader & (p.lse.address | p.row_max | p.row_sum != 0) {
+        let offset = row.address(&Tensor { address: 0, ..p.lse });
+        let max = if mass.sum == 0.0 { f32::NEG_INFINITY } else { mass.max };
+        for (address, value) in
+            [(p.lse.address, mass.lse()), (p.row_max, max), (p.row_sum, mass.sum)]
+        {
+            if address != 0 {
+                // SAFETY: the row exists.
+                unsafe { global::store_u32(address + offset, value.to_bits()) };
+            }
+        }
+    }
+    factor
 }

@@ -1,8 +1,9 @@
 //! The rows of a block: query tokens and heads that share one KV head.
 
-use fmha_abi::{DecodeParams, PerHead, Tensor};
+use fmha_abi::{Params, PerHead, Tensor};
 
 use crate::ptx::global;
+use crate::schedule::Span;
 
 /// The rows of one block. They run through the heads of a group, token by token.
 #[derive(Clone, Copy, Default)]
@@ -11,6 +12,8 @@ pub struct Rows {
     pub sequence: u32,
     /// The KV head that they read.
     pub kv_head: u32,
+    /// All the queries of the sequence.
+    pub queries: Span,
     first: u32,
 }
 
@@ -20,43 +23,48 @@ pub struct Row {
     sequence: u32,
     /// The token's index among the queries of its sequence.
     pub token: u32,
+    /// The first query of the sequence, in a packed tensor.
+    start: u32,
     head: u32,
 }
 
 impl Rows {
-    /// A sequence's block of rows number `unit`, counted through all KV heads.
+    /// One of the blocks of rows that a sequence has for a KV head.
     #[inline(always)]
-    pub fn new(p: &DecodeParams, sequence: u32, unit: u32) -> Self {
-        let (kv_head, row_block) = p.row_blocks.div_rem(unit);
-        Self { sequence, kv_head, first: row_block * p.block_rows }
+    pub fn new(p: &Params, sequence: u32, queries: Span, kv_head: u32, row_block: u32) -> Self {
+        Self { sequence, kv_head, queries, first: row_block * p.block_rows.get() }
     }
 
-    /// The block of rows with this [`Self::number`].
+    /// The block of rows with this [`Self::number`], in a batch that is not packed.
     #[inline(always)]
-    pub fn from_number(p: &DecodeParams, number: u32) -> Self {
-        let units = p.sharing.units().max(1);
-        Self::new(p, number / units, number % units)
+    pub fn from_number(p: &Params, number: u32) -> Self {
+        let (units, row_blocks) = (p.units().max(1), p.row_blocks.max(1));
+        let (queries, unit) = (Span { start: 0, count: p.queries.max }, number % units);
+        Self::new(p, number / units, queries, unit / row_blocks, unit % row_blocks)
     }
 
     /// Counts blocks of rows through the whole batch.
     #[inline(always)]
-    pub fn number(self, p: &DecodeParams) -> u32 {
-        self.sequence * p.sharing.units()
-            + self.kv_head * p.row_blocks.get()
-            + self.first / p.block_rows.max(1)
+    pub fn number(self, p: &Params) -> u32 {
+        self.sequence * p.units() + self.kv_head * p.row_blocks + p.block_rows.div_rem(self.first).0
     }
 
     /// How many rows exist. The tensor cores compute the rest too, and they are dropped.
     #[inline(always)]
-    pub fn count(self, p: &DecodeParams) -> u32 {
-        (p.q_len * p.group.get() - self.first).min(p.block_rows)
+    pub fn count(self, p: &Params) -> u32 {
+        (self.queries.count * p.group.get() - self.first).min(p.block_rows.get())
     }
 
     /// Row `index`, or the last one that exists.
     #[inline(always)]
-    pub fn get(self, p: &DecodeParams, index: u32) -> Row {
+    pub fn get(self, p: &Params, index: u32) -> Row {
         let (token, member) = p.group.div_rem(self.first + index.min(self.count(p) - 1));
-        Row { sequence: self.sequence, token, head: self.kv_head * p.group.get() + member }
+        Row {
+            sequence: self.sequence,
+            token,
+            start: self.queries.start,
+            head: self.kv_head * p.group.get() + member,
+        }
     }
 }
 
@@ -64,7 +72,13 @@ impl Row {
     /// This row's address in Q, the output or the LSE.
     #[inline(always)]
     pub fn address(self, tensor: &Tensor) -> u64 {
-        tensor.at(self.sequence, self.token, self.head)
+        tensor.at(self.sequence, self.start + self.token, self.head)
+    }
+
+    /// Its address in the bias or the mask, which are never packed.
+    #[inline(always)]
+    pub fn table_address(self, table: &Tensor) -> u64 {
+        table.at(self.sequence, self.token, self.head)
     }
 
     /// This row's sink or slope, or `default` if there are none.
@@ -75,6 +89,6 @@ impl Row {
         }
         let offset = u64::from(self.sequence) * values.stride + u64::from(self.head) * 4;
         // SAFETY: a `Row` exists, and the host checked that every head has a value.
-        f32::from_bits(unsafe { global::load_u32(values.address + offset) })
+        f32::from_bits(unsafe { global::load_u32_cached(values.address + offset) })
     }
 }

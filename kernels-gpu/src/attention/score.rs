@@ -1,79 +1,140 @@
-//! From q.k to a score: scale, soft cap, ALiBi and mask.
+//! From q.k to a score: scale, soft cap, bias, ALiBi and masks.
 
 use core::f32::consts::LOG2_E;
-use core::hint::cold_path;
+use core::hint::{cold_path, select_unpredictable};
 
-use fmha_abi::{DecodeParams, Tiling};
+use fmha_abi::{Params, Scores, Tiling};
 
 use super::fragment::{self, Fragment, STEP_COLUMNS};
+use super::rows::{Row, Rows};
+use super::tables::{Tables, WORD_KEYS};
 use super::visible::{self, Visible};
-use crate::ptx::math::{exp2, fma, reciprocal};
+use crate::ptx::global;
+use crate::ptx::math::{exp2, fma, opaque, reciprocal};
 use crate::schedule::Piece;
+use crate::variant::Variant;
 
-/// What a thread must know to score its two rows.
+/// Words of a mask that cover the widest tile.
+const MAX_WORDS: usize = 6;
+
+/// What a thread must know to score its two rows. What few tiles need is worked out anew for them,
+/// which keeps it out of the registers.
 pub struct Scorer<'a> {
-    p: &'a DecodeParams,
-    rows: [RowRules; 2],
-}
-
-struct RowRules {
-    position: i32,
-    slope: f32,
-    visible: Visible,
+    p: &'a Params,
+    tiling: Tiling,
+    rows: Rows,
+    keys: u32,
+    /// Keys that both rows see.
+    common: Visible,
 }
 
 impl<'a> Scorer<'a> {
     /// For the rows of a piece.
     #[inline(always)]
-    pub fn new(p: &'a DecodeParams, tiling: Tiling, piece: &Piece) -> Self {
-        let keys = piece.sequence.keys;
-        let rules = |half| {
-            let row = piece.rows.get(p, fragment::row(tiling, half));
-            let position = visible::position(&p.rules, row.token, p.q_len, keys);
-            let visible = Visible::from_position(&p.rules, position, keys);
-            RowRules { position, slope: row.lookup(&p.slopes, 0.0), visible }
-        };
-        Self { p, rows: [rules(0), rules(1)] }
+    pub fn new(p: &'a Params, tiling: Tiling, piece: &Piece) -> Self {
+        let (rows, keys) = (piece.rows, piece.sequence.keys.count);
+        let scorer = Self { p, tiling, rows, keys, common: Visible::default() };
+        Self { common: scorer.visible(0).shared_with(scorer.visible(1)), ..scorer }
     }
 
-    /// Whether both rows see all `count` keys from `first_key` on.
+    /// Whether the rules let both rows see all `count` keys from `first_key` on.
     #[inline(always)]
     pub fn sees_all(&self, first_key: u32, count: u32) -> bool {
-        self.rows[0].visible.covers(first_key, count)
-            & self.rows[1].visible.covers(first_key, count)
+        self.common.covers(first_key, count)
     }
 
     /// Turns the products with the tile at `first_key` into scores, -inf where a key is hidden.
+    /// Plain scores are left for the softmax to scale.
     #[inline(always)]
-    pub fn apply<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>, first_key: u32) {
-        let p = self.p;
-        for half in 0..2 {
-            tile.update(half, |product, _| product * p.scale);
-        }
-        if p.softcap != 0.0 {
-            cold_path();
-            soft_cap(tile, p.softcap);
-        }
-        let own_key = first_key + fragment::first_column(fragment::place());
-        if p.slopes.address != 0 {
-            cold_path();
-            for (half, row) in self.rows.iter().enumerate() {
-                let lead = (row.position - own_key as i32) as f32;
-                tile.update(half, |score, offset| {
-                    fma(-row.slope, (lead - offset as f32).abs(), score)
-                });
+    pub fn apply<V: Variant, const STEPS: usize>(
+        &self,
+        tile: &mut Fragment<STEPS>,
+        first_key: u32,
+        tables: &mut impl Tables,
+    ) {
+        let (p, full) = (self.p, V::SCORES == Scores::Full);
+        if full {
+            self.scale(tile);
+            if p.softcap != 0.0 {
+                cold_path();
+                soft_cap(tile, p.softcap);
             }
+            if p.bias.tensor.address != 0 {
+                cold_path();
+                tables.add_bias::<V::Element, _>(tile, first_key);
+            }
+            if p.slopes.address != 0 {
+                cold_path();
+                self.add_alibi(tile, first_key);
+            }
+        }
+        if full && p.mask.address != 0 {
+            cold_path();
+            hide(
+                tile,
+                #[inline(always)]
+                |half, word| tables.mask_word(half, first_key, word),
+            );
         }
         if !self.sees_all(first_key, STEPS as u32 * STEP_COLUMNS) {
             cold_path();
-            for (half, row) in self.rows.iter().enumerate() {
-                let words = [0, 1, 2, 3].map(|word| row.visible.bits(own_key + word * 32));
-                tile.update(half, |score, offset| {
-                    let seen = words[offset as usize / 32] & (1 << (offset % 32)) != 0;
-                    if seen { score } else { f32::NEG_INFINITY }
-                });
-            }
+            let visible = [self.visible(0), self.visible(1)];
+            hide(tile, |half, word| visible[half].bits(first_key + word as u32 * WORD_KEYS));
         }
+    }
+
+    #[inline(always)]
+    fn row(&self, half: usize) -> Row {
+        self.rows.get(self.p, fragment::row(self.tiling, half))
+    }
+
+    #[inline(always)]
+    fn position(&self, row: Row) -> i32 {
+        visible::position(&self.p.rules, row.token, self.rows.queries.count, self.keys)
+    }
+
+    #[inline(always)]
+    fn visible(&self, half: usize) -> Visible {
+        Visible::from_position(&self.p.rules, self.position(self.row(half)), self.keys)
+    }
+
+    #[inline(always)]
+    fn scale<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>) {
+        let scale = match self.p.device_scale {
+            0 => self.p.scale,
+            // SAFETY: the host checked that it is one f32.
+            address => f32::from_bits(unsafe { global::load_u32_cached(address) }),
+        };
+        for half in 0..2 {
+            tile.update(half, |product, _| product * scale);
+        }
+    }
+
+    #[inline(always)]
+    fn add_alibi<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>, first_key: u32) {
+        let own_key = first_key + fragment::first_column(fragment::place());
+        for half in 0..2 {
+            let row = self.row(half);
+            let slope = row.lookup(&self.p.slopes, 0.0);
+            let lead = (self.position(row) - own_key as i32) as f32;
+            tile.update(half, |score, offset| fma(-slope, (lead - offset as f32).abs(), score));
+        }
+    }
+}
+
+/// Sets to -inf the scores whose bit is clear, where `bits(half, word)` covers 32 keys of a row.
+#[inline(always)]
+fn hide<const STEPS: usize>(tile: &mut Fragment<STEPS>, bits: impl Fn(usize, usize) -> u32) {
+    let own_column = fragment::first_column(fragment::place());
+    for half in 0..2 {
+        let mut words = [0; MAX_WORDS];
+        for word in 0..STEPS.div_ceil(2) {
+            words[word] = bits(half, word) >> own_column;
+        }
+        tile.update(half, |score, offset| {
+            let seen = words[(offset / WORD_KEYS) as usize] & (1 << (offset % WORD_KEYS)) != 0;
+            if seen { score } else { f32::NEG_INFINITY }
+        });
     }
 }
 
@@ -86,19 +147,18 @@ fn soft_cap<const STEPS: usize>(tile: &mut Fragment<STEPS>, cap: f32) {
     let inverse = reciprocal(cap);
     let capped =
         |score: f32| fma(-2.0, reciprocal(1.0 + exp2(score * (inverse * 2.0 * LOG2_E))), 1.0) * cap;
-    if cap <= SMALL_CAP {
-        for half in 0..2 {
-            tile.update(half, |score, _| capped(score));
-        }
-        return;
-    }
+    // A branch for each row keeps ptxas from running out of registers with all scores at once.
     for half in 0..2 {
+        if opaque(u32::from(cap <= SMALL_CAP)) != 0 {
+            tile.update(half, |score, _| capped(score));
+            continue;
+        }
         tile.update(half, |score, _| {
             // Near zero, the Taylor series has no such error.
             let square = (score * inverse) * (score * inverse);
             let series =
                 fma(square, fma(square, fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0);
-            if square < 0.04 { score * series } else { capped(score) }
+            select_unpredictable(square < 0.04, score * series, capped(score))
         });
     }
 }

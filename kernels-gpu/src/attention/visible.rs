@@ -31,13 +31,19 @@ impl Visible {
         Self { prefix_end: rules.prefix.min(reach), start, end }
     }
 
-    /// What any query of a sequence sees. No edge moves back from one query to the next, and each
-    /// query sees its own position, so the ranges leave no gaps.
+    /// What any query from the first to the last of `tokens` sees. No edge moves back from one query
+    /// to the next, and each query sees its own position, so the ranges leave no gaps.
     #[inline(always)]
-    pub fn from_sequence(rules: &Rules, q_len: u32, keys: u32) -> Self {
-        let first = Self::from_position(rules, position(rules, 0, q_len, keys), keys);
-        let last = Self::from_position(rules, position(rules, q_len - 1, q_len, keys), keys);
+    pub fn from_tokens(rules: &Rules, tokens: [u32; 2], q_len: u32, keys: u32) -> Self {
+        let first = Self::from_position(rules, position(rules, tokens[0], q_len, keys), keys);
+        let last = Self::from_position(rules, position(rules, tokens[1], q_len, keys), keys);
         Self { start: first.start, ..last }
+    }
+
+    /// Keys that both this query and a `later` one see.
+    #[inline(always)]
+    pub fn shared_with(self, later: Self) -> Self {
+        Self { start: later.start, ..self }
     }
 
     /// Whether `key` is in the set.

@@ -3,7 +3,7 @@
 
 use core::array;
 
-use fmha_abi::DecodeParams;
+use fmha_abi::Params;
 
 use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
 use crate::attention::softmax::Mass;
@@ -79,7 +79,7 @@ pub struct ClusterInbox {
 impl ClusterInbox {
     /// Sets up the barriers. The cluster must synchronise before they are used.
     #[inline(always)]
-    pub fn new(p: &DecodeParams, layout: Layout, place: Place) -> Self {
+    pub fn new(p: &Params, layout: Layout, place: Place) -> Self {
         if place.ranks() > 1 && block::thread() == block::WARPGROUP {
             memory::inboxes_open().init(place.ranks());
             memory::inbox_filled().init(1);
@@ -91,10 +91,8 @@ impl ClusterInbox {
     #[inline(always)]
     pub fn open(&self, rows: u32) {
         let thread = block::thread() % block::WARPGROUP;
-        if thread == 0 {
-            let parts = self.place.own_rows(rows) * (self.place.ranks() - 1);
-            memory::inbox_filled().arrive_expecting(parts * self.layout.bytes());
-        }
+        let parts = self.place.own_rows(rows) * (self.place.ranks() - 1);
+        memory::inbox_filled().arrive_expecting_if(thread == 0, parts * self.layout.bytes());
         if thread < self.place.ranks() {
             // SAFETY: every block of the cluster goes on to `await_all_open`.
             unsafe { Peer(thread).arrive(memory::inboxes_open()) };

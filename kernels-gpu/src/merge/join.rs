@@ -3,7 +3,7 @@
 //! When a few passes with many rows are spread over the whole GPU, the last block to arrive would
 //! have hundreds of kilobytes to read alone. A second launch spreads that over all SMs.
 
-use fmha_abi::{DecodeParams, JOIN_THREADS};
+use fmha_abi::{Params, SMALL_THREADS};
 
 use super::partial::Layout;
 use super::workspace;
@@ -14,7 +14,7 @@ use crate::schedule::{Piece, Split};
 
 /// Tells the join kernel, if one follows, how the pass of `piece` was cut.
 #[inline(always)]
-pub fn record(p: &DecodeParams, piece: &Piece) {
+pub fn record(p: &Params, piece: &Piece) {
     if p.split_table != 0 && piece.split.index == 0 && warp::lane() == 0 {
         let entry = entry(p, piece.rows);
         // SAFETY: the table has an entry for every pass.
@@ -26,16 +26,16 @@ pub fn record(p: &DecodeParams, piece: &Piece) {
 }
 
 #[inline(always)]
-fn entry(p: &DecodeParams, rows: Rows) -> u64 {
+fn entry(p: &Params, rows: Rows) -> u64 {
     p.split_table + u64::from(rows.number(p)) * u64::from(fmha_abi::SPLIT_ENTRY_BYTES)
 }
 
 /// The kernel, after a decode kernel with tiles `dim` wide. Each thread has one quartet of one row.
 #[inline(always)]
-pub fn run<E: Element>(p: &DecodeParams, dim: u32) {
+pub fn run<E: Element>(p: &Params, dim: u32) {
     let layout = Layout { dim };
-    let task = block::index() * JOIN_THREADS + block::thread();
-    let (quartets, block_rows) = (layout.quartets().max(1), p.block_rows.max(1));
+    let task = block::index() * SMALL_THREADS + block::thread();
+    let (quartets, block_rows) = (layout.quartets().max(1), p.block_rows.get().max(1));
     let (quartet, row) = (task % quartets, task / quartets % block_rows);
     let rows = Rows::from_number(p, task / quartets / block_rows);
     block::let_next_kernel_start();

@@ -9,7 +9,7 @@ pub mod join;
 mod partial;
 mod workspace;
 
-use fmha_abi::{DecodeParams, Tiling};
+use fmha_abi::{Params, Tiling};
 
 use self::inbox::{ClusterInbox, InboxRow};
 use self::partial::{Layout, Partial};
@@ -23,7 +23,7 @@ use crate::variant::Variant;
 
 /// The consumer's way from a piece's sums to the output. The warpgroup makes each call together.
 pub struct Merger<'a> {
-    p: &'a DecodeParams,
+    p: &'a Params,
     layout: Layout,
     place: Place,
     inbox: ClusterInbox,
@@ -32,7 +32,7 @@ pub struct Merger<'a> {
 impl<'a> Merger<'a> {
     /// Every thread calls this, and it returns when all barriers set up so far can be used.
     #[inline(always)]
-    pub fn new(p: &'a DecodeParams, tiling: Tiling) -> Self {
+    pub fn new(p: &'a Params, tiling: Tiling) -> Self {
         let (layout, place) = (Layout { dim: tiling.dim }, Place::of_block(p, tiling));
         let inbox = ClusterInbox::new(p, layout, place);
         mbarrier::publish_init();

@@ -3,7 +3,7 @@
 use core::array;
 use core::hint::select_unpredictable;
 
-use fmha_abi::{DecodeParams, partial_row_bytes};
+use fmha_abi::{Params, partial_row_bytes};
 
 use crate::attention::element::Element;
 use crate::attention::fragment::{Fragment, QUAD};
@@ -65,7 +65,7 @@ impl<const COUNT: usize> Partial<COUNT> {
 
     /// Writes the quartets from `first` on of a `row` that has seen all its keys.
     #[inline(always)]
-    pub fn write_output<E: Element>(&self, p: &DecodeParams, row: Row, first: u32) {
+    pub fn write_output<E: Element>(&self, p: &Params, row: Row, first: u32) {
         let output = Output::<E>::new(p, row, self.mass, first);
         for step in 0..COUNT {
             output.write(step as u32, self.quartets[step]);

@@ -2,11 +2,11 @@
 
 use core::array;
 
-use fmha_abi::{DecodeParams, WORKSPACE_HEADER_BYTES};
+use fmha_abi::{Params, WORKSPACE_HEADER_BYTES};
 
 use super::partial::{Layout, Partial, QUARTET_BYTES, STEP_BYTES};
 use crate::attention::softmax::Mass;
-use crate::ptx::{block, global};
+use crate::ptx::{block, global, warp};
 use crate::schedule::{Place, Split};
 
 /// One row of one slot.
@@ -19,9 +19,9 @@ pub struct SlotRow {
 impl SlotRow {
     /// A row of the slot of piece `index`.
     #[inline(always)]
-    pub fn new(p: &DecodeParams, layout: Layout, split: Split, index: u32, row: u32) -> Self {
+    pub fn new(p: &Params, layout: Layout, split: Split, index: u32, row: u32) -> Self {
         let slot = split.slot(&p.sharing, index);
-        let offset = u64::from(slot * p.block_rows + row) * u64::from(layout.bytes());
+        let offset = u64::from(slot * p.block_rows.get() + row) * u64::from(layout.bytes());
         Self { layout, address: p.workspace + WORKSPACE_HEADER_BYTES as u64 + offset }
     }
 
@@ -64,7 +64,7 @@ impl SlotRow {
 /// Adds up the quartets from `first` on of a `row` over all pieces, `BATCH` pieces at a time.
 #[inline(always)]
 pub fn add_up<const COUNT: usize, const BATCH: usize>(
-    p: &DecodeParams,
+    p: &Params,
     layout: Layout,
     split: Split,
     row: u32,
@@ -77,9 +77,11 @@ pub fn add_up<const COUNT: usize, const BATCH: usize>(
 /// Publishes what the warpgroup wrote before its last barrier, and tells whether all other pieces
 /// have done so. Each rank counts for its own rows, and the last arrival leaves the counter zero.
 #[inline(always)]
-pub fn arrives_last(p: &DecodeParams, place: Place, split: Split) -> bool {
+pub fn arrives_last(p: &Params, place: Place, split: Split) -> bool {
     let counter = p.workspace + u64::from(split.counter * place.ranks() + place.rank) * 4;
     let (leader, last) = (block::thread().is_multiple_of(block::WARPGROUP), split.count - 1);
     // SAFETY: the host keeps the grid small enough for the header's counters.
-    block::any_in_warpgroup(leader && unsafe { global::count_up_to(counter, last) } == last)
+    let is_last = leader && unsafe { global::count_up_to(counter, last) } == last;
+    // The vote tells ptxas that all lanes agree.
+    warp::any(block::any_in_warpgroup(is_last))
 }

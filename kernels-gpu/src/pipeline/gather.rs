@@ -1,6 +1,6 @@
 //! Fills tiles without TMA: it reads exactly what is asked for, and writes zeros for the rest.
 
-use fmha_abi::PANEL_COLUMNS;
+use fmha_abi::{PANEL_COLUMNS, Tiling};
 
 use super::tile::{CHUNK_COLUMNS, ROW_CHUNKS, Tile};
 use crate::attention::visible::Visible;
@@ -9,27 +9,43 @@ use crate::ptx::{global, math, shared, warp};
 /// Rows that a warp covers with one instruction, when eight lanes share a row of a panel.
 const ROWS_AT_ONCE: u32 = warp::LANES / ROW_CHUNKS;
 
-/// Starts copying `count` rows, at most 32, to those from `first_row` on. Lane `i` gives the
-/// `source` of row `i`, or zero for a row of zeros.
+/// Starts filling a tile. `source(row)` is where a row lies, or zero for a row of zeros; it is also
+/// asked about rows past the tile.
 ///
 /// # Safety
-/// The rows of the tile are this warp's to write, and each source holds `columns` values.
+/// The tile is this warp's to write, and each source holds `columns` values.
 #[inline(always)]
-pub unsafe fn rows(tile: Tile, first_row: u32, count: u32, source: u64, columns: u32) {
-    let lane = warp::lane();
-    let chunk = lane % ROW_CHUNKS;
-    for group in 0..count / ROWS_AT_ONCE {
-        let row = group * ROWS_AT_ONCE + lane / ROW_CHUNKS;
-        let (low, high) =
-            (warp::from_lane(source as u32, row), warp::from_lane((source >> 32) as u32, row));
-        let source = (u64::from(high) << 32) | u64::from(low);
-        for panel in 0..tile.panels() {
-            let column = panel * PANEL_COLUMNS + chunk * CHUNK_COLUMNS;
-            let bytes = if source != 0 && column < columns { 16 } else { 0 };
-            let to = tile.swizzled(first_row + row, column);
-            // SAFETY: the caller's promise.
-            unsafe { shared::copy_async(to, source + u64::from(column) * 2, bytes) };
+pub unsafe fn rows(tiling: Tiling, tile: Tile, columns: u32, source: impl Fn(u32) -> u64) {
+    let batch = if tile.rows.is_multiple_of(warp::LANES) { warp::LANES } else { warp::LANES / 2 };
+    // Prefill leaves its loaders too few registers to unroll a whole batch.
+    let unrolled = if tiling.groups() > 1 { ROWS_AT_ONCE } else { batch };
+    let mut first = 0;
+    while first < math::opaque(tile.rows) {
+        math::keep_rolled();
+        let own_source = source(first + warp::lane());
+        let mut done = 0;
+        loop {
+            if unrolled < batch {
+                math::keep_rolled();
+            }
+            let lane = warp::lane();
+            for round in 0..unrolled / ROWS_AT_ONCE {
+                let row = done + round * ROWS_AT_ONCE + lane / ROW_CHUNKS;
+                let from = warp::u64_from_lane(own_source, row);
+                for panel in 0..tile.panels() {
+                    let column = panel * PANEL_COLUMNS + lane % ROW_CHUNKS * CHUNK_COLUMNS;
+                    let bytes = if from != 0 && column < columns { 16 } else { 0 };
+                    let to = tile.swizzled(first + row, column);
+                    // SAFETY: the caller's promise.
+                    unsafe { shared::copy_async(to, from + u64::from(column) * 2, bytes) };
+                }
+            }
+            done += unrolled;
+            if unrolled == batch || done == math::opaque(batch) {
+                break;
+            }
         }
+        first += batch;
     }
 }
 
@@ -58,17 +74,17 @@ pub unsafe fn transposed(
             let mut pairs = [[0; 2]; IN_FLIGHT as usize];
             for pair in &mut pairs {
                 for (index, value) in pair.iter_mut().enumerate() {
-                    if seen & (1 << index) != 0 {
-                        // SAFETY: the caller's promise; `rows` is a multiple of `IN_FLIGHT`.
-                        *value = unsafe { global::load_u16(from + index as u64 * 2) };
-                    }
+                    // SAFETY: the caller's promise; `rows` is a multiple of `IN_FLIGHT`.
+                    *value = unsafe {
+                        global::load_if::<16>(seen & (1 << index) != 0, from + index as u64 * 2)
+                    };
                 }
                 from += stride;
             }
             for (row, &[low, high]) in (first_row..).zip(&pairs) {
                 let to = tile.swizzled(row, column);
                 // SAFETY: the caller's promise.
-                unsafe { shared::store(to, u32::from(low) | (u32::from(high) << 16)) };
+                unsafe { shared::store(to, low | (high << 16)) };
             }
             first_row += IN_FLIGHT;
         }

@@ -1,13 +1,13 @@
-//! The map of a block's shared memory: barriers and pieces, Q, the K and V ring, and the inboxes.
+//! The map of a block's shared memory: barriers and pieces, the rings of Q, K and V, and the rest.
 
-use fmha_abi::{CONTROL_BYTES, DecodeParams, MAX_STAGES, Tiling};
+use fmha_abi::{CONTROL_BYTES, MAX_QUERY_SLOTS, MAX_STAGES, Params, Tiling};
 
 use super::ring::{Ring, Shape};
 use crate::ptx::mbarrier::Barrier;
 use crate::ptx::shared;
 
 /// The size of a message about a piece.
-pub const PIECE_BYTES: u32 = 64;
+pub const PIECE_BYTES: u32 = 80;
 const PIECE_SLOTS: u32 = 4;
 /// Barriers take the first half of the control area, and pieces the second.
 const PIECES_OFFSET: u32 = CONTROL_BYTES / 2;
@@ -15,7 +15,7 @@ const PIECES_OFFSET: u32 = CONTROL_BYTES / 2;
 // The first barrier of each user.
 const INBOX: u32 = 0;
 const QUERY: u32 = INBOX + 2;
-const PIECES: u32 = QUERY + 2;
+const PIECES: u32 = QUERY + 2 * MAX_QUERY_SLOTS;
 const CACHE: u32 = PIECES + 2 * PIECE_SLOTS;
 const WEIGHTS: u32 = CACHE + 2 * MAX_STAGES;
 const SCORES: u32 = WEIGHTS + 2;
@@ -42,34 +42,48 @@ fn ring(first_barrier: u32, offset: u32, slot_size: u32, slots: u32) -> Ring {
     })
 }
 
-/// Carries pieces of work.
+/// Carries pieces of work. Prefill has one slot, so that no block takes work long before it is free.
 #[inline(always)]
-pub fn piece_ring() -> Ring {
-    ring(PIECES, PIECES_OFFSET, PIECE_BYTES, PIECE_SLOTS)
+pub fn piece_ring(tiling: Tiling) -> Ring {
+    ring(PIECES, PIECES_OFFSET, PIECE_BYTES, if tiling.groups() > 1 { 1 } else { PIECE_SLOTS })
 }
 
-/// Carries the Q tile of each piece.
 #[inline(always)]
-pub fn query_ring(tiling: Tiling) -> Ring {
-    ring(QUERY, CONTROL_BYTES, tiling.query_bytes(), 1)
+fn query_slots(p: &Params, tiling: Tiling) -> u32 {
+    if tiling.groups() > 1 { p.rings.query_slots } else { 1 }
 }
 
-/// Carries K and V tiles, in turn.
+/// Carries each piece's Q, as a tile for each consumer in turn.
 #[inline(always)]
-pub fn cache_ring(p: &DecodeParams, tiling: Tiling) -> Ring {
-    ring(CACHE, CONTROL_BYTES + tiling.query_bytes(), tiling.tile_bytes(), p.stages)
+pub fn query_ring(p: &Params, tiling: Tiling) -> Ring {
+    ring(QUERY, CONTROL_BYTES, tiling.query_bytes(), query_slots(p, tiling))
+}
+
+/// Carries K tiles and, in decode, V tiles in turn with them.
+#[inline(always)]
+pub fn key_ring(p: &Params, tiling: Tiling) -> Ring {
+    let offset = tiling.shared_bytes([query_slots(p, tiling), 0, 0]);
+    ring(CACHE, offset, tiling.key_bytes(), p.rings.key_slots)
+}
+
+/// Carries V tiles in prefill.
+#[cfg(feature = "sm90")]
+#[inline(always)]
+pub fn value_ring(p: &Params, tiling: Tiling) -> Ring {
+    let offset = tiling.shared_bytes([query_slots(p, tiling), p.rings.key_slots, 0]);
+    ring(CACHE + MAX_STAGES, offset, tiling.value_bytes(), p.rings.value_slots)
 }
 
 /// Where the warps of this block leave their parts of each row.
 #[inline(always)]
-pub fn warp_inbox(p: &DecodeParams) -> u32 {
-    shared::base() + p.warp_inbox
+pub fn warp_inbox(p: &Params) -> u32 {
+    shared::base() + p.rings.warp_inbox
 }
 
 /// Where the blocks of the cluster leave their parts of this block's rows.
 #[inline(always)]
-pub fn cluster_inbox(p: &DecodeParams) -> u32 {
-    shared::base() + p.cluster_inbox
+pub fn cluster_inbox(p: &Params) -> u32 {
+    shared::base() + p.rings.cluster_inbox
 }
 
 /// Ends a phase when every cluster inbox of the cluster is ready.

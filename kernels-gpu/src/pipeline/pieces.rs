@@ -2,8 +2,10 @@
 
 use core::mem::transmute;
 
+use fmha_abi::Tiling;
+
 use super::memory;
-use super::ring::Ring;
+use super::ring::{Ring, Stage};
 use crate::ptx::{block, shared, warp};
 use crate::schedule::Piece;
 
@@ -11,34 +13,45 @@ use crate::schedule::Piece;
 struct Message {
     piece: Piece,
     present: u32,
+    padding: u32,
 }
 
 type Words = [[f32; 4]; memory::PIECE_BYTES as usize / 16];
 
-/// One warp's end of the ring of pieces. The first message is the scheduler's guess.
+/// One warp's end of the ring of pieces. In decode, the first message is the scheduler's guess.
 pub struct Pieces(Ring);
 
 impl Pieces {
     /// Before the first message.
     #[inline(always)]
-    pub fn new() -> Self {
-        Self(memory::piece_ring())
+    pub fn new(tiling: Tiling) -> Self {
+        Self(memory::piece_ring(tiling))
     }
 
-    /// For the warps that compute. They pass over the guess, and wait for the previous kernel.
+    /// For decode's consumers. They pass over the guess, and wait for the previous kernel.
     #[inline(always)]
-    pub fn of_consumer() -> Self {
-        let mut pieces = Self::new();
+    pub fn of_consumer(tiling: Tiling) -> Self {
+        let mut pieces = Self::new(tiling);
         drop(pieces.0.await_stage());
         block::await_earlier_kernels();
         pieces
     }
 
+    /// Waits until there is room to send.
+    #[cfg(feature = "sm90")]
+    #[inline(always)]
+    pub fn await_demand(&self) {
+        self.0.peek_vacancy();
+    }
+
     /// Sends a piece, or word that there are no more.
     #[inline(always)]
     pub fn send(&mut self, piece: Option<Piece>) {
-        let message =
-            Message { present: u32::from(piece.is_some()), piece: piece.unwrap_or_default() };
+        let message = Message {
+            present: u32::from(piece.is_some()),
+            piece: piece.unwrap_or_default(),
+            padding: 0,
+        };
         let vacancy = self.0.await_vacancy();
         if warp::lane() == 0 {
             // SAFETY: a message is all `u32`s, and the slot is empty.
@@ -51,13 +64,10 @@ impl Pieces {
         }
         warp::sync();
     }
-}
 
-impl Iterator for Pieces {
-    type Item = Piece;
-
+    /// The next piece, if there is one. Its slot stays taken until the stage is dropped.
     #[inline(always)]
-    fn next(&mut self) -> Option<Piece> {
+    pub fn next_holding_slot(&mut self) -> (Option<Piece>, Stage) {
         let stage = self.0.await_stage();
         // SAFETY: the slot holds a message.
         let message = unsafe {
@@ -66,6 +76,15 @@ impl Iterator for Pieces {
             transmute::<Words, Message>(words)
         };
         warp::sync();
-        (message.present != 0).then_some(message.piece)
+        ((message.present != 0).then_some(message.piece), stage)
+    }
+}
+
+impl Iterator for Pieces {
+    type Item = Piece;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        self.next_holding_slot().0
     }
 }

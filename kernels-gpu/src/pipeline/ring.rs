@@ -1,7 +1,9 @@
 //! A ring of slots in shared or tensor memory, through which one role hands things to others.
 
+use fmha_abi::Tiling;
+
 use crate::ptx::mbarrier::Barrier;
-use crate::ptx::warp;
+use crate::ptx::{shared, warp};
 
 /// A place in a ring. Each warp walks it with a copy of its own, and its lanes leave each wait
 /// together: one that lagged could miss a phase.
@@ -11,7 +13,6 @@ pub struct Ring {
     slot: u32,
     /// Flips with every lap.
     parity: u32,
-    first_lane: bool,
 }
 
 /// Where a ring lies.
@@ -40,17 +41,15 @@ pub struct Stage {
     /// Where the slot lies.
     pub address: u32,
     emptied: Barrier,
-    first_lane: bool,
 }
 
 impl Drop for Stage {
     #[inline(always)]
     fn drop(&mut self) {
-        self.emptied.arrive_if(self.first_lane);
+        self.emptied.arrive_if(warp::elect());
     }
 }
 
-#[cfg(feature = "sm100")]
 impl Stage {
     /// Leaves it to the caller to arrive on the barrier that frees the slot.
     #[inline(always)]
@@ -61,11 +60,19 @@ impl Stage {
 
 impl Vacancy {
     /// Hands the slot over, once what the warp has stored and started to copy is there.
+    ///
+    /// The tensor cores see such writes only after a fence. Decode leaves that to its consumer, so
+    /// that many tiles can be on their way. In prefill the consumers have no time for it.
     #[inline(always)]
-    pub fn publish(self) {
-        self.filled.hold_for_copies();
+    pub fn publish(self, tiling: Tiling) {
+        if tiling.groups() > 1 {
+            shared::await_copies();
+            shared::fence_async_proxy();
+        } else {
+            self.filled.hold_for_copies();
+        }
         warp::sync();
-        self.filled.arrive_if(warp::lane() == 0);
+        self.filled.arrive_if(warp::elect());
     }
 }
 
@@ -73,7 +80,7 @@ impl Ring {
     /// The start of a ring.
     #[inline(always)]
     pub fn new(shape: Shape) -> Self {
-        Self { shape, slot: 0, parity: 0, first_lane: warp::lane() == 0 }
+        Self { shape, slot: 0, parity: 0 }
     }
 
     /// Sets up the barriers, for so many warps that fill each slot and that read it. One warp calls
@@ -118,8 +125,7 @@ impl Ring {
     pub fn await_stage(&mut self) -> Stage {
         self.filled().wait(self.parity);
         warp::sync();
-        let stage =
-            Stage { address: self.address(), emptied: self.emptied(), first_lane: self.first_lane };
+        let stage = Stage { address: self.address(), emptied: self.emptied() };
         self.skip(1);
         stage
     }

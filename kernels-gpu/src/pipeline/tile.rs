@@ -5,6 +5,8 @@
 
 use fmha_abi::PANEL_COLUMNS;
 
+use crate::ptx::descriptor::Descriptor;
+
 /// Bytes in one row of a panel.
 pub const ROW_BYTES: u32 = PANEL_COLUMNS * 2;
 
@@ -48,6 +50,12 @@ impl Tile {
     #[inline(always)]
     pub fn offset(self, row: u32, column: u32) -> u32 {
         column / PANEL_COLUMNS * self.panel_bytes() + row * ROW_BYTES + column % PANEL_COLUMNS * 2
+    }
+
+    /// The tensor cores' name for the operand whose corner is `row`, `column`.
+    #[inline(always)]
+    pub fn descriptor(self, row: u32, column: u32) -> Descriptor {
+        Descriptor::new(self.address, self.panel_bytes()).offset(self.offset(row, column))
     }
 
     /// Where an element really lies.

@@ -10,6 +10,8 @@ unsafe extern "unadjusted" {
     safe fn barrier_all(id: u32);
     #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.count"]
     safe fn barrier(id: u32, threads: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.arrive.aligned.count"]
+    safe fn barrier_arrive(id: u32, threads: u32);
     #[link_name = "llvm.nvvm.barrier.cta.red.or.aligned.count"]
     safe fn barrier_or(id: u32, threads: u32, vote: bool) -> bool;
     #[link_name = "llvm.nvvm.setmaxnreg.dec.sync.aligned.u32"]
@@ -67,6 +69,21 @@ pub fn sync_warpgroup() {
 #[inline(always)]
 pub fn any_in_warpgroup(vote: bool) -> bool {
     barrier_or(2, WARPGROUP, vote)
+}
+
+/// The first of the barriers at which warpgroups wait for their turn.
+const TURN_BARRIERS: u32 = 3;
+
+/// Waits until another warpgroup gives this one, number `group`, its turn.
+#[inline(always)]
+pub fn await_turn(group: u32) {
+    barrier(TURN_BARRIERS + group, 2 * WARPGROUP);
+}
+
+/// Gives warpgroup number `group` its turn.
+#[inline(always)]
+pub fn give_turn(group: u32) {
+    barrier_arrive(TURN_BARRIERS + group, 2 * WARPGROUP);
 }
 
 /// Gives this warpgroup's registers, past `KEEP` a thread, back to the block.

@@ -25,11 +25,14 @@ pub unsafe fn load_u32_cached(address: u64) -> u32 {
     value
 }
 
-/// Loads two bytes.
+/// Loads `BITS` bits, 8, 16 or 32, through L1 if `chosen`, and else gives zero. There is no branch.
 #[inline(always)]
-pub unsafe fn load_u16(address: u64) -> u16 {
-    let value;
-    asm!("ld.global.b16 {}, [{}];", out(reg16) value, in(reg64) address);
+pub unsafe fn load_if<const BITS: u32>(chosen: bool, address: u64) -> u32 {
+    let mut value = 0;
+    asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p ld.global.u{} {}, [{}]; }}",
+        in(reg32) u32::from(chosen), const BITS, inout(reg32) value, in(reg64) address,
+    );
     value
 }
 
@@ -69,6 +72,16 @@ pub unsafe fn store_u32(address: u64, value: u32) {
     asm!("st.global.b32 [{}], {};", in(reg64) address, in(reg32) value);
 }
 
+/// Stores 16 bytes, in the threads where `chosen` holds. A predicate keeps the warp together.
+#[inline(always)]
+pub unsafe fn store_u32x4_if(chosen: bool, address: u64, [a, b, c, d]: [u32; 4]) {
+    asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.global.v4.b32 [{}], {{{}, {}, {}, {}}}; }}",
+        in(reg32) u32::from(chosen), in(reg64) address,
+        in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+    );
+}
+
 /// Stores two floats.
 #[inline(always)]
 pub unsafe fn store_f32x2(address: u64, [a, b]: [f32; 2]) {
@@ -94,4 +107,18 @@ pub unsafe fn count_up_to(address: u64, last: u32) -> u32 {
         out(reg32) old, in(reg64) address, in(reg32) last,
     );
     old
+}
+
+/// Adds one to a counter, and gives its old value. It orders nothing.
+#[inline(always)]
+pub unsafe fn count(address: u64) -> u32 {
+    let old;
+    asm!("atom.relaxed.gpu.global.add.u32 {}, [{}], 1;", out(reg32) old, in(reg64) address);
+    old
+}
+
+/// Asks L2 to fetch the line at `address`.
+#[inline(always)]
+pub unsafe fn prefetch(address: u64) {
+    asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }

@@ -28,6 +28,11 @@ instruction! {
     reciprocal(x) -> f32 = "rcp.approx.ftz.f32 {}, {};"
 }
 instruction! {
+    /// `a + b`, for the arms of a branch. LLVM would move a plain sum past the end of the branch,
+    /// and so keep all its operands in registers.
+    add(a, b) -> f32 = "add.f32 {}, {}, {};"
+}
+instruction! {
     /// `a * b + c`, rounded once.
     fma(a, b, c) -> f32 = "fma.rn.f32 {}, {}, {}, {};"
 }
@@ -36,12 +41,32 @@ instruction! {
     max(a, b) -> f32 = "max.f32 {}, {}, {};"
 }
 instruction! {
+    /// The smaller, or the one that is not NaN.
+    min(a, b) -> f32 = "min.f32 {}, {}, {};"
+}
+instruction! {
     /// Rounds two values to bf16, side by side.
     pack_bf16(low, high) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};"
 }
 instruction! {
     /// Rounds two values to f16, side by side.
     pack_f16(low, high) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
+}
+
+/// Widens an f16.
+#[inline(always)]
+pub fn widen_f16(bits: u16) -> f32 {
+    let value;
+    // SAFETY: touches only its operands.
+    unsafe { asm!("cvt.f32.f16 {}, {};", out(reg32) value, in(reg16) bits, options(pure, nomem)) };
+    value
+}
+
+/// Keeps ptxas, which sees through [`opaque`], from unrolling the loop whose body starts with this.
+#[inline(always)]
+pub fn keep_rolled() {
+    // SAFETY: only a hint.
+    unsafe { asm!(".pragma \"nounroll\";", options(nomem)) };
 }
 
 /// Hides a value from LLVM, which then neither unrolls a loop that runs up to it nor lifts what

@@ -60,12 +60,15 @@ impl Barrier {
         }
     }
 
-    /// Arrives, and holds the phase open until TMA has delivered `bytes`.
+    /// Like [`Self::arrive_if`], and holds the phase open until TMA has delivered `bytes`.
     #[inline(always)]
-    pub fn arrive_expecting(self, bytes: u32) {
+    pub fn arrive_expecting_if(self, chosen: bool, bytes: u32) {
         // SAFETY: the barrier owns its address.
         unsafe {
-            asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(reg32) self.0, in(reg32) bytes);
+            asm!(
+                "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {}; }}",
+                in(reg32) u32::from(chosen), in(reg32) self.0, in(reg32) bytes,
+            );
         }
     }
 

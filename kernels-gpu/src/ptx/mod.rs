@@ -9,6 +9,7 @@
 
 pub mod block;
 pub mod cluster;
+pub mod descriptor;
 pub mod global;
 pub mod math;
 pub mod mbarrier;

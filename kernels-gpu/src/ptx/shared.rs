@@ -17,7 +17,6 @@ pub fn base() -> u32 {
 ///
 /// # Safety
 /// `address` is aligned, and no one is writing there.
-#[cfg(feature = "sm100")]
 #[inline(always)]
 pub unsafe fn load(address: u32) -> u32 {
     let value;
@@ -56,6 +55,17 @@ pub fn await_copies() {
 pub fn fence_async_proxy() {
     // SAFETY: only orders.
     unsafe { asm!("fence.proxy.async.shared::cta;") }
+}
+
+/// Loads two floats.
+///
+/// # Safety
+/// `address` is aligned to 8, and no one is writing there.
+#[inline(always)]
+pub unsafe fn load_f32x2(address: u32) -> [f32; 2] {
+    let (a, b);
+    asm!("ld.shared.v2.f32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg32) address);
+    [a, b]
 }
 
 /// Loads four floats.

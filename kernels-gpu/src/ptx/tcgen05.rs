@@ -7,6 +7,7 @@ use core::arch::asm;
 
 use fmha_abi::Element;
 
+use super::descriptor::Descriptor;
 use super::mbarrier::Barrier;
 use super::warp;
 
@@ -64,28 +65,6 @@ pub unsafe fn free(base: TensorAddress) {
     asm!("tcgen05.dealloc.cta_group::1.sync.aligned.b32 {}, {};", in(reg32) base.0, const COLUMNS);
 }
 
-/// Describes an operand in shared memory: 128-byte rows, swizzled, in groups of eight.
-#[derive(Clone, Copy)]
-pub struct SharedDescriptor(u64);
-
-impl SharedDescriptor {
-    /// The operand at `address`, whose panels of 64 columns lie `panel_bytes` apart.
-    #[inline(always)]
-    pub fn new(address: u32, panel_bytes: u32) -> Self {
-        const EIGHT_ROWS: u64 = 1024;
-        const VERSION: u64 = 1;
-        const SWIZZLE_128: u64 = 2;
-        let low = ((address & 0x3_ffff) >> 4) | ((panel_bytes >> 4) << 16);
-        Self(u64::from(low) | ((EIGHT_ROWS >> 4) << 32) | (VERSION << 46) | (SWIZZLE_128 << 61))
-    }
-
-    /// The operand that starts `bytes` further on.
-    #[inline(always)]
-    pub fn offset(self, bytes: u32) -> Self {
-        Self(self.0 + u64::from(bytes >> 4))
-    }
-}
-
 /// Which axis of the right operand runs along its rows in shared memory.
 #[derive(Clone, Copy)]
 pub enum Major {
@@ -138,11 +117,11 @@ macro_rules! multiply {
 pub unsafe fn multiply_shared(
     shape: InstructionDescriptor,
     result: TensorAddress,
-    a: SharedDescriptor,
-    b: SharedDescriptor,
+    a: Descriptor,
+    b: Descriptor,
     add: bool,
 ) {
-    multiply!("{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.0, in(reg64) b.0, in(reg32) shape.0);
+    multiply!("{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.bits(), in(reg64) b.bits(), in(reg32) shape.0);
 }
 
 /// [`multiply_shared`], with the left operand in tensor memory, two values to a column.
@@ -154,10 +133,10 @@ pub unsafe fn multiply_tensor(
     shape: InstructionDescriptor,
     result: TensorAddress,
     a: TensorAddress,
-    b: SharedDescriptor,
+    b: Descriptor,
     add: bool,
 ) {
-    multiply!("[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.0, in(reg32) shape.0);
+    multiply!("[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.bits(), in(reg32) shape.0);
 }
 
 /// Arrives on `barrier` when all products started so far are done.

@@ -6,6 +6,12 @@ use super::block;
 pub const LANES: u32 = 32;
 const EVERY_LANE: u32 = !0;
 
+#[repr(C)]
+struct Elected {
+    lane: u32,
+    is_this_one: bool,
+}
+
 unsafe extern "unadjusted" {
     #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
     safe fn shuffle_index(members: u32, value: u32, lane: u32, clamp: u32) -> u32;
@@ -17,6 +23,8 @@ unsafe extern "unadjusted" {
     safe fn vote_ballot(members: u32, vote: bool) -> u32;
     #[link_name = "llvm.nvvm.vote.any.sync"]
     safe fn vote_any(members: u32, vote: bool) -> bool;
+    #[link_name = "llvm.nvvm.elect.sync"]
+    safe fn elect_sync(members: u32) -> Elected;
     #[link_name = "llvm.nvvm.bar.warp.sync"]
     safe fn warp_barrier(members: u32);
 }
@@ -25,6 +33,12 @@ unsafe extern "unadjusted" {
 #[inline(always)]
 pub fn lane() -> u32 {
     block::thread() % LANES
+}
+
+/// True in exactly one lane. Unlike a test of [`lane`], it keeps no register.
+#[inline(always)]
+pub fn elect() -> bool {
+    elect_sync(EVERY_LANE).is_this_one
 }
 
 /// This warp's index in its block. The shuffle tells ptxas that all lanes agree.
@@ -37,6 +51,13 @@ pub fn index() -> u32 {
 #[inline(always)]
 pub fn from_lane(value: u32, lane: u32) -> u32 {
     shuffle_index(EVERY_LANE, value, lane, LANES - 1)
+}
+
+/// [`from_lane`] for an address.
+#[inline(always)]
+pub fn u64_from_lane(value: u64, lane: u32) -> u64 {
+    let (low, high) = (from_lane(value as u32, lane), from_lane((value >> 32) as u32, lane));
+    (u64::from(high) << 32) | u64::from(low)
 }
 
 /// The `value` of the lane whose index differs in the bits of `mask`.
@@ -55,10 +76,16 @@ pub fn running_sum(mut value: u32) -> u32 {
     value
 }
 
+/// Each lane's vote, the first in the lowest bit.
+#[inline(always)]
+pub fn ballot(vote: bool) -> u32 {
+    vote_ballot(EVERY_LANE, vote)
+}
+
 /// How many lanes vote yes.
 #[inline(always)]
 pub fn count(vote: bool) -> u32 {
-    vote_ballot(EVERY_LANE, vote).count_ones()
+    ballot(vote).count_ones()
 }
 
 /// Whether any lane votes yes.

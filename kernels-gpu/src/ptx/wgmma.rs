@@ -4,6 +4,8 @@ use core::arch::asm;
 
 use fmha_abi::Element;
 
+use super::descriptor::Descriptor;
+
 unsafe extern "unadjusted" {
     /// Orders earlier register accesses before the products that follow.
     #[link_name = "llvm.nvvm.wgmma.fence.sync.aligned"]
@@ -39,27 +41,6 @@ pub fn pin_packed(registers: &mut [u32]) {
     }
 }
 
-/// Describes an operand in shared memory: 128-byte rows, swizzled, in groups of eight.
-#[derive(Clone, Copy)]
-pub struct Descriptor(u64);
-
-impl Descriptor {
-    /// The operand at `address`, whose panels of 64 columns lie `panel_bytes` apart.
-    #[inline(always)]
-    pub fn new(address: u32, panel_bytes: u32) -> Self {
-        const EIGHT_ROWS: u64 = 1024;
-        const SWIZZLE_128: u64 = 1;
-        let low = ((address & 0x3_ffff) >> 4) | ((panel_bytes >> 4) << 16);
-        Self(u64::from(low) | ((EIGHT_ROWS >> 4) << 32) | (SWIZZLE_128 << 62))
-    }
-
-    /// The operand that starts `bytes` further on.
-    #[inline(always)]
-    pub fn offset(self, bytes: u32) -> Self {
-        Self(self.0 + u64::from(bytes >> 4))
-    }
-}
-
 /// An f32 accumulator, with eight registers for each 16 columns.
 ///
 /// # Safety
@@ -74,8 +55,8 @@ pub trait Accumulator {
         b: Descriptor,
     );
 
-    /// Starts `self += a * b` if `PLAIN_B` is 1, and `self += a * b^T` if it is 0.
-    unsafe fn multiply_registers<const PLAIN_B: u32>(
+    /// Likewise with `a` in registers, and with `b` in place of `b^T` if `PLAIN_B` is 1.
+    unsafe fn multiply_registers<const KEEP: u32, const PLAIN_B: u32>(
         &mut self,
         of: Element,
         a: [u32; 4],
@@ -114,19 +95,22 @@ macro_rules! accumulator {
             #[inline(always)]
             unsafe fn multiply_shared<const KEEP: u32>(&mut self, of: Element, a: Descriptor, b: Descriptor) {
                 product!(of, self, $n, $later_steps, "{}, {}, {}, 1, 1, 0, 0;",
-                    in(reg64) a.0, in(reg64) b.0, const KEEP)
+                    in(reg64) a.bits(), in(reg64) b.bits(), const KEEP)
             }
 
             #[inline(always)]
-            unsafe fn multiply_registers<const PLAIN_B: u32>(&mut self, of: Element, a: [u32; 4], b: Descriptor) {
-                product!(of, self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, {};",
-                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.0, const PLAIN_B)
+            unsafe fn multiply_registers<const KEEP: u32, const PLAIN_B: u32>(&mut self, of: Element, a: [u32; 4], b: Descriptor) {
+                product!(of, self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, {}, 1, 1, {};",
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(), const KEEP, const PLAIN_B)
             }
         }
     };
 }
 
 accumulator!(64, [1 2 3]);
+accumulator!(80, [1 2 3 4]);
+accumulator!(112, [1 2 3 4 5 6]);
 accumulator!(128, [1 2 3 4 5 6 7]);
+accumulator!(176, [1 2 3 4 5 6 7 8 9 10]);
 accumulator!(192, [1 2 3 4 5 6 7 8 9 10 11]);
 accumulator!(256, [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15]);

@@ -1,25 +1,28 @@
 //! The unit of work that the schedule hands out.
 
-use fmha_abi::{DecodeParams, Sharing, Tiling};
+use fmha_abi::{Params, Sharing, Tiling};
 
+use super::extent::{Extent, Span};
 use crate::attention::rows::Rows;
+use crate::attention::tables::Direct;
 use crate::attention::visible::{Tiles, Visible};
 
 /// One sequence's keys.
 #[derive(Clone, Copy, Default)]
 pub struct Sequence {
-    /// How many it has.
-    pub keys: u32,
+    /// Where they are.
+    pub keys: Span,
     /// Those that any of its queries sees. The others may hold anything.
     pub visible: Visible,
-    /// The tiles that hold them.
+    /// The tiles that hold them; in prefill, only those that the piece's rows see.
     pub tiles: Tiles,
 }
 
 impl Sequence {
     #[inline(always)]
-    pub(super) fn new(p: &DecodeParams, keys: u32, tiling: Tiling) -> Self {
-        let visible = Visible::from_sequence(&p.rules, p.q_len, keys);
+    pub(super) fn new(p: &Params, Extent { queries, keys }: Extent, tiling: Tiling) -> Self {
+        let tokens = [0, queries.count.saturating_sub(1)];
+        let visible = Visible::from_tokens(&p.rules, tokens, queries.count, keys.count);
         Self { keys, visible, tiles: visible.tiles(tiling.keys) }
     }
 
@@ -48,6 +51,12 @@ impl Piece {
     #[inline(always)]
     pub fn tile_count(&self) -> u32 {
         self.tiles[1] - self.tiles[0]
+    }
+
+    /// The bias and the mask of its rows.
+    #[inline(always)]
+    pub fn tables<'a>(&self, p: &'a Params, tiling: Tiling) -> Direct<'a> {
+        Direct { p, tiling, rows: self.rows, keys: self.sequence.keys.count }
     }
 
     /// The first key of this block's tile `index`.

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use fmha_abi::{DecodeParams, Tiling};
+use fmha_abi::{Params, Tiling};
 
 use crate::ptx::block;
 
@@ -21,7 +21,7 @@ pub struct Place {
 impl Place {
     /// This block's.
     #[inline(always)]
-    pub fn of_block(p: &DecodeParams, tiling: Tiling) -> Self {
+    pub fn of_block(p: &Params, tiling: Tiling) -> Self {
         let rank_bits = if tiling.may_cluster() { p.sharing.cluster_log2 } else { 0 };
         let (team, member) = p.sharing.team_size.div_rem(block::index() >> rank_bits);
         Self { team, member, rank: block::index() & ((1 << rank_bits) - 1), rank_bits }

@@ -1,12 +1,12 @@
 //! Decode: one warpgroup schedules and loads, one runs the softmax, and a warp of a third multiplies.
 
-use fmha_abi::{CONSUMERS, DecodeParams, PRODUCERS};
+use fmha_abi::{CONSUMERS, PRODUCERS, Params};
 
 use super::columns::Columns;
 use super::{products, softmax};
 use crate::merge::Merger;
+use crate::pipeline::load::TensorMaps;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::producer::TensorMaps;
 use crate::pipeline::{self, LOADERS, memory};
 use crate::ptx::tcgen05::{self, TensorAddress};
 use crate::ptx::{block, shared, warp};
@@ -23,7 +23,7 @@ const SOFTMAX_REGISTERS: u32 = 3 * 168 - 2 * OTHER_REGISTERS;
 /// The kernel.
 #[inline(always)]
 pub fn run<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
-    p: &DecodeParams,
+    p: &Params,
     maps: TensorMaps,
 ) {
     const { assert!(Columns::fit(V::TILING)) };
@@ -54,7 +54,7 @@ pub fn run<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
     block::claim_registers::<SOFTMAX_REGISTERS>();
     let mut columns = Columns::new(V::TILING, base.for_warp(warp));
     softmax::clear_weights::<V>(&columns);
-    for piece in Pieces::of_consumer() {
+    for piece in Pieces::of_consumer(V::TILING) {
         merger.begin(&piece);
         let (sums, masses) = softmax::attend::<V, DIM_STEPS, KEY_STEPS>(p, &piece, &mut columns);
         merger.finish::<V, _>(&piece, &sums, masses);

@@ -1,27 +1,26 @@
 //! The products role: one warp that feeds the tensor cores, and never waits for them.
 
-use fmha_abi::DecodeParams;
+use fmha_abi::Params;
 
 use super::columns::{Columns, PACKED_STEP};
 use crate::attention::element::Element;
 use crate::attention::fragment::STEP_COLUMNS;
+use crate::pipeline::load::await_tile_for_tensor_cores;
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::producer::await_tile_for_tensor_cores;
 use crate::pipeline::ring::{Ring, Stage};
-use crate::pipeline::tile::Tile;
 use crate::ptx::shared;
-use crate::ptx::tcgen05::{self, InstructionDescriptor, Major, SharedDescriptor};
+use crate::ptx::tcgen05::{self, InstructionDescriptor, Major};
 use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// Runs the role. Each tile's scores are started before the values of the tile before are added, so
 /// the tensor cores work on them while the softmax is busy.
 #[inline(always)]
-pub fn multiply<V: Variant>(p: &DecodeParams, columns: Columns) {
-    let mut queries = memory::query_ring(V::TILING);
-    let mut products = Products { p, columns, cache: memory::cache_ring(p, V::TILING) };
-    for piece in Pieces::of_consumer() {
+pub fn multiply<V: Variant>(p: &Params, columns: Columns) {
+    let mut queries = memory::query_ring(p, V::TILING);
+    let mut products = Products { p, columns, cache: memory::key_ring(p, V::TILING) };
+    for piece in Pieces::of_consumer(V::TILING) {
         let q = queries.await_stage();
         let Some(last) = piece.tile_count().checked_sub(1) else { continue };
         // Q came by ordinary writes.
@@ -39,7 +38,7 @@ pub fn multiply<V: Variant>(p: &DecodeParams, columns: Columns) {
 }
 
 struct Products<'a> {
-    p: &'a DecodeParams,
+    p: &'a Params,
     columns: Columns,
     cache: Ring,
 }
@@ -61,8 +60,8 @@ impl Products<'_> {
         tcgen05::fence_after_sync();
         let shape = InstructionDescriptor::new(V::Element::KIND, V::TILING.keys, Major::K);
         for step in 0..V::TILING.dim / STEP_COLUMNS {
-            let q = descriptor(V::queries(q.address), 0, step * STEP_COLUMNS);
-            let k = descriptor(V::keys(k.address), 0, step * STEP_COLUMNS);
+            let q = V::queries(q.address).descriptor(0, step * STEP_COLUMNS);
+            let k = V::keys(k.address).descriptor(0, step * STEP_COLUMNS);
             // SAFETY: the slot of scores is empty, and Q and K are released only by a commit.
             unsafe {
                 tcgen05::multiply_shared(
@@ -89,7 +88,7 @@ impl Products<'_> {
         for step in 0..V::TILING.keys / STEP_COLUMNS {
             let (row, column) =
                 if V::V_TRANSPOSED { (0, step * STEP_COLUMNS) } else { (step * STEP_COLUMNS, 0) };
-            let values = descriptor(V::values(v.address), row, column);
+            let values = V::values(v.address).descriptor(row, column);
             let weights = self.columns.base.column(weights.address + step * PACKED_STEP);
             // SAFETY: the softmax leaves weights and sums alone, and V stays, until the commits below.
             unsafe {
@@ -112,9 +111,4 @@ impl Products<'_> {
 fn release_when_read(stage: Stage) {
     // SAFETY: a piece's last commit frees the weights, and the softmax waits for that.
     unsafe { tcgen05::commit(stage.into_release()) };
-}
-
-#[inline(always)]
-fn descriptor(tile: Tile, row: u32, column: u32) -> SharedDescriptor {
-    SharedDescriptor::new(tile.address, tile.panel_bytes()).offset(tile.offset(row, column))
 }

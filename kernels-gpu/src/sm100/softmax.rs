@@ -1,6 +1,6 @@
 //! The softmax role: scores come from tensor memory, and weights go back to it.
 
-use fmha_abi::{DecodeParams, PANEL_COLUMNS};
+use fmha_abi::{PANEL_COLUMNS, Params};
 
 use super::columns::{Columns, PACKED_STEP};
 use crate::attention::fragment::{self, Fragment, STEP_COLUMNS};
@@ -27,7 +27,7 @@ pub fn clear_weights<V: Variant>(columns: &Columns) {
 /// based at its own lanes.
 #[inline(always)]
 pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
-    p: &DecodeParams,
+    p: &Params,
     piece: &Piece,
     columns: &mut Columns,
 ) -> (Fragment<DIM_STEPS>, [Mass; 2]) {
@@ -38,8 +38,12 @@ pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
     }
     for index in 0..piece.tile_count() {
         let mut tile = take_scores::<KEY_STEPS>(columns, own_step);
-        scorer.apply(&mut tile, piece.first_key(V::TILING, index) + own_step * STEP_COLUMNS);
-        let factors = softmax.step::<V::Element, _>(&mut tile);
+        scorer.apply::<V, _>(
+            &mut tile,
+            piece.first_key(V::TILING, index) + own_step * STEP_COLUMNS,
+            &mut piece.tables(p, V::TILING),
+        );
+        let factors = softmax.step::<V, _>(p, &mut tile);
         let packed = tile.pack::<V::Element>();
 
         let weights = columns.weights.await_vacancy();

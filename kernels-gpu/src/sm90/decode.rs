@@ -1,12 +1,12 @@
 //! Decode: one warpgroup schedules and loads, and the other computes.
 
-use fmha_abi::{CONSUMERS, DecodeParams, PRODUCERS};
+use fmha_abi::{CONSUMERS, PRODUCERS, Params};
 
 use crate::attention::fragment::Fragment;
 use crate::attention::softmax::Mass;
 use crate::merge::Merger;
+use crate::pipeline::load::TensorMaps;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::producer::TensorMaps;
 use crate::pipeline::ring::Ring;
 use crate::pipeline::{self, LOADERS, memory};
 use crate::ptx::{block, warp};
@@ -20,7 +20,7 @@ const CONSUMER_REGISTERS: u32 = 256 - LOADER_REGISTERS;
 /// The kernel. For each piece, `attend` takes its Q from one ring and its K and V from the other.
 #[inline(always)]
 pub fn run<V: Variant, const DIM_STEPS: usize>(
-    p: &DecodeParams,
+    p: &Params,
     maps: TensorMaps,
     attend: impl Fn(&Piece, &mut Ring, &mut Ring) -> (Fragment<DIM_STEPS>, [Mass; 2]),
 ) {
@@ -38,8 +38,8 @@ pub fn run<V: Variant, const DIM_STEPS: usize>(
         block::claim_registers::<CONSUMER_REGISTERS>();
     }
     let (mut queries, mut cache) =
-        (memory::query_ring(V::TILING), memory::cache_ring(p, V::TILING));
-    for piece in Pieces::of_consumer() {
+        (memory::query_ring(p, V::TILING), memory::key_ring(p, V::TILING));
+    for piece in Pieces::of_consumer(V::TILING) {
         merger.begin(&piece);
         let (sums, masses) = attend(&piece, &mut queries, &mut cache);
         merger.finish::<V, _>(&piece, &sums, masses);

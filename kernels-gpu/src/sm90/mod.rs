@@ -2,4 +2,6 @@
 
 pub mod decode;
 pub mod narrow;
+pub mod prefill;
+mod products;
 pub mod wide;

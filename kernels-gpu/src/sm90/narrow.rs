@@ -2,7 +2,7 @@
 //!
 //! wgmma would pad the rows to 64, and one warp would do the whole softmax.
 
-use fmha_abi::DecodeParams;
+use fmha_abi::Params;
 
 use crate::attention::element::Element;
 use crate::attention::fragment::{self, Fragment, Packed, STEP_COLUMNS};
@@ -17,7 +17,7 @@ use crate::variant::Variant;
 /// This warp's sums and masses over its keys of a piece. `KEY_STEPS` is its part of a tile.
 #[inline(always)]
 pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
-    p: &DecodeParams,
+    p: &Params,
     piece: &Piece,
     queries: &mut Ring,
     cache: &mut Ring,
@@ -28,8 +28,12 @@ pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
     let q = queries.await_stage();
     for index in 0..piece.tile_count() {
         let mut tile = query_key::<V, KEY_STEPS>(&q, cache.await_stage(), lane, own_keys);
-        scorer.apply(&mut tile, piece.first_key(V::TILING, index) + own_keys);
-        rescale(&mut sums, softmax.step::<V::Element, _>(&mut tile));
+        scorer.apply::<V, _>(
+            &mut tile,
+            piece.first_key(V::TILING, index) + own_keys,
+            &mut piece.tables(p, V::TILING),
+        );
+        rescale(&mut sums, softmax.step::<V, _>(p, &mut tile));
         add_values::<V, _, _>(
             &mut sums,
             tile.pack::<V::Element>(),

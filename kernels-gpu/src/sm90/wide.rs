@@ -3,24 +3,23 @@
 
 use core::mem;
 
-use fmha_abi::DecodeParams;
+use fmha_abi::Params;
 
-use crate::attention::element::Element;
-use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
+use super::products::{finish, start_query_key, start_values};
+use crate::attention::fragment::Fragment;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::{Mass, Softmax, rescale};
-use crate::pipeline::producer::await_tile_for_tensor_cores;
-use crate::pipeline::ring::{Ring, Stage};
-use crate::pipeline::tile::Tile;
-use crate::ptx::wgmma::{self, Accumulator, Descriptor};
-use crate::ptx::{math, shared};
+use crate::pipeline::load::await_tile_for_tensor_cores;
+use crate::pipeline::ring::Ring;
+use crate::ptx::shared;
+use crate::ptx::wgmma::{self, Accumulator};
 use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// This warp's sums and masses over a piece.
 #[inline(always)]
 pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
-    p: &DecodeParams,
+    p: &Params,
     piece: &Piece,
     queries: &mut Ring,
     cache: &mut Ring,
@@ -47,8 +46,8 @@ where
     // SAFETY: here and below, a product is finished before its registers or its stage are touched.
     unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
     finish::<0, _>(&mut tile, k);
-    scorer.apply(&mut tile, piece.first_key(V::TILING, 0));
-    softmax.step::<V::Element, _>(&mut tile);
+    scorer.apply::<V, _>(&mut tile, piece.first_key(V::TILING, 0), &mut piece.tables(p, V::TILING));
+    softmax.step::<V, _>(p, &mut tile);
     let mut weights = tile.pack::<V::Element>();
     let mut v = await_tile(0);
 
@@ -60,8 +59,12 @@ where
             start_values::<V, _, _>(&mut sums, &mut weights, &v);
         }
         finish::<1, _>(&mut tile, k);
-        scorer.apply(&mut tile, piece.first_key(V::TILING, index));
-        let factors = softmax.step::<V::Element, _>(&mut tile);
+        scorer.apply::<V, _>(
+            &mut tile,
+            piece.first_key(V::TILING, index),
+            &mut piece.tables(p, V::TILING),
+        );
+        let factors = softmax.step::<V, _>(p, &mut tile);
         wgmma::pin(tile.0.as_flattened_mut());
         // Waiting here also keeps ptxas from lifting the wait below above the exponentials.
         let next_v = await_tile(index);
@@ -75,75 +78,4 @@ where
     unsafe { start_values::<V, _, _>(&mut sums, &mut weights, &v) };
     finish::<0, _>(&mut sums, v);
     (sums, softmax.total())
-}
-
-#[inline(always)]
-fn descriptor(tile: Tile, row: u32, column: u32) -> Descriptor {
-    Descriptor::new(tile.address, tile.panel_bytes()).offset(tile.offset(row, column))
-}
-
-/// Starts `products = q * k^T`.
-///
-/// # Safety
-/// [`finish`] comes before any other use of `products` and `k`.
-#[inline(always)]
-unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
-    products: &mut Fragment<KEY_STEPS>,
-    q: &Stage,
-    k: &Stage,
-) where
-    [[f32; 8]; KEY_STEPS]: Accumulator,
-{
-    let (q, k) = (V::queries(math::opaque(q.address)), V::keys(k.address));
-    wgmma::pin(products.0.as_flattened_mut());
-    wgmma::fence();
-    for step in 0..V::TILING.dim / STEP_COLUMNS {
-        let (q, k) = (descriptor(q, 0, step * STEP_COLUMNS), descriptor(k, 0, step * STEP_COLUMNS));
-        // SAFETY: fenced above, and the caller waits.
-        unsafe {
-            match step {
-                0 => products.0.multiply_shared::<0>(V::Element::KIND, q, k),
-                _ => products.0.multiply_shared::<1>(V::Element::KIND, q, k),
-            }
-        }
-    }
-    wgmma::commit();
-}
-
-/// Starts `sums += weights * v`.
-///
-/// # Safety
-/// [`finish`] comes before any other use of `sums`, `weights` and `v`.
-#[inline(always)]
-unsafe fn start_values<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
-    sums: &mut Fragment<DIM_STEPS>,
-    weights: &mut Packed<KEY_STEPS>,
-    v: &Stage,
-) where
-    [[f32; 8]; DIM_STEPS]: Accumulator,
-{
-    let v = V::values(v.address);
-    wgmma::pin(sums.0.as_flattened_mut());
-    wgmma::pin_packed(weights.0.as_flattened_mut());
-    wgmma::fence();
-    for step in 0..KEY_STEPS {
-        let (weights, key) = (weights.0[step], step as u32 * STEP_COLUMNS);
-        // SAFETY: fenced above, and the caller waits.
-        unsafe {
-            if V::V_TRANSPOSED {
-                sums.0.multiply_registers::<0>(V::Element::KIND, weights, descriptor(v, 0, key));
-            } else {
-                sums.0.multiply_registers::<1>(V::Element::KIND, weights, descriptor(v, key, 0));
-            }
-        }
-    }
-    wgmma::commit();
-}
-
-/// Waits for the product in `result`, after which `LATER` others were started, and frees its stage.
-#[inline(always)]
-fn finish<const LATER: u64, const STEPS: usize>(result: &mut Fragment<STEPS>, operand: Stage) {
-    wgmma::wait::<LATER>();
-    wgmma::pin(result.0.as_flattened_mut());
-    drop(operand);
 }

@@ -1,6 +1,6 @@
 //! The sizes of shared memory and of the workspace.
 
-use fmha_abi::{Chip, SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
+use fmha_abi::{Chip, Rings, SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes};
 
 use super::grid::{Grid, Work};
 
@@ -20,30 +20,33 @@ fn wanted_stages(chip: Chip) -> u32 {
 /// A block's shared memory.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SharedMemory {
-    pub(super) stages: u32,
-    pub(super) warp_inbox: u32,
-    pub(super) cluster_inbox: u32,
+    pub(super) rings: Rings,
     pub(super) bytes: u32,
 }
 
 impl SharedMemory {
     pub(super) fn lay_out(max_bytes: u32, tiling: Tiling, work: Work, grid: &Grid) -> Self {
         let row_bytes = partial_row_bytes(tiling.dim);
-        let warp_rows = if tiling.parts() > 1 { work.block_rows * tiling.parts() } else { 0 };
+        let warp_rows = if tiling.parts() > 1 { work.blocks.rows * tiling.parts() } else { 0 };
         let cluster_rows =
-            if grid.cluster() > 1 { work.block_rows.next_multiple_of(grid.cluster()) } else { 0 };
-        let beside_ring = tiling.shared_bytes(0) + (warp_rows + cluster_rows) * row_bytes;
+            if grid.cluster() > 1 { work.blocks.rows.next_multiple_of(grid.cluster()) } else { 0 };
+        let beside_ring = tiling.shared_bytes([1, 0, 0]) + (warp_rows + cluster_rows) * row_bytes;
 
         let half_an_sm = (max_bytes - RESERVED_BYTES) / 2;
         let room = if grid.exclusive { max_bytes } else { half_an_sm };
-        let stages = (room.saturating_sub(beside_ring) / tiling.tile_bytes())
+        let stages = (room.saturating_sub(beside_ring) / tiling.key_bytes())
             .clamp(tiling.min_stages(), wanted_stages(tiling.chip));
-        let warp_inbox = tiling.shared_bytes(stages);
-        let needed = beside_ring + stages * tiling.tile_bytes();
+        let warp_inbox = tiling.shared_bytes([1, stages, 0]);
+        let needed = beside_ring + stages * tiling.key_bytes();
         Self {
-            stages,
-            warp_inbox,
-            cluster_inbox: warp_inbox + warp_rows * row_bytes,
+            rings: Rings {
+                query_slots: 1,
+                key_slots: stages,
+                value_slots: 0,
+                warp_inbox,
+                cluster_inbox: warp_inbox + warp_rows * row_bytes,
+                bias: 0,
+            },
             bytes: if grid.exclusive { needed.max(half_an_sm + RESERVED_BYTES) } else { needed },
         }
     }
@@ -58,9 +61,9 @@ pub(super) struct WorkspaceLayout {
 
 impl WorkspaceLayout {
     pub(super) fn lay_out(tiling: Tiling, work: Work, grid: &Grid) -> Self {
-        let slot_bytes = (work.block_rows * partial_row_bytes(tiling.dim)) as usize;
+        let slot_bytes = (work.blocks.rows * partial_row_bytes(tiling.dim)) as usize;
         let slots_end = WORKSPACE_HEADER_BYTES + grid.slots(work) * slot_bytes;
-        let entries = if grid.joined_later { work.all_units as usize } else { 0 };
+        let entries = if grid.joined_later { work.blocks.in_batch as usize } else { 0 };
         Self {
             split_table: grid.joined_later.then_some(slots_end),
             bytes: slots_end + entries * SPLIT_ENTRY_BYTES as usize,

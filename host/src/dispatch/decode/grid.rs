@@ -3,6 +3,9 @@
 
 use fmha_abi::{Divisor, Sharing, Tiling};
 
+use crate::dispatch::has_no_rows;
+use crate::dispatch::params::RowBlocks;
+use crate::dispatch::route::Route;
 use crate::problem::Checked;
 use crate::{Error, Result, Splits};
 
@@ -21,40 +24,28 @@ const INVARIANT_PIECES: (u32, u32) = (16, 4);
 /// The work, as far as a plan knows it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Work {
-    /// Rows in a block.
-    pub(super) block_rows: u32,
-    /// Blocks of rows for each KV head.
-    pub(super) row_blocks: u32,
-    /// Blocks of rows in a sequence.
+    pub(super) blocks: RowBlocks,
+    /// Blocks of rows that every sequence has a multiple of.
     units: u32,
-    /// Blocks of rows in the batch.
-    pub(super) all_units: u32,
     /// The most tiles that a sequence can have to read.
     tiles: u32,
+    is_packed: bool,
 }
 
 impl Work {
-    /// Query tokens times the heads that share a KV head.
-    pub(super) fn rows_per_kv_head(problem: &Checked) -> u32 {
-        // Only an empty batch may have more, and then nothing runs.
-        problem.q_len.saturating_mul(problem.heads / problem.kv_heads).clamp(1, 1 << 31) as u32
-    }
-
-    pub(super) fn of(problem: &Checked, tiling: Tiling) -> Self {
-        if problem.sizes.out == 0 {
-            // Nothing runs, and the other extents may be of any size.
-            return Self { block_rows: 1, row_blocks: 1, units: 1, all_units: 1, tiles: 1 };
+    pub(super) fn of(problem: &Checked, route: Route) -> Result<Self> {
+        let (rows, tiling) = (route.rows(problem), route.variant.tiling);
+        let blocks = RowBlocks::new(problem, route, rows.div_ceil(rows.div_ceil(tiling.rows)))?;
+        if has_no_rows(problem) {
+            return Ok(Self { blocks, units: 1, tiles: 1, is_packed: false });
         }
-        let rows = Self::rows_per_kv_head(problem);
-        let row_blocks = rows.div_ceil(tiling.rows);
-        let units = problem.kv_heads as u32 * row_blocks;
-        Self {
-            block_rows: rows.div_ceil(row_blocks),
-            row_blocks,
-            units,
-            all_units: problem.batch as u32 * units,
+        let is_packed = problem.packed_queries.is_some();
+        Ok(Self {
+            blocks,
+            units: problem.kv_heads as u32 * if is_packed { 1 } else { blocks.per_head },
             tiles: (problem.max_len as u32).div_ceil(tiling.keys).max(1),
-        }
+            is_packed,
+        })
     }
 }
 
@@ -81,11 +72,11 @@ impl Grid {
         // With few rows one block keeps up with an SM's share of memory. With many, a second one
         // fills the gaps between its products.
         let per_sm = if tiling.parts() > 1 { 1 } else { tiling.blocks_per_sm };
-        let room = if cluster > 1 { work.all_units } else { sms * per_sm };
+        let room = if cluster > 1 { work.blocks.in_batch } else { sms * per_sm };
 
         let fits = |&size: &u32| work.units.is_multiple_of(size);
         let team_size = (1..=MAX_TEAM.min(room)).rev().find(fits).unwrap_or(1);
-        let line = u64::from(work.all_units / team_size) * u64::from(work.tiles);
+        let line = u64::from(work.blocks.in_batch / team_size) * u64::from(work.tiles);
         if line >= 1 << 31 {
             return Err(Error::unsupported("the batch's count of tiles", line, "fewer than 2^31"));
         }
@@ -95,14 +86,14 @@ impl Grid {
             cluster_log2: cluster.ilog2(),
             team_size: Divisor::new(team_size),
             teams: Divisor::new(teams),
-            passes: work.units / team_size,
-            min_share: cluster,
             max_pieces,
             min_piece,
-            slots_per_pass: u32::from(work.all_units <= 2 * clusters),
+            slots_per_pass: u32::from(work.blocks.in_batch <= 2 * clusters),
         };
-        let pieces_in_a_pass = clusters / work.all_units;
-        let joined_later = balanced && pieces_in_a_pass * work.block_rows > MAX_ROWS_TO_JOIN_ALONE;
+        let pieces_in_a_pass = clusters / work.blocks.in_batch;
+        let joined_later = balanced
+            && !work.is_packed
+            && pieces_in_a_pass * work.blocks.rows > MAX_ROWS_TO_JOIN_ALONE;
         let exclusive = tiling.blocks_per_sm == 1 || (cluster == 1 && per_sm == 1);
         Ok(Self { sharing, exclusive, joined_later })
     }
@@ -125,7 +116,7 @@ impl Grid {
         match self.sharing.max_pieces {
             0 => for_clusters,
             1 => 0,
-            pieces => for_clusters.min(work.all_units as usize) * pieces as usize,
+            pieces => for_clusters.min(work.blocks.in_batch as usize) * pieces as usize,
         }
     }
 }
@@ -133,12 +124,13 @@ impl Grid {
 /// A cluster for each pass pays when the passes are few and short. Clusters must lie within one
 /// group of SMs, and the groups are uneven, so they are given only half of the GPU.
 fn cluster_size(sms: u32, work: Work) -> u32 {
-    let Some(bits) = (sms / 2 / work.all_units).min(MAX_CLUSTER).min(work.tiles).checked_ilog2()
+    let Some(bits) =
+        (sms / 2 / work.blocks.in_batch).min(MAX_CLUSTER).min(work.tiles).checked_ilog2()
     else {
         return 1;
     };
     let spread_over_all_sms =
-        (u64::from(work.tiles) * u64::from(work.all_units)).div_ceil(sms.into());
+        (u64::from(work.tiles) * u64::from(work.blocks.in_batch)).div_ceil(sms.into());
     let pays = u64::from(work.tiles.div_ceil(1 << bits))
         <= spread_over_all_sms + u64::from(CLUSTER_SAVING_IN_TILES);
     if pays { 1 << bits } else { 1 }

@@ -1,0 +1,48 @@
+//! The launch of a decode kernel.
+
+mod grid;
+mod memory;
+
+use fmha_abi::{Job, Params};
+use fmha_driver::{DeviceInfo, Launch};
+
+use self::grid::{Grid, Work};
+use self::memory::{SharedMemory, WorkspaceLayout};
+use super::cache::CacheAccess;
+use super::call::{Call, Join};
+use super::params;
+use super::route::Route;
+use super::small::small_launch;
+use crate::Result;
+use crate::kernels::Embedded;
+use crate::problem::Checked;
+
+pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Result<Call> {
+    let tiling = route.variant.tiling;
+    let work = Work::of(problem, route)?;
+    let grid = Grid::choose(device.sm_count, work, tiling, problem.splits)?;
+    let shared = SharedMemory::lay_out(device.max_shared_bytes, tiling, work, &grid);
+    let workspace = WorkspaceLayout::lay_out(tiling, work, &grid);
+    let caches = CacheAccess::both(problem, tiling);
+    let common = params::without_addresses(problem, route, work.blocks, &caches);
+
+    let join_kernel = Embedded::find(device.capability, Job::Join(route.variant.element));
+    let join = join_kernel.zip(workspace.split_table).map(|(kernel, split_table)| {
+        let quartets = work.blocks.in_batch * work.blocks.rows * tiling.dim / 4;
+        Join { kernel, launch: small_launch(quartets.into()), dim: tiling.dim, split_table }
+    });
+    Ok(Call {
+        kernel: route.kernel,
+        launch: Launch {
+            blocks: grid.blocks(),
+            cluster: grid.cluster(),
+            threads: tiling.threads(),
+            shared_bytes: shared.bytes,
+            early_start: true,
+        },
+        params: Params { sharing: grid.sharing, rings: shared.rings, ..common },
+        caches,
+        workspace_bytes: workspace.bytes,
+        join,
+    })
+}

@@ -1,0 +1,83 @@
+//! Launches of the kernels that are not attention.
+//!
+//! # Safety
+//! For every function here: `kernel` is the one that it is named for, the stream is live, and each
+//! address is memory of its context, as large as the sizes imply.
+
+use bytemuck::{Zeroable, bytes_of};
+use fmha_abi::{
+    MergeParams, PackMaskParams, Part, READ_BLOCKS_PER_SM, READ_THREADS, SMALL_THREADS,
+};
+use fmha_driver::{Driver, Kernel, Launch, Stream};
+
+use crate::Result;
+
+/// Small blocks that fill an SM.
+const SMALL_BLOCKS_PER_SM: u32 = 16;
+
+fn plain_launch(blocks: u32, threads: u32) -> Launch {
+    Launch { blocks, cluster: 1, threads, shared_bytes: 0, early_start: true }
+}
+
+/// A launch of small blocks, with at least so many threads.
+pub(super) fn small_launch(threads: u64) -> Launch {
+    plain_launch(threads.div_ceil(SMALL_THREADS.into()) as u32, SMALL_THREADS)
+}
+
+/// Merges `parts`, each the addresses of an output and its LSE.
+#[expect(clippy::too_many_arguments, reason = "they are the kernel's")]
+pub(crate) unsafe fn merge(
+    driver: &dyn Driver,
+    kernel: Kernel,
+    stream: Stream,
+    parts: &[(u64, u64)],
+    out: u64,
+    lse: u64,
+    rows: usize,
+    value_dim: usize,
+) -> Result<()> {
+    let mut params = MergeParams {
+        whole: Part { out, lse },
+        count: parts.len() as u32,
+        rows: rows as u32,
+        chunks: value_dim as u64 / 8,
+        ..Zeroable::zeroed()
+    };
+    for (part, &(out, lse)) in params.parts.iter_mut().zip(parts) {
+        *part = Part { out, lse };
+    }
+    let launch = small_launch(rows as u64 * params.chunks);
+    // SAFETY: the caller's promises.
+    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
+}
+
+/// Packs rows of bytes into rows of bits.
+pub(crate) unsafe fn pack_mask(
+    driver: &dyn Driver,
+    kernel: Kernel,
+    stream: Stream,
+    bools: u64,
+    words: u64,
+    rows: usize,
+    keys: usize,
+) -> Result<()> {
+    let params = PackMaskParams { bools, words, rows: rows as u64, keys: keys as u64 };
+    let whole_gpu = driver.info().sm_count * SMALL_BLOCKS_PER_SM * SMALL_THREADS;
+    let launch = small_launch((params.rows * params.keys.div_ceil(32)).min(whole_gpu.into()));
+    // SAFETY: the caller's promises.
+    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
+}
+
+/// Reads memory, and does nothing else.
+pub(crate) unsafe fn read_only(
+    driver: &dyn Driver,
+    kernel: Kernel,
+    stream: Stream,
+    address: u64,
+    bytes: usize,
+) -> Result<()> {
+    let launch = plain_launch(driver.info().sm_count * READ_BLOCKS_PER_SM, READ_THREADS);
+    let bytes = bytes as u64;
+    // SAFETY: the caller's promises.
+    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&address), bytes_of(&bytes)]) }?)
+}

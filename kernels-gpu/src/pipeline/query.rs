@@ -1,0 +1,41 @@
+//! Loads Q. Its rows run through tokens and heads, so they are gathered.
+
+use fmha_abi::{Params, Tiling};
+
+use super::gather;
+use super::ring::Ring;
+use super::tile::Tile;
+use crate::attention::rows::Rows;
+use crate::ptx::{math, warp};
+
+/// Loads a tile of `rows` from `first` on, and zeros below them; again and again if the tile is
+/// taller than a block.
+#[inline(always)]
+pub fn load(p: &Params, tiling: Tiling, rows: Rows, first: u32, ring: &mut Ring) {
+    let vacancy = ring.await_vacancy();
+    let tile = Tile { address: vacancy.address, rows: tiling.query_rows(), columns: tiling.dim };
+    let source = #[inline(always)]
+    |row| {
+        let row = first + row % tiling.rows;
+        if row < rows.count(p) { rows.get(p, row).address(&p.q) } else { 0 }
+    };
+    // SAFETY: the slot is empty, and every source is a row of Q.
+    unsafe { gather::rows(tiling, tile, p.k.dim, source) };
+    vacancy.publish(tiling);
+}
+
+/// Has L2 fetch `rows`, while there is no slot for them yet.
+#[cfg(feature = "sm90")]
+#[inline(always)]
+pub fn prefetch(p: &Params, tiling: Tiling, rows: Rows) {
+    use fmha_abi::PANEL_COLUMNS;
+
+    for group in 0..math::opaque(tiling.rows / warp::LANES) {
+        let row = rows.get(p, group * warp::LANES + warp::lane()).address(&p.q);
+        for panel in 0..tiling.dim / PANEL_COLUMNS {
+            let column = (panel * PANEL_COLUMNS).min(p.k.dim - 1);
+            // SAFETY: the row has this column.
+            unsafe { crate::ptx::global::prefetch(row + u64::from(column) * 2) };
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Reads where a sequence's queries and keys are. Nothing that is read here is trusted.
+
+use core::array;
+
+use fmha_abi::{Lengths, Params};
+
+use crate::ptx::{global, warp};
+
+/// A run of tokens.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Span {
+    /// The first, in a packed tensor. Zero in any other.
+    pub start: u32,
+    /// How many there are.
+    pub count: u32,
+}
+
+/// One sequence's tokens.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Extent {
+    /// Its queries: none if this launch does not serve it.
+    pub queries: Span,
+    /// Its keys.
+    pub keys: Span,
+}
+
+impl Span {
+    /// Those of `N` sequences from `first` on, within the tensor and the plan's bound. All loads are
+    /// made before any is used.
+    #[inline(always)]
+    fn load<const N: usize>(lengths: &Lengths, first: u32, batch: u32) -> [Self; N] {
+        let entries = |table: u64| -> [u32; N] {
+            array::from_fn(|index| {
+                let sequence = (first + index as u32).min(batch - 1);
+                // SAFETY: there is a count for each sequence, and one more offset than that.
+                unsafe { global::load_u32(table + u64::from(sequence) * 4) }
+            })
+        };
+        let clamp = |entry: u32, limit: u32| ((entry as i32).max(0) as u32).min(limit);
+        if lengths.offsets != 0 {
+            let (starts, ends) = (entries(lengths.offsets), entries(lengths.offsets + 4));
+            return array::from_fn(|index| {
+                let (start, end) =
+                    (clamp(starts[index], lengths.tokens), clamp(ends[index], lengths.tokens));
+                Self { start, count: end.saturating_sub(start).min(lengths.max) }
+            });
+        }
+        let counts = if lengths.counts != 0 { entries(lengths.counts) } else { [lengths.max; N] };
+        counts.map(|count| Self { start: 0, count: clamp(count, lengths.max) })
+    }
+
+    #[inline(always)]
+    fn of_lane(self, lane: u32) -> Self {
+        Self { start: warp::from_lane(self.start, lane), count: warp::from_lane(self.count, lane) }
+    }
+}
+
+impl Extent {
+    /// That of `sequence`. Past the batch, that of its last.
+    #[inline(always)]
+    pub fn load(p: &Params, sequence: u32) -> Self {
+        Self::load_many::<1>(p, sequence)[0]
+    }
+
+    /// Those of `N` sequences from `first` on.
+    #[inline(always)]
+    pub fn load_many<const N: usize>(p: &Params, first: u32) -> [Self; N] {
+        let queries = Span::load::<N>(&Lengths { counts: 0, ..p.queries }, first, p.batch);
+        let keys = Span::load::<N>(&p.keys, first, p.batch);
+        array::from_fn(|index| {
+            let Span { start, count } = queries[index];
+            let served = (p.served[0] <= count) & (count <= p.served[1]);
+            Self {
+                queries: Span { start, count: if served { count } else { 0 } },
+                keys: keys[index],
+            }
+        })
+    }
+
+    /// The one that another lane holds.
+    #[inline(always)]
+    pub fn of_lane(self, lane: u32) -> Self {
+        Self { queries: self.queries.of_lane(lane), keys: self.keys.of_lane(lane) }
+    }
+
+    /// Blocks of rows for each KV head.
+    #[inline(always)]
+    pub fn row_blocks(self, p: &Params) -> u32 {
+        let (whole, rest) = p.block_rows.div_rem(self.queries.count * p.group.get());
+        whole + rest.min(1)
+    }
+}

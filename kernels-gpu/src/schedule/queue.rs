@@ -1,0 +1,138 @@
+//! Prefill's schedule: each block takes the next item from one queue whenever it runs low.
+//!
+//! An *item* is one block of rows against all the keys that it sees. The items of one sequence and
+//! KV head form a *lane*. A *section* is as many lanes as have their keys fit in L2 together, and
+//! the queue goes through it from the last rows to the first: under a causal mask, longest first.
+
+use fmha_abi::{Params, Tiling};
+
+use super::extent::Extent;
+use super::piece::{Piece, Sequence, Split};
+use crate::attention::rows::Rows;
+use crate::attention::visible::Visible;
+use crate::ptx::{block, global, warp};
+
+/// The workspace counters of items taken, and of blocks that have found no more.
+const TAKEN: u64 = 0;
+const FINISHED: u64 = 4;
+
+/// The pieces of this block. The whole warp makes each call together.
+pub struct Queue<'a> {
+    p: &'a Params,
+    tiling: Tiling,
+    started: bool,
+    /// In a packed batch, a sequence that is not past the next item, and its first item.
+    sequence: u32,
+    first_item: u32,
+}
+
+/// Where an item lies.
+struct Item {
+    sequence: u32,
+    kv_head: u32,
+    row_block: u32,
+}
+
+impl<'a> Queue<'a> {
+    /// Before the first piece.
+    #[inline(always)]
+    pub fn new(p: &'a Params, tiling: Tiling) -> Self {
+        Self { p, tiling, started: false, sequence: 0, first_item: 0 }
+    }
+
+    /// The number of this block's next item. The first needs no counter.
+    #[inline(always)]
+    fn take(&mut self) -> u32 {
+        if !core::mem::replace(&mut self.started, true) {
+            return block::index();
+        }
+        // SAFETY: the counter is in the workspace's header.
+        let taken =
+            if warp::lane() == 0 { unsafe { global::count(self.p.workspace + TAKEN) } } else { 0 };
+        block::count() + warp::from_lane(taken, 0)
+    }
+
+    /// Leaves the counters zero, if this block is the last to use them.
+    #[inline(always)]
+    fn leave(&self) {
+        let (workspace, last) = (self.p.workspace, block::count() - 1);
+        // SAFETY: both counters are in the workspace's header.
+        unsafe {
+            if warp::lane() == 0 && global::count_up_to(workspace + FINISHED, last) == last {
+                global::store_u32(workspace + TAKEN, 0);
+            }
+        }
+    }
+
+    /// The lane and block of rows of the item that has `later` others after it among `lanes` lanes.
+    /// Counting from the end makes the last section a full one, which evens out the finish.
+    #[inline(always)]
+    fn place(&self, later: u32, lanes: u32, row_blocks: u32) -> (u32, u32) {
+        let section = self.p.order.section.min(lanes);
+        let first_lane = later / (section * row_blocks).max(1) * section;
+        let (within, width) =
+            (later - first_lane * row_blocks, section.min(lanes - first_lane).max(1));
+        (first_lane + within % width, within / width)
+    }
+
+    /// Where all sequences have the same queries, sections may span them.
+    #[inline(always)]
+    fn find_in_even_batch(&self, number: u32) -> Option<Item> {
+        let p = self.p;
+        let later = (p.batch * p.units()).checked_sub(number + 1)?;
+        let (lane, row_block) = self.place(later, p.batch * p.kv_heads, p.row_blocks);
+        let by_head = p.order.by_head != 0;
+        let period = if by_head { p.batch } else { p.kv_heads }.max(1);
+        let (slow, fast) = (lane / period, lane % period);
+        let (sequence, kv_head) = if by_head { (fast, slow) } else { (slow, fast) };
+        Some(Item { sequence, kv_head, row_block })
+    }
+
+    /// Searches on through the sequences, 32 at a time.
+    #[inline(always)]
+    fn find_in_packed_batch(&mut self, number: u32) -> Option<Item> {
+        let p = self.p;
+        while self.sequence < p.batch {
+            let own = self.sequence + warp::lane();
+            let row_blocks = Extent::load(p, own).row_blocks(p) * u32::from(own < p.batch);
+            let end = self.first_item + warp::running_sum(row_blocks * p.kv_heads);
+            let passed = warp::count(end <= number);
+            if passed < warp::LANES {
+                let later = warp::from_lane(end, passed) - 1 - number;
+                let (kv_head, row_block) =
+                    self.place(later, p.kv_heads, warp::from_lane(row_blocks, passed));
+                return Some(Item { sequence: self.sequence + passed, kv_head, row_block });
+            }
+            self.sequence += warp::LANES;
+            self.first_item = warp::from_lane(end, warp::LANES - 1);
+        }
+        None
+    }
+}
+
+impl Iterator for Queue<'_> {
+    type Item = Piece;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        let (p, number) = (self.p, self.take());
+        let found = match p.queries.offsets {
+            0 => self.find_in_even_batch(number),
+            _ => self.find_in_packed_batch(number),
+        };
+        let Some(Item { sequence, kv_head, row_block }) = found else {
+            self.leave();
+            return None;
+        };
+        let extent = Extent::load(p, sequence);
+        let rows = Rows::new(p, sequence, extent.queries, kv_head, row_block);
+        let tokens = [rows.get(p, 0).token, rows.get(p, self.tiling.rows).token];
+        let seen = Visible::from_tokens(&p.rules, tokens, extent.queries.count, extent.keys.count);
+        let sequence = Sequence {
+            tiles: seen.tiles(self.tiling.keys),
+            ..Sequence::new(p, extent, self.tiling)
+        };
+        // Rows that see nothing get one hidden tile, which spares every role a special case.
+        Some(Piece { rows, sequence, tiles: [0, sequence.pass_length()], split: Split::default() })
+    }
+}

@@ -1,0 +1,192 @@
+//! Decode's schedule: equal shares of all the tiles.
+//!
+//! Clusters, often of one block, form *teams*. The members of a team walk the same keys at the same
+//! time for different heads, so that together they read whole pages. One walk over a sequence is a
+//! *pass*. All tiles of all passes stand in one line, and each team takes an equal *share* of it. A
+//! pass that is cut up falls into *pieces*. The blocks of a cluster divide each piece among them.
+
+use core::ops::Range;
+
+use fmha_abi::{Params, Tiling};
+
+use super::extent::Extent;
+use super::piece::{Piece, Sequence, Split};
+use super::place::Place;
+use crate::attention::rows::Rows;
+use crate::ptx::warp;
+
+/// The pieces of this block, in order.
+pub struct Shares<'a> {
+    p: &'a Params,
+    tiling: Tiling,
+    /// The sequence with this lane's number. A small batch is read only once.
+    held: Extent,
+    share: u32,
+    /// What is left of this team's share.
+    left: Range<u32>,
+    /// The sequence that it starts in, and where that begins in the line.
+    sequence: u32,
+    sequence_start: u32,
+}
+
+impl<'a> Shares<'a> {
+    /// Finds this block's share. The whole warp calls this together.
+    #[inline(always)]
+    pub fn new(p: &'a Params, tiling: Tiling) -> Self {
+        let sharing = &p.sharing;
+        let mut schedule = Self {
+            p,
+            tiling,
+            held: Extent::load(p, warp::lane()),
+            share: 0,
+            left: 0..0,
+            sequence: 0,
+            sequence_start: 0,
+        };
+        // A 32-way search: each lane measures a stretch of sequences, and one stretch is searched on.
+        let mut candidates = p.batch;
+        loop {
+            let stretch = candidates.div_ceil(warp::LANES);
+            let own = warp::lane() * stretch..((warp::lane() + 1) * stretch).min(candidates);
+            let length = schedule.measure(own);
+            let end = schedule.sequence_start + warp::running_sum(length);
+            if candidates == p.batch {
+                let total = warp::from_lane(end, warp::LANES - 1);
+                schedule.share =
+                    (sharing.teams.div_rem(total - 1).0 + 1).max(1 << sharing.cluster_log2);
+                let start = Place::of_block(p, tiling).team * schedule.share;
+                schedule.left = start..(start + schedule.share).min(total);
+            }
+            let passed = warp::count(end <= schedule.left.start);
+            schedule.sequence_start = warp::from_lane(end - length, passed % warp::LANES);
+            schedule.sequence += passed * stretch;
+            if stretch == 1 || passed * stretch >= candidates {
+                return schedule;
+            }
+            candidates = stretch.min(candidates - passed * stretch);
+        }
+    }
+
+    /// The passes that a team makes over a sequence, to cover all its heads and rows.
+    #[inline(always)]
+    fn passes(&self, extent: Extent) -> u32 {
+        self.p.sharing.team_size.div_rem(extent.row_blocks(self.p) * self.p.kv_heads).0
+    }
+
+    /// The length of all passes over `sequences`, counted from the first candidate.
+    #[inline(always)]
+    fn measure(&self, mut sequences: Range<u32>) -> u32 {
+        const IN_FLIGHT: usize = 4;
+        let length_of =
+            #[inline(always)]
+            |extent| Sequence::new(self.p, extent, self.tiling).pass_length() * self.passes(extent);
+        if self.p.batch <= warp::LANES {
+            return if sequences.is_empty() { 0 } else { length_of(self.held) };
+        }
+        let mut length = 0;
+        while !sequences.is_empty() {
+            let extents = Extent::load_many::<IN_FLIGHT>(self.p, self.sequence + sequences.start);
+            for &extent in &extents {
+                length += if sequences.next().is_some() { length_of(extent) } else { 0 };
+            }
+        }
+        length
+    }
+
+    /// Whether the lengths are known to be still those that the schedule was made from.
+    #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        self.p.batch <= warp::LANES && !warp::any(Extent::load(self.p, warp::lane()) != self.held)
+    }
+
+    /// Cuts the pass that spans `pass` in the line where shares end. Returns the piece from `tile`.
+    #[inline(always)]
+    fn cut_by_share(&self, pass: Range<u32>, tile: u32, place: Place) -> (Range<u32>, Split) {
+        let (sharing, share) = (&self.p.sharing, self.share.max(1));
+        let (first_team, last_team) = (pass.start / share, (pass.end - 1) / share);
+        let counter = first_team * sharing.team_size.get() + place.member;
+        let split =
+            Split { index: place.team - first_team, count: last_team - first_team + 1, counter };
+        (tile..pass.end.min(self.left.end) - pass.start, split)
+    }
+
+    /// Cuts a pass by its own length alone. Returns the piece around `tile`.
+    #[inline(always)]
+    fn cut_by_length(
+        &self,
+        pass: Range<u32>,
+        tile: u32,
+        place: Place,
+        unit: u32,
+    ) -> (Range<u32>, Split) {
+        let (sharing, length) = (&self.p.sharing, pass.end - pass.start);
+        let period = length.div_ceil(sharing.max_pieces.max(1)).max(sharing.min_piece).max(1);
+        let (index, count) = (tile / period, length.div_ceil(period));
+        let counter = if sharing.slots_per_pass != 0 {
+            self.sequence * self.p.units() + unit
+        } else {
+            // A block reuses one set of slots for the passes that it finishes alone, and has another
+            // for the one that it leaves unfinished.
+            let first_team = pass.start / self.share.max(1);
+            let unfinished = pass.start + (count - 1) * period >= (first_team + 1) * self.share;
+            2 * (first_team * sharing.team_size.get() + place.member) + u32::from(unfinished)
+        };
+        let split = Split { index, count, counter };
+        (index * period..((index + 1) * period).min(length), split)
+    }
+}
+
+impl Iterator for Shares<'_> {
+    type Item = Piece;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        let (p, sharing, place) = (self.p, &self.p.sharing, Place::of_block(self.p, self.tiling));
+        // Lengths that change meanwhile, as they may under a guess, must not lead past the batch.
+        while !self.left.is_empty() && self.sequence < p.batch {
+            let extent = if p.batch <= warp::LANES {
+                self.held.of_lane(self.sequence)
+            } else {
+                Extent::load(p, self.sequence)
+            };
+            let passes = self.passes(extent);
+            if passes == 0 {
+                self.sequence += 1;
+                continue;
+            }
+            let sequence = Sequence::new(p, extent, self.tiling);
+            let length = sequence.pass_length();
+            let offset = self.left.start - self.sequence_start;
+            let (passes_done, tile) = div_rem(offset, length);
+            let unit = passes_done * sharing.team_size.get() + place.member;
+            let (kv_head, row_block) = div_rem(unit, extent.row_blocks(p));
+            let rows = Rows::new(p, self.sequence, extent.queries, kv_head, row_block);
+            let pass = self.left.start - tile..self.left.start - tile + length;
+            let (tiles, split) = match sharing.max_pieces {
+                0 => self.cut_by_share(pass.clone(), tile, place),
+                _ => self.cut_by_length(pass.clone(), tile, place, unit),
+            };
+
+            self.left.start = pass.start + tiles.end;
+            if self.left.start == self.sequence_start + length * passes {
+                (self.sequence, self.sequence_start) = (self.sequence + 1, self.left.start);
+            }
+            // A piece belongs to the team in whose share it begins.
+            if tiles.start == tile {
+                let tiles = place.part_of(tiles.start..tiles.end.min(sequence.tiles.count));
+                return Some(Piece { rows, sequence, tiles, split });
+            }
+        }
+        None
+    }
+}
+
+/// Division is slow, and stands before a block's first load, so the usual cases go without.
+#[inline(always)]
+fn div_rem(dividend: u32, divisor: u32) -> (u32, u32) {
+    match divisor {
+        0 | 1 => (dividend, 0),
+        _ if dividend < divisor => (0, dividend),
+        _ => (dividend / divisor, dividend % divisor),
+    }
+}

@@ -1,0 +1,103 @@
+//! Attention's two products on wgmma. Each is started, runs by itself, and is then finished.
+
+use crate::attention::element::Element;
+use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
+use crate::pipeline::ring::Stage;
+use crate::ptx::math;
+use crate::ptx::wgmma::{self, Accumulator};
+use crate::variant::Variant;
+
+/// Starts `products = q * k^T`.
+///
+/// # Safety
+/// [`finish`] comes before any other use of `products` and `k`.
+#[inline(always)]
+pub unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
+    products: &mut Fragment<KEY_STEPS>,
+    q: &Stage,
+    k: &Stage,
+) where
+    [[f32; 8]; KEY_STEPS]: Accumulator,
+{
+    let (q, k) = (V::queries(math::opaque(q.address)), V::keys(k.address));
+    wgmma::pin(products.0.as_flattened_mut());
+    wgmma::fence();
+    for step in 0..V::TILING.dim / STEP_COLUMNS {
+        let (q, k) = (q.descriptor(0, step * STEP_COLUMNS), k.descriptor(0, step * STEP_COLUMNS));
+        // SAFETY: fenced above, and the caller waits.
+        unsafe {
+            match step {
+                0 => products.0.multiply_shared::<0>(V::Element::KIND, q, k),
+                _ => products.0.multiply_shared::<1>(V::Element::KIND, q, k),
+            }
+        }
+    }
+    wgmma::commit();
+}
+
+/// [`start_query_key`], with Q in registers.
+///
+/// # Safety
+/// [`finish`] comes before any other use of `products`, `q` and `k`.
+#[inline(always)]
+pub unsafe fn start_held_query_key<V: Variant, const KEY_STEPS: usize, const DIM_STEPS: usize>(
+    products: &mut Fragment<KEY_STEPS>,
+    q: &mut Packed<DIM_STEPS>,
+    k: &Stage,
+) where
+    [[f32; 8]; KEY_STEPS]: Accumulator,
+{
+    let k = V::keys(k.address);
+    wgmma::pin(products.0.as_flattened_mut());
+    wgmma::pin_packed(q.0.as_flattened_mut());
+    wgmma::fence();
+    for step in 0..DIM_STEPS {
+        let k = k.descriptor(0, step as u32 * STEP_COLUMNS);
+        // SAFETY: fenced above, and the caller waits.
+        unsafe {
+            match step {
+                0 => products.0.multiply_registers::<0, 0>(V::Element::KIND, q.0[step], k),
+                _ => products.0.multiply_registers::<1, 0>(V::Element::KIND, q.0[step], k),
+            }
+        }
+    }
+    wgmma::commit();
+}
+
+/// Starts `sums += weights * v`.
+///
+/// # Safety
+/// [`finish`] comes before any other use of `sums`, `weights` and `v`.
+#[inline(always)]
+pub unsafe fn start_values<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
+    sums: &mut Fragment<VALUE_STEPS>,
+    weights: &mut Packed<KEY_STEPS>,
+    v: &Stage,
+) where
+    [[f32; 8]; VALUE_STEPS]: Accumulator,
+{
+    let v = V::values(v.address);
+    wgmma::pin(sums.0.as_flattened_mut());
+    wgmma::pin_packed(weights.0.as_flattened_mut());
+    wgmma::fence();
+    for step in 0..KEY_STEPS {
+        let (weights, key) = (weights.0[step], step as u32 * STEP_COLUMNS);
+        // SAFETY: fenced above, and the caller waits.
+        unsafe {
+            if V::V_TRANSPOSED {
+                sums.0.multiply_registers::<1, 0>(V::Element::KIND, weights, v.descriptor(0, key));
+            } else {
+                sums.0.multiply_registers::<1, 1>(V::Element::KIND, weights, v.descriptor(key, 0));
+            }
+        }
+    }
+    wgmma::commit();
+}
+
+/// Waits for the product in `result`, after which `LATER` others were started, and frees its stage.
+#[inline(always)]
+pub fn finish<const LATER: u64, const STEPS: usize>(result: &mut Fragment<STEPS>, operand: Stage) {
+    wgmma::wait::<LATER>();
+    wgmma::pin(result.0.as_flattened_mut());
+    drop(operand);
+}
