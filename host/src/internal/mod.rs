@@ -69,15 +69,6 @@ pub fn check_indices(problem: &Problem, indices: &Indices<'_>) -> Result<()> {
     indices.check(&Checked::new(problem)?)
 }
 
-/// [`check_indices`] for a problem with nothing packed.
-pub fn check_lengths_and_pages(
-    problem: &Problem,
-    kv_lens: &[i32],
-    page_table: &[i32],
-) -> Result<()> {
-    check_indices(problem, &Indices { kv_lens, page_table, ..Indices::default() })
-}
-
 /// A kernel that ships in this crate.
 #[derive(Clone, Debug)]
 pub struct KernelInfo {
