@@ -69,7 +69,7 @@ impl Workload {
 
     /// The attention kernels that a step launches, in order.
     pub fn kernel_names(&self) -> Vec<&'static str> {
-        vec![internal::kernel_name(&self.plan)]
+        internal::kernel_names(&self.plan)
     }
 
     pub fn workspace_bytes(&self) -> usize {
