@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fmha::internal::kernel_name;
+use fmha::internal::kernel_names;
 use fmha::{Chip, Device, EmulatorOptions, Error};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
@@ -45,9 +45,9 @@ pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
 
 /// Checks that a plan for the case has a prefill kernel, if the chip has any.
 pub fn expect_prefill(device: &Device, case: &Case) -> Result<()> {
-    let name = kernel_name(&device.plan(&case.problem())?);
-    let found = name.starts_with("prefill") || case.packing.is_some();
-    ensure!(found || chip(device) != Chip::Sm90, "only {name:?} would run {}", describe(case));
+    let names = kernel_names(&device.plan(&case.problem())?);
+    let found = names.iter().any(|name| name.starts_with("prefill"));
+    ensure!(found || chip(device) != Chip::Sm90, "only {names:?} would run {}", describe(case));
     Ok(())
 }
 

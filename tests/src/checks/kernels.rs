@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use fmha::internal::{kernel_name, kernels, load_kernel};
-use fmha::{DType, HeadValues, bf16, f16};
+use fmha::{DType, HeadValues};
 
 use super::prefill::for_each_kernel;
 use crate::case::{Case, Rules, Scores, Sinks, Storage};
 use crate::harness::{Harness, describe, emulator_like};
 use crate::outputs::Outputs;
 use crate::run::Run;
-use crate::sample::Sample;
+use crate::sample::{Sample, epsilon};
 
 checks! { "kernels":
     one_tile,
@@ -105,10 +105,7 @@ fn emulator_agrees_with_gpu(harness: &Harness) -> Result<()> {
 }
 
 fn expect_nearly_same_bits(real: &Outputs, emulated: &Outputs) -> Result<()> {
-    let epsilon = match real.problem.dtype() {
-        DType::F16 => f16::EPSILON.to_f32(),
-        _ => bf16::EPSILON.to_f32(),
-    };
+    let epsilon = epsilon(real.problem.dtype());
     let largest = real.rows().flat_map(|row| real.values(row)).fold(0.0, |max, x| x.abs().max(max));
     let (mut identical, mut total) = (0u32, 0u32);
     for (gpu_row, emulated_row) in real.rows().zip(emulated.rows()) {

@@ -14,7 +14,7 @@ checks! { "reads":
     nothing_past_the_page_table,
     no_hidden_pages: Emulator,
     no_hidden_tiles_of_a_dense_cache: Emulator,
-    each_block_of_rows_skips_its_hidden_tiles,
+    each_block_of_rows_skips_its_hidden_tiles: Hopper,
 }
 
 /// The largest tile. A kernel may read the hidden keys that share a tile with visible ones.

@@ -13,7 +13,7 @@ use fmha::{BiasType, Cache, HeadValues, Problem};
 
 use crate::case::{Case, Placement, ROW_ALIGNMENT, Statistics, Storage};
 use crate::optional::SetIfSome;
-pub use tensor::{HostTensor, POISON, POISON_F32, narrow, widen};
+pub use tensor::{HostTensor, POISON, POISON_F32, epsilon, narrow, widen};
 
 /// A problem with all its inputs.
 #[derive(Clone)]

@@ -58,3 +58,11 @@ pub fn widen(dtype: DType, bits: u16) -> f32 {
         _ => bf16::from_bits(bits).to_f32(),
     }
 }
+
+/// The distance from 1 to the next element.
+pub fn epsilon(dtype: DType) -> f32 {
+    match dtype {
+        DType::F16 => f16::EPSILON.to_f32(),
+        _ => bf16::EPSILON.to_f32(),
+    }
+}
