@@ -41,8 +41,18 @@
 //!
 //! [`Plan::run`] is safe: it checks the element type, size and device of every buffer.
 //! [`Plan::run_raw`] takes device addresses and a `CUstream`, so it fits any CUDA binding; pair it
-//! with [`Device::from_context`]. Neither allocates, copies, synchronises or loads: a run is
-//! one launch, or two when few sequences have many rows.
+//! with [`Device::from_context`]. Neither allocates, copies, synchronises or loads: a run only
+//! launches kernels.
+//!
+//! # Beyond one token
+//!
+//! | for | see |
+//! |---|---|
+//! | prefill, or draft tokens | [`Problem::with_q_len`] |
+//! | prompts, chunks and single tokens in one call | [`Problem::with_packed_queries`], [`Cache::packed`] |
+//! | an additive bias, or ALiBi | [`Problem::with_bias`], [`alibi_slopes`] |
+//! | any mask, such as a tree of drafts | [`Problem::with_mask`], [`MaskPacker`] |
+//! | a shared prefix, or keys sharded across GPUs | [`Merger`] |
 //!
 //! [`mod@reference`] computes the same problem in f64 on the host.
 //!
@@ -51,7 +61,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `emulator` | `Device::emulator`, which runs the same kernels on the CPU, slowly |
-//! | `cust` | the buffers and streams of the `cust` crate as arguments of [`Plan::run`] |
+//! | `cust` | the buffers and streams of the `cust` crate as arguments of any safe `run` |
 
 mod alibi;
 #[cfg(feature = "cust")]
@@ -63,6 +73,8 @@ mod error;
 #[doc(hidden)]
 pub mod internal;
 mod kernels;
+mod mask_packer;
+mod merger;
 mod plan;
 mod problem;
 pub mod reference;
@@ -74,6 +86,8 @@ pub use device::{Chip, EmulatorOptions};
 pub use element::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use mask_packer::MaskPacker;
+pub use merger::Merger;
 pub use plan::{Plan, Pointers, Tensors};
 pub use problem::{
     Align, BiasType, Cache, HeadValues, Layout, Problem, ScoreStrides, Sizes, Splits, Strides,

@@ -13,7 +13,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use fmha_driver::{Cuda, Driver};
+use fmha_abi::Job;
+use fmha_driver::{Cuda, Driver, Kernel};
 
 pub use buffer::{Buffer, Workspace};
 #[cfg(feature = "emulator")]
@@ -25,7 +26,7 @@ pub use view::{View, ViewMut};
 use crate::dispatch::Dispatch;
 use crate::error::cuda_version;
 use crate::problem::Checked;
-use crate::{Error, Plan, Problem, Result, kernels};
+use crate::{DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
 
 /// A CUDA context on one GPU, or an emulated GPU.
 ///
@@ -132,6 +133,17 @@ impl Device {
         self.choose(&Checked::new(problem)?).map(|_| ())
     }
 
+    /// Loads the kernel that merges outputs of this type with rows of `value_dim` elements. Like
+    /// planning, this comes before any capture.
+    pub fn merger(&self, dtype: DType, value_dim: usize) -> Result<Merger> {
+        Merger::new(self, dtype, value_dim)
+    }
+
+    /// Loads the kernel that packs masks. Like planning, this comes before any capture.
+    pub fn mask_packer(&self) -> Result<MaskPacker> {
+        MaskPacker::new(self)
+    }
+
     /// Creates a stream that does not wait for the default stream.
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(self)
@@ -182,6 +194,14 @@ impl Device {
         &self.0.kernels
     }
 
+    /// Loads the kernel for a job that has only one.
+    pub(crate) fn load(&self, job: Job) -> Result<Kernel> {
+        self.check_supported()?;
+        let missing = || Error::unsupported("kernel", format_args!("{job:?}"), "only other jobs");
+        let embedded = kernels::Embedded::find(self.info().capability, job).ok_or_else(missing)?;
+        self.kernels().load(self.driver(), embedded)
+    }
+
     pub(crate) fn origin(&self) -> Origin {
         Origin::Context(self.context_id())
     }
@@ -216,7 +236,7 @@ impl Device {
         Dispatch::choose(self.driver().info(), problem)
     }
 
-    pub(crate) fn check_supported(&self) -> Result<()> {
+    fn check_supported(&self) -> Result<()> {
         support::check(self.info())
     }
 }

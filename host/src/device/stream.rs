@@ -25,7 +25,7 @@ impl Stream {
 
     /// Its `CUstream`, for [`Plan::run_raw`](crate::Plan::run_raw) and for other libraries.
     pub fn as_raw(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.handle.0)
+        StreamRef::from(self).as_raw()
     }
 
     /// Waits for all its work, and reports any fault in it.
@@ -91,6 +91,10 @@ impl StreamRef<'_> {
     /// The caller ties the lifetime to the stream's owner.
     pub(crate) fn new(handle: fmha_driver::Stream, origin: Origin) -> Self {
         Self { handle, origin, borrow: PhantomData }
+    }
+
+    pub(crate) fn as_raw(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.handle.0)
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use fmha_abi::Job;
 use fmha_driver::Driver;
 
 pub use accuracy::{Expected, Report, RowReport, plain_attention};
@@ -148,12 +149,8 @@ pub unsafe fn read_only(
     address: u64,
     bytes: usize,
 ) -> Result<()> {
-    device.check_supported()?;
     device.check_owns("stream", stream.device().origin())?;
-    let missing = || Error::unsupported("kernel", "read", "attention alone");
-    let embedded = kernels::Embedded::find(device.driver().info().capability, fmha_abi::Job::Read)
-        .ok_or_else(missing)?;
-    let kernel = device.kernels().load(device.driver(), embedded)?;
+    let kernel = device.load(Job::Read)?;
     // SAFETY: the stream is borrowed and belongs to the device; the caller vouches for the range.
     unsafe { dispatch::read_only(device.driver(), kernel, stream.handle(), address, bytes) }
 }

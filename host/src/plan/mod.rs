@@ -17,15 +17,21 @@ use crate::{Device, Problem, Result, StreamRef, Workspace};
 
 /// A checked [`Problem`] with its kernels loaded, made by [`Device::plan`].
 ///
-/// Running a plan only launches: one kernel, or two when few sequences have many rows. It never
-/// allocates, copies, synchronises or loads, so a CUDA graph can capture it. A plan has no state that
-/// runs change: threads may share it, each with its own stream and workspace.
+/// Running a plan only launches kernels: decode, prefill, or both for a packed batch of short and
+/// long sequences. It never allocates, copies, synchronises or loads, so a CUDA graph can capture it.
+/// A plan has no state that runs change: threads may share it, each with its own stream and workspace.
 ///
-/// # Lengths and page ids
+/// # Lengths, offsets and page ids
 ///
-/// These are read on the device, where no error can be returned, and are not trusted. A length is
-/// clamped to between 0 and [`Cache::max_len`](crate::Cache::max_len). A page id outside the pool
-/// reads as a page of zeros. [`Plan::check`] finds both.
+/// These are read on the device, where no error can be returned, and are not trusted. Offsets are
+/// clamped to the packed tokens, and a sequence's lengths to between 0 and [`Problem::q_len`] or
+/// [`Problem::max_kv_len`]. A page id outside the pool reads as a page of zeros. [`Plan::check`] finds
+/// all of these.
+///
+/// # Range of scores
+///
+/// Plain prefill is right for scores up to 1e6 in magnitude. Any f32 score is right when `q_len` is at
+/// most 16, or the problem has a bias, a mask, ALiBi, a softcap or a scale on the device.
 pub struct Plan {
     device: Device,
     problem: Problem,
@@ -93,7 +99,7 @@ impl Plan {
     /// - `stream` is a live stream of the plan's context.
     /// - Each address is memory of that context with at least as many elements as
     ///   [`Problem::sizes`] gives, and stays allocated until the work is done.
-    /// - The output, the LSE and the workspace overlap neither each other nor any input.
+    /// - The outputs and the workspace overlap neither each other nor any input.
     /// - The workspace's first [`Workspace::HEADER_BYTES`] were zeroed before its first run, and
     ///   nothing but runs, one at a time, has written to it since.
     pub unsafe fn run_raw(&self, stream: *mut c_void, pointers: &Pointers) -> Result<()> {
@@ -101,8 +107,9 @@ impl Plan {
         unsafe { self.launch(fmha_driver::Stream(stream.expose_provenance()), pointers) }
     }
 
-    /// Makes the checks of [`Plan::run`] on the tensors, then reads the lengths and page table back
-    /// and names the first bad entry. Page ids that no query would read may hold anything.
+    /// Makes the checks of [`Plan::run`] on the tensors, then reads back the lengths, offsets, page
+    /// table and scale, and names the first bad entry. Page ids that the length, causal, window and
+    /// chunk rules hide from all of a sequence's queries may hold anything.
     ///
     /// This waits for the device, so it is for debugging and for input from outside.
     pub fn check(&self, tensors: &Tensors<'_>) -> Result<()> {
@@ -114,8 +121,8 @@ impl Plan {
     /// [`Plan::check`] for device addresses. It needs no workspace.
     ///
     /// # Safety
-    /// `kv_lens` and `page_table`, where given, are memory of the plan's context with at least as
-    /// many elements as [`Problem::sizes`] gives.
+    /// `kv_lens`, `page_table`, `cu_seqlens_q`, `cu_seqlens_k` and `scale`, where given, are memory of
+    /// the plan's context with at least as many elements as [`Problem::sizes`] gives.
     pub unsafe fn check_raw(&self, pointers: &Pointers) -> Result<()> {
         pointers.check_tensors(&self.operands)?;
         // SAFETY: the caller's promise.

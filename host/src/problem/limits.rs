@@ -4,9 +4,9 @@ use super::{Cache, Problem, ScoreStrides, Splits, Strides, TransposedStrides, Va
 use crate::{Error, Result};
 
 /// Positions, and sums of two of them, fit in an `i32`.
-pub(super) const POSITION_BITS: u32 = 30;
+pub(crate) const POSITION_BITS: u32 = 30;
 /// Output rows and page ids fit in an `i32`.
-const INDEX_BITS: u32 = 31;
+pub(crate) const INDEX_BITS: u32 = 31;
 /// TMA's limit on a stride in bytes.
 const STRIDE_BITS: u32 = 40;
 /// TMA's alignment, in bytes.
@@ -14,7 +14,7 @@ const STRIDE_ALIGNMENT: usize = 16;
 const MAX_DIM: usize = 256;
 const MAX_SPLITS: usize = 128;
 
-fn below(argument: &'static str, value: usize, bits: u32) -> Result<()> {
+pub(crate) fn below(argument: &'static str, value: usize, bits: u32) -> Result<()> {
     if (value as u64) < 1 << bits {
         Ok(())
     } else {
@@ -41,13 +41,15 @@ pub(super) fn check_shape(problem: &Problem) -> Result<()> {
         let allowed = format_args!("a divisor of heads ({heads})");
         return Err(Error::invalid("kv_heads", kv_heads, allowed));
     }
-    for (argument, dim) in [("head_dim", head_dim), ("value_dim", value_dim)] {
-        if !(8..=MAX_DIM).contains(&dim) || !dim.is_multiple_of(8) {
-            let allowed = format_args!("a multiple of 8 from 8 to {MAX_DIM}");
-            return Err(Error::invalid(argument, dim, allowed));
-        }
+    check_dim("head_dim", head_dim)?;
+    check_dim("value_dim", value_dim)
+}
+
+pub(crate) fn check_dim(argument: &'static str, dim: usize) -> Result<()> {
+    if (8..=MAX_DIM).contains(&dim) && dim.is_multiple_of(8) {
+        return Ok(());
     }
-    Ok(())
+    Err(Error::invalid(argument, dim, format_args!("a multiple of 8 from 8 to {MAX_DIM}")))
 }
 
 pub(super) fn check_cache(problem: &Problem) -> Result<()> {

@@ -10,6 +10,7 @@ mod sizes;
 mod strides;
 
 pub(crate) use checked::{Checked, ValueStrides};
+pub(crate) use limits::{INDEX_BITS, POSITION_BITS, below, check_dim};
 pub(crate) use operands::{Operand, Operands, Role, check_alignment};
 pub use options::{Align, BiasType, Cache, HeadValues, Splits};
 pub use sizes::Sizes;

@@ -83,6 +83,19 @@ impl Operand {
         Self { name, kind, elements, alignment: kind.bytes() as u64, presence }
     }
 
+    pub(crate) fn required(name: &'static str, kind: Kind, elements: usize) -> Self {
+        Self::new(name, kind, elements, Presence::Required("for every run"))
+    }
+
+    pub(crate) fn optional(name: &'static str, kind: Kind, elements: usize) -> Self {
+        Self::new(name, kind, elements, Presence::Optional)
+    }
+
+    /// A required tensor whose rows are read or written 16 bytes at a time.
+    pub(crate) fn rows(name: &'static str, kind: Kind, elements: usize) -> Self {
+        Self { alignment: 16, ..Self::required(name, kind, elements) }
+    }
+
     /// An empty tensor may always be left out, since it may have no address.
     pub(crate) fn check_presence(&self, given: bool) -> Result<()> {
         match self.presence {
@@ -146,12 +159,8 @@ impl Checked {
         use Presence::{Optional, Refused, Required};
 
         let (sizes, input) = (&self.sizes, self.dtype.kind());
-        let always = Required("for every run");
-        let rows = |name, elements| Operand {
-            alignment: 16,
-            ..Operand::new(name, input, elements, always)
-        };
-        let per_row = |name| Operand::new(name, Kind::F32, sizes.lse, Optional);
+        let rows = |name, elements| Operand::rows(name, input, elements);
+        let per_row = |name| Operand::optional(name, Kind::F32, sizes.lse);
         let indices = |name, elements, presence| Operand::new(name, Kind::I32, elements, presence);
         let declared = |name, kind, elements, is_declared: bool| {
             let presence = if is_declared {
@@ -177,7 +186,7 @@ impl Checked {
             Role::K => rows("k", sizes.k),
             Role::V => match self.v_strides {
                 ValueStrides::Rows(_) => rows("v", sizes.v),
-                ValueStrides::Transposed(_) => Operand::new("v", input, sizes.v, always),
+                ValueStrides::Transposed(_) => Operand::required("v", input, sizes.v),
             },
             Role::Out => rows("out", sizes.out),
             Role::Lse => per_row("lse"),

@@ -1,0 +1,158 @@
+//! Joins attention over separate sets of keys, on the device.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use fmha_abi::{Element, Job, MAX_MERGED_PARTS};
+use fmha_driver::Kernel;
+
+use crate::element::Kind;
+use crate::problem::{INDEX_BITS, Operand, below, check_dim};
+use crate::{DType, Device, Error, Result, StreamRef, View, ViewMut, dispatch};
+
+/// Turns the `(out, lse)` of attention over each part of the keys into attention over all of them.
+/// Made by [`Device::merger`].
+///
+/// ```text
+/// lse = ln(sum over parts i of exp(lse[i]))
+/// out = sum over parts i of exp(lse[i] - lse) * out[i]
+/// ```
+///
+/// The parts may be a prefix that a batch shares and each sequence's own keys, or keys sharded across
+/// GPUs. Give a sink to one part only, or it counts once for each. Where a part's LSE is `-inf` it
+/// counts for nothing, whatever its output holds.
+///
+/// A run is one launch and needs no workspace, so a CUDA graph can capture it.
+///
+/// ```no_run
+/// # use fmha::{DType, Device, bf16};
+/// # let (device, rows) = (Device::cuda(0)?, 32);
+/// # let (stream, mut out) = (device.stream()?, device.zeros::<bf16>(rows * 128)?);
+/// # let (near, near_lse) = (device.zeros::<bf16>(rows * 128)?, device.zeros::<f32>(rows)?);
+/// # let (far, far_lse) = (device.zeros::<bf16>(rows * 128)?, device.zeros::<f32>(rows)?);
+/// let merger = device.merger(DType::Bf16, 128)?;
+/// let parts = [(near.view(), near_lse.view()), (far.view(), far_lse.view())];
+/// merger.run(&stream, rows, &parts, &mut out, None)?;
+/// # Ok::<(), fmha::Error>(())
+/// ```
+pub struct Merger {
+    device: Device,
+    dtype: DType,
+    value_dim: usize,
+    kernel: Kernel,
+}
+
+/// What a run asks of its tensors.
+struct Operands {
+    part_out: Operand,
+    part_lse: Operand,
+    out: Operand,
+    lse: Operand,
+}
+
+impl Merger {
+    /// The most parts that one run joins. For more, merge the results of several runs.
+    pub const MAX_PARTS: usize = MAX_MERGED_PARTS;
+
+    pub(crate) fn new(device: &Device, dtype: DType, value_dim: usize) -> Result<Self> {
+        check_dim("value_dim", value_dim)?;
+        let element = match dtype {
+            DType::Bf16 => Element::Bf16,
+            DType::F16 => Element::F16,
+        };
+        let kernel = device.load(Job::Merge(element))?;
+        Ok(Self { device: device.clone(), dtype, value_dim, kernel })
+    }
+
+    /// Queues the merge on `stream`, after checking each tensor's type, size and device.
+    ///
+    /// Each part is an output, `[rows, value_dim]` with no gaps and aligned to 16 bytes, and its f32
+    /// LSE, `[rows]`. A row is one query in one head, in any order that all the parts share. `out`,
+    /// and `lse` if it is wanted, are laid out likewise.
+    pub fn run<'a, 'b>(
+        &self,
+        stream: impl Into<StreamRef<'a>>,
+        rows: usize,
+        parts: &[(View<'_>, View<'_>)],
+        out: impl Into<ViewMut<'b>>,
+        lse: Option<ViewMut<'_>>,
+    ) -> Result<()> {
+        let (device, stream) = (&self.device, stream.into());
+        device.check_owns("stream", stream.origin)?;
+        let wanted = self.operands(rows, parts.len())?;
+        let mut addresses = [(0, 0); Self::MAX_PARTS];
+        for (address, (out, lse)) in addresses.iter_mut().zip(parts) {
+            *address = (
+                out.checked_address(device, &wanted.part_out)?,
+                lse.checked_address(device, &wanted.part_lse)?,
+            );
+        }
+        let out = out.into().0.checked_address(device, &wanted.out)?;
+        let lse = lse.map_or(Ok(0), |lse| lse.0.checked_address(device, &wanted.lse))?;
+        // SAFETY: the stream and all the memory belong to this context, each tensor is large enough,
+        // and the outputs are borrowed exclusively. Freeing a buffer waits for the work that uses it.
+        unsafe { self.run_raw(stream.as_raw(), rows, &addresses[..parts.len()], out, lse) }
+    }
+
+    /// [`Merger::run`] for a `CUstream` and device addresses. An `lse` of zero is not written.
+    ///
+    /// # Safety
+    /// - `stream` is a live stream of the device's context.
+    /// - Each address is memory of that context that holds `rows` rows, and stays allocated until the
+    ///   work is done.
+    /// - `out` may be the very address of one part's output. Otherwise it and `lse` overlap neither
+    ///   each other nor any part.
+    pub unsafe fn run_raw(
+        &self,
+        stream: *mut c_void,
+        rows: usize,
+        parts: &[(u64, u64)],
+        out: u64,
+        lse: u64,
+    ) -> Result<()> {
+        let wanted = self.operands(rows, parts.len())?;
+        for &(out, lse) in parts {
+            wanted.part_out.check_address(out)?;
+            wanted.part_lse.check_address(lse)?;
+        }
+        wanted.out.check_address(out)?;
+        wanted.lse.check_address(lse)?;
+        if rows == 0 {
+            return Ok(());
+        }
+        if parts.iter().any(|&(_, part_lse)| part_lse == lse) {
+            return Err(Error::invalid("lse", "a part's lse", "separate memory"));
+        }
+        let (driver, stream) =
+            (self.device.driver(), fmha_driver::Stream(stream.expose_provenance()));
+        // SAFETY: the caller's promises. The kernel is this type's merge, and the counts are in range.
+        unsafe {
+            dispatch::merge(driver, self.kernel, stream, parts, out, lse, rows, self.value_dim)
+        }
+    }
+
+    fn operands(&self, rows: usize, parts: usize) -> Result<Operands> {
+        if !(1..=Self::MAX_PARTS).contains(&parts) {
+            let allowed = format_args!("from 1 to {} long", Self::MAX_PARTS);
+            return Err(Error::invalid("parts", format_args!("{parts} long"), allowed));
+        }
+        below("rows", rows, INDEX_BITS)?;
+        let output = |name| Operand::rows(name, self.dtype.kind(), rows * self.value_dim);
+        Ok(Operands {
+            part_out: output("a part's out"),
+            part_lse: Operand::required("a part's lse", Kind::F32, rows),
+            out: output("out"),
+            lse: Operand::optional("lse", Kind::F32, rows),
+        })
+    }
+}
+
+impl fmt::Debug for Merger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Merger")
+            .field("device", &self.device)
+            .field("dtype", &self.dtype)
+            .field("value_dim", &self.value_dim)
+            .finish_non_exhaustive()
+    }
+}
