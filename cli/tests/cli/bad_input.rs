@@ -1,25 +1,9 @@
 //! Bad input to `fmha run` gives status 2 and one line, and leaves the output as it was.
 
-use std::fs;
-
 use safetensors::Dtype;
 
 use crate::harness::*;
-
-#[track_caller]
-fn assert_bytes_refused(bytes: &[u8], options: &str, cause: &str) {
-    let directory = directory_with(bytes);
-    let earlier_output = directory.path().join(OUTPUT);
-    fs::write(&earlier_output, "earlier").unwrap();
-    assert_refused(&fmha_in(&directory, &format!("run {INPUT} --out {OUTPUT} {options}")), cause);
-    assert_eq!(fs::read_to_string(earlier_output).unwrap(), "earlier");
-    assert_eq!(fs::read_dir(&directory).unwrap().count(), 2);
-}
-
-#[track_caller]
-fn refused(input: &Input, options: &str, cause: &str) {
-    assert_bytes_refused(&input.to_bytes(), options, cause);
-}
+use crate::outcomes::*;
 
 fn good() -> Input {
     Input::ramp(2, 1, 8)
@@ -54,22 +38,6 @@ fn a_file_of_another_kind_is_refused() {
 }
 
 #[test]
-fn a_file_past_the_limit_is_refused_unread() {
-    let (keys, k_bytes) = (1u64 << 26, 1u64 << 35);
-    let header = with_header(&format!(
-        r#"{{"q":{{"dtype":"F16","shape":[1,1,1,256],"data_offsets":[0,512]}},
-            "k":{{"dtype":"F16","shape":[1,{keys},1,256],"data_offsets":[512,{}]}}}}"#,
-        512 + k_bytes
-    ));
-    let directory = directory_with(&header);
-    // A hole in the file stands for the data, so it takes no disk.
-    let file = fs::File::options().write(true).open(directory.path().join(INPUT)).unwrap();
-    file.set_len(header.len() as u64 + 512 + k_bytes).unwrap();
-    let output = fmha_in(&directory, &format!("run {INPUT} --out {OUTPUT}"));
-    assert_refused(&output, "would take 32.0 GiB, and the limit is 16.0 GiB");
-}
-
-#[test]
 fn tensors_must_have_known_names() {
     refused(&with_zeros("sink", Dtype::F32, &[1]), "", "unknown tensor `sink`");
     refused(&with_zeros("two\nlines", Dtype::F32, &[1]), "", "unknown tensor `two lines`");
@@ -79,8 +47,7 @@ fn tensors_must_have_known_names() {
 
 #[test]
 fn what_has_no_kernels_is_refused_by_name() {
-    let scales = ["q_scale", "k_scale", "v_scale"];
-    for name in ["cu_seqlens_q", "cu_seqlens_k", "bias", "mask", "indices"].iter().chain(&scales) {
+    for name in ["q_scale", "k_scale", "v_scale", "indices"] {
         refused(&with_zeros(name, Dtype::F32, &[1]), "", &format!("`{name}` is not supported"));
     }
     refused(&good().retyped(&["k", "v"], Dtype::F8_E4M3), "", "e4m3, which is not supported");
@@ -144,6 +111,54 @@ fn options_must_suit_the_tensors() {
     refused(&good().without("v"), "--v-transposed", "`v` is missing");
     refused(&good().without("v"), "--value-dim 16", "--value-dim is 16, but `k` has 8");
     refused(&good(), "--value-dim 16", "--value-dim is 16, but `v` has 8");
+}
+
+#[test]
+fn bias_and_mask_must_cover_the_scores() {
+    let packed = || Input::packed(&[0, 1, 4], &[0, 7, 9]);
+    let short_lengths = good().with("kv_lens", Tensor::integers(&[3, 3]));
+    let cases: [(_, &[usize], _); 11] = [
+        (good(), &[1, 8], ""),
+        (good(), &[3, 1, 1, 8], " with B = 2 or 1"),
+        (good(), &[2, 2, 1, 8], " with H = 1"),
+        (good(), &[2, 1, 8, 8], " with Sq = 1"),
+        (good(), &[2, 1, 1, 9], " with Sk = 8"),
+        (good(), &[2, 1, 1, 1], " with Sk = 8"),
+        (short_lengths, &[2, 1, 1, 3], " with Sk = 8"),
+        (packed(), &[2, 1, 2, 7], " with Sq >= 3, the longest sequence"),
+        (packed(), &[2, 1, 1, 7], " with Sq >= 3, the longest sequence"),
+        (packed(), &[2, 1, 3, 6], " with Sk >= 7, the longest sequence"),
+        (Input::paged(20.0, [0.0; 3]), &[1, 1, 1, 19], " with Sk >= 20, the longest sequence"),
+    ];
+    for (input, shape, rule) in cases {
+        for (name, dtype) in [("bias", Dtype::F32), ("mask", Dtype::BOOL)] {
+            let cause = format!("`{name}` has shape {shape:?}, and must be [B,H,Sq,Sk]{rule}\n");
+            refused(&input.clone().with(name, Tensor::zeros(dtype, shape)), "", &cause);
+        }
+    }
+}
+
+#[test]
+fn bias_and_mask_must_have_their_types() {
+    for (name, dtype, cause) in [
+        ("bias", Dtype::F16, "`bias` has type f16, and must be f32 or q's bf16"),
+        ("bias", Dtype::BOOL, "`bias` has type bool"),
+        ("mask", Dtype::F32, "`mask` has type f32, and must be bool"),
+        ("mask", Dtype::U8, "`mask` has type u8, and must be bool"),
+    ] {
+        refused(&with_zeros(name, dtype, &[2, 1, 1, 8]), "", cause);
+    }
+}
+
+#[test]
+fn a_scale_tensor_is_one_finite_f32_and_the_only_scale() {
+    let holding = |value| good().with("scale", Tensor::new(Dtype::F32, &[1], &[value]));
+    refused(&holding(1.0), "--scale 1", "tensor `scale` cannot be used with --scale");
+    refused(&holding(f64::NAN), "", "`scale` is NaN, but must be finite");
+    refused(&holding(f64::INFINITY), "--device reference", "`scale` is inf");
+    refused(&with_zeros("scale", Dtype::F64, &[1]), "", "`scale` has type f64, and must be f32");
+    refused(&with_zeros("scale", Dtype::F32, &[2]), "", "shape [2], and must be one element");
+    refused(&with_zeros("scale", Dtype::F32, &[0]), "", "shape [0], and must be one element");
 }
 
 #[test]

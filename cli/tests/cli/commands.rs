@@ -80,10 +80,9 @@ fn a_failed_check_gives_status_1_and_its_account() {
 }
 
 #[test]
-fn bench_needs_a_gpu_and_has_no_prefill() {
+fn bench_needs_a_gpu() {
     assert_refused(&fmha("bench decode"), "bench needs a GPU");
     assert_refused(&fmha("bench decode --json --device emu-sm90"), "bench needs a GPU");
-    assert_refused(&fmha("bench prefill"), "prefill is not supported");
     assert_refused(&fmha("bench decode --only b1-1k,b2"), "no shape `b2` among b1-1k, b1-8k");
 }
 
@@ -110,6 +109,7 @@ fn info_lists_the_devices_and_every_kernel() {
     let info = success(&fmha("info"));
     assert!(info.contains("picks emu-sm90"), "{info}");
     assert!(info.contains("emulated sm_100, compute capability 10.0"), "{info}");
+    assert!(info.contains("dense, packed or paged") && info.contains("custom mask"), "{info}");
     for kernel in fmha::internal::kernels() {
         assert!(info.contains(&format!("  {} ", kernel.name)), "{info}");
     }

@@ -31,11 +31,26 @@ impl Tensor {
     }
 
     /// A bf16 tensor whose elements are a function of their index.
-    pub fn from_fn(shape: [usize; 4], value: impl Fn([usize; 4]) -> f64) -> Self {
-        let [_, b, c, d] = shape;
-        let index = |flat| [flat / (b * c * d), flat / (c * d) % b, flat / d % c, flat % d];
+    pub fn from_fn<const RANK: usize>(
+        shape: [usize; RANK],
+        value: impl FnMut([usize; RANK]) -> f64,
+    ) -> Self {
+        let stride = |axis: usize| shape[axis + 1..].iter().product::<usize>();
+        let index = |flat| std::array::from_fn(|axis| flat / stride(axis) % shape[axis]);
         let values = (0..shape.iter().product()).map(index).map(value).collect();
         Self { dtype: Dtype::BF16, shape: shape.to_vec(), values }
+    }
+
+    pub fn mask(shape: [usize; 4], mut is_visible: impl FnMut([usize; 4]) -> bool) -> Self {
+        Self::from_fn(shape, |index| is_visible(index).into()).of_type(Dtype::BOOL)
+    }
+
+    pub fn integers(values: &[i64]) -> Self {
+        Self::from_fn([values.len()], |[index]| values[index] as f64).of_type(Dtype::I64)
+    }
+
+    pub fn of_type(self, dtype: Dtype) -> Self {
+        Self { dtype, ..self }
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -45,6 +60,7 @@ impl Tensor {
             Dtype::F32 => (value as f32).to_le_bytes().to_vec(),
             Dtype::I32 => (value as i32).to_le_bytes().to_vec(),
             Dtype::I64 => (value as i64).to_le_bytes().to_vec(),
+            Dtype::BOOL => vec![value as u8],
             refused => vec![0; refused.bitsize() / 8],
         };
         self.values.iter().flat_map(bytes).collect()
@@ -83,6 +99,26 @@ impl Input {
             .with("v", Tensor::from_fn([4, 16, 1, 8], |[page, ..]| page as f64))
             .with("kv_lens", Tensor::new(Dtype::I64, &[1], &[length]))
             .with("page_table", Tensor::new(Dtype::I64, &[1, 3], &table))
+    }
+
+    /// Makes the queries zeros, packed between `edges`.
+    pub fn with_packed_queries(self, edges: &[i64]) -> Self {
+        let tokens = edges[edges.len() - 1] as usize;
+        self.with("q", Tensor::from_fn([tokens, 1, 8], |_| 0.0))
+            .with("cu_seqlens_q", Tensor::integers(edges))
+    }
+
+    /// Packs the cache between `edges`. V counts its tokens straight through all sequences.
+    pub fn with_packed_keys(self, edges: &[i64]) -> Self {
+        let tokens = edges[edges.len() - 1] as usize;
+        self.with("k", Tensor::from_fn([tokens, 1, 8], |_| 1.0))
+            .with("v", Tensor::from_fn([tokens, 1, 8], |[token, _, _]| token as f64))
+            .with("cu_seqlens_k", Tensor::integers(edges))
+    }
+
+    /// As [`Input::ramp`], with both queries and keys packed.
+    pub fn packed(query_edges: &[i64], key_edges: &[i64]) -> Self {
+        Self::ramp(0, 0, 0).with_packed_queries(query_edges).with_packed_keys(key_edges)
     }
 
     pub fn with(mut self, name: &'static str, tensor: Tensor) -> Self {
@@ -133,12 +169,17 @@ pub fn fmha_in(directory: &TempDir, arguments: &str) -> Output {
     command(arguments).current_dir(directory).output().unwrap()
 }
 
-/// `out` and `lse`, which must be all that the file holds.
-pub fn read_output(path: &Path) -> (Tensor, Tensor) {
+/// The tensors of an output file, which must be exactly those in `names`.
+pub fn read_tensors<const COUNT: usize>(path: &Path, names: [&str; COUNT]) -> [Tensor; COUNT] {
     let bytes = fs::read(path).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
-    assert_eq!(file.len(), 2);
-    (Tensor::decode(&file.tensor("out").unwrap()), Tensor::decode(&file.tensor("lse").unwrap()))
+    assert_eq!(file.len(), COUNT);
+    names.map(|name| Tensor::decode(&file.tensor(name).unwrap()))
+}
+
+/// `out` and `lse`, which must be all that the file holds.
+pub fn read_output(path: &Path) -> (Tensor, Tensor) {
+    read_tensors(path, ["out", "lse"]).into()
 }
 
 /// The standard output of a run that must have succeeded.

@@ -1,7 +1,13 @@
 //! Runs the `fmha` binary as a user would.
 
 mod bad_input;
+mod bench_prefill;
 mod commands;
 mod harness;
+mod outcomes;
 mod output_file;
+mod run_limits;
+mod run_packed;
+mod run_prefill;
+mod run_scores;
 mod run_values;

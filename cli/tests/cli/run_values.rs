@@ -3,32 +3,7 @@
 use safetensors::Dtype;
 
 use crate::harness::*;
-
-/// The results on the reference and on the emulator.
-fn results(input: &Input, options: &str) -> [(Tensor, Tensor); 2] {
-    ["reference", "emu-sm90"].map(|device| {
-        let directory = directory_with(&input.to_bytes());
-        let arguments = format!("run {INPUT} --out {OUTPUT} --device {device} {options}");
-        success(&fmha_in(&directory, &arguments));
-        read_output(&directory.path().join(OUTPUT))
-    })
-}
-
-/// Requires every column of each row to be the first of its pair, and its total weight, which is
-/// `exp(lse)`, to be the second.
-#[track_caller]
-fn assert_rows(input: &Input, options: &str, expected: &[(f64, f64)]) {
-    for (out, lse) in results(input, options) {
-        assert_eq!(lse.values.len(), expected.len(), "{options}");
-        let rows = out.values.chunks(out.shape[3]).zip(lse.values);
-        for ((row, lse), &(value, weight)) in rows.zip(expected) {
-            let close = |found: &f64| (found - value).abs() <= value.abs() / 128.0;
-            assert!(row.iter().all(close), "{options}: out is {row:?}, not {value}");
-            let exact = weight.ln();
-            assert!(lse == exact || (lse - exact).abs() < 2e-3, "{options}: {lse}, not {exact}");
-        }
-    }
-}
+use crate::outcomes::*;
 
 #[test]
 fn every_key_is_visible_by_default() {
