@@ -21,6 +21,8 @@ mod invalid;
 mod kernels;
 mod large;
 mod launches;
+mod mask_packing;
+mod merge;
 mod mixed;
 mod numerics;
 mod prefill;
@@ -45,6 +47,8 @@ pub const GROUPS: &[&[crate::Check]] = &[
     prefill_random::CHECKS,
     numerics::CHECKS,
     prefill_numerics::CHECKS,
+    merge::CHECKS,
+    mask_packing::CHECKS,
     bits::CHECKS,
     invalid::CHECKS,
     untrusted::CHECKS,
