@@ -9,7 +9,8 @@ use fmha_emulator::{Chip, Config};
 
 use crate::edits::Edit;
 
-pub const SEEDS: std::ops::Range<u64> = 0..24;
+/// The rarest of these races shows under about one seed in ten.
+pub const SEEDS: std::ops::Range<u64> = 0..96;
 pub const WRONG_ANSWER: &str = "wrong answer";
 
 /// What picks a kernel. With one query, up to 16 heads lead to the `_r16` one, and more to the

@@ -4,3 +4,4 @@ mod blackwell;
 mod edits;
 mod harness;
 mod hopper;
+mod prefill;
