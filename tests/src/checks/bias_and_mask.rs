@@ -17,6 +17,7 @@ checks! { "bias_and_mask":
     minus_infinity_hides_keys_and_whole_rows,
     the_lowest_finite_bias_hides_nothing,
     a_mask_empties_whole_rows,
+    both_are_empty_when_there_are_no_keys,
     a_tree_of_drafts,
     both_with_every_score_option,
 }
@@ -115,6 +116,14 @@ fn a_mask_empties_whole_rows(harness: &Harness) -> Result<()> {
         let (mask, wants) = (Some(Mask::new(MaskPattern::Hidden)), Statistics::ALL);
         on_each_kernel(harness, Case { storage, mask, wants, ..ragged() }, expect_some_empty_rows)
     })
+}
+
+fn both_are_empty_when_there_are_no_keys(harness: &Harness) -> Result<()> {
+    let layout = ScoreLayout { skew: Some(1), ..ScoreLayout::WHOLE };
+    let bias = Some(Bias { kind: BiasType::F32, pattern: BiasPattern::Normal, layout });
+    let mask = Some(Mask { pattern: MaskPattern::OneIn(2), layout });
+    let case = Case { bias, mask, lengths: vec![0, 0], ..ragged() };
+    on_each_kernel(harness, case, |outputs| outputs.expect_all(0.0))
 }
 
 /// With equal scores, a row's sum counts the keys that it sees: the context, and one draft for each

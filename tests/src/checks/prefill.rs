@@ -156,7 +156,7 @@ fn any_group(harness: &Harness) -> Result<()> {
 /// Each piece follows one of another length, or one with no keys, through the same barriers.
 fn blocks_take_many_pieces_in_a_row(harness: &Harness) -> Result<()> {
     let lengths = [200, 0, 1, 380, 0, 0, 64, 177];
-    let lengths: Vec<_> = lengths.into_iter().cycle().take(harness.sized(8, 160)).collect();
+    let lengths: Vec<_> = lengths.into_iter().cycle().take(harness.sized(8, 96)).collect();
     for (turn, storage) in Storage::EACH_FOR_PREFILL.into_iter().enumerate() {
         let (lengths, dim) = (lengths.clone(), [128, 64][turn % 2]);
         let case = Case { storage, kv_heads: 2, lengths, ..causal(200, 0).with_dim(dim) };

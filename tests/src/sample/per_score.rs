@@ -37,10 +37,14 @@ impl Recipe {
     }
 }
 
+/// The rows that have entries. With no keys at all, the tensor is empty.
 fn rows(case: &Case) -> impl Iterator<Item = RowIndex> {
-    case.query_counts().enumerate().flat_map(move |(sequence, queries)| {
-        (0..case.heads() * queries).map(move |row| [sequence, row / queries, row % queries])
-    })
+    let sequences = case.query_counts().enumerate();
+    sequences.filter(|&(sequence, _)| case.lengths[sequence] > 0).flat_map(
+        move |(sequence, queries)| {
+            (0..case.heads() * queries).map(move |row| [sequence, row / queries, row % queries])
+        },
+    )
 }
 
 fn offset(strides: ScoreStrides, [sequence, head, query]: RowIndex) -> usize {
