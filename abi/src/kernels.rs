@@ -72,8 +72,6 @@ pub enum Scores {
     Plain,
     /// Any that fit in f32, with every option.
     Full,
-    /// tmp
-    Held,
 }
 
 /// What a kernel does.
@@ -89,11 +87,13 @@ pub enum Job {
     Merge(Element),
     /// Packs a mask of bytes into bits.
     PackMask,
+    /// Finds the first and the last key of each row of a mask.
+    BoundMask,
     /// Only reads memory.
     Read,
 }
 
-/// Threads in a block of the kernels that join, merge and pack.
+/// Threads in a block of the kernels that join, merge and work on masks.
 pub const SMALL_THREADS: u32 = 128;
 
 /// Threads in a block of a read kernel.
@@ -130,7 +130,7 @@ impl KernelSpec {
             Job::Prefill(Variant { tiling, .. }) => {
                 (tiling.threads(), 1, tiling.shared_bytes([tiling.groups(), 2, 2]))
             }
-            Job::Join(_) | Job::Merge(_) | Job::PackMask => (SMALL_THREADS, 1, 0),
+            Job::Join(_) | Job::Merge(_) | Job::PackMask | Job::BoundMask => (SMALL_THREADS, 1, 0),
             Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),
         };
         Self { name, chip, threads, blocks_per_sm, shared_bytes, job }
@@ -182,7 +182,7 @@ macro_rules! with_kernels {
             prefill_sm90_bf16_d192: Sm90, Prefill, Bf16, Plain, [192, 192, 128, 112];
             prefill_sm90_bf16_d256: Sm90, Prefill, Bf16, Plain, [256, 256, 128, 80];
             prefill_sm90_bf16_d64_full: Sm90, Prefill, Bf16, Full, [64, 64, 128, 128];
-            prefill_sm90_bf16_d128_full: Sm90, Prefill, Bf16, Full, [128, 128, 128, 128];
+            prefill_sm90_bf16_d128_full: Sm90, Prefill, Bf16, Full, [128, 128, 128, 96];
             prefill_sm90_bf16_d192_full: Sm90, Prefill, Bf16, Full, [192, 192, 128, 64];
             prefill_sm90_bf16_d256_full: Sm90, Prefill, Bf16, Full, [256, 256, 128, 64];
             prefill_sm90_f16_d64: Sm90, Prefill, F16, Plain, [64, 64, 192, 128];
@@ -191,7 +191,7 @@ macro_rules! with_kernels {
             prefill_sm90_f16_d192: Sm90, Prefill, F16, Plain, [192, 192, 128, 112];
             prefill_sm90_f16_d256: Sm90, Prefill, F16, Plain, [256, 256, 128, 80];
             prefill_sm90_f16_d64_full: Sm90, Prefill, F16, Full, [64, 64, 128, 128];
-            prefill_sm90_f16_d128_full: Sm90, Prefill, F16, Full, [128, 128, 128, 128];
+            prefill_sm90_f16_d128_full: Sm90, Prefill, F16, Full, [128, 128, 128, 96];
             prefill_sm90_f16_d192_full: Sm90, Prefill, F16, Full, [192, 192, 128, 64];
             prefill_sm90_f16_d256_full: Sm90, Prefill, F16, Full, [256, 256, 128, 64];
             join_sm90_bf16: Sm90, Join, Bf16;
@@ -199,6 +199,7 @@ macro_rules! with_kernels {
             merge_sm90_bf16: Sm90, Merge, Bf16;
             merge_sm90_f16: Sm90, Merge, F16;
             pack_mask_sm90: Sm90, PackMask;
+            bound_mask_sm90: Sm90, BoundMask;
             read_sm90: Sm90, Read;
 
             decode_sm100_bf16_d64_r16: Sm100, Decode, Bf16, 64, 16, false;

@@ -7,6 +7,7 @@
 mod divisor;
 mod kernels;
 mod params;
+mod small;
 mod tiling;
 mod workspace;
 
@@ -16,9 +17,9 @@ pub use kernels::{
     Scores, Variant,
 };
 pub use params::{
-    Bias, Cache, Lengths, MAX_MERGED_PARTS, MAX_SLACK, MergeParams, Order, PackMaskParams, Params,
-    Part, PerHead, Rings, Rules, SLACK_EXPONENT, Sharing, Tensor, UNBOUNDED,
+    Bias, Cache, Lengths, Order, Params, PerHead, Rings, Rules, Sharing, Tensor, UNBOUNDED,
 };
+pub use small::{BoundMaskParams, MAX_MERGED_PARTS, MergeParams, PackMaskParams, Part};
 pub use tiling::{
     CONSUMERS, CONTROL_BYTES, GROUP_ROWS, MAX_QUERY_SLOTS, MAX_STAGES, MIN_BOX_KEYS, PANEL_COLUMNS,
     PRODUCERS, Tiling, WARP_ROWS,

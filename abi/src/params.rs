@@ -7,15 +7,6 @@ use crate::Divisor;
 /// A window edge or chunk size that hides nothing. Every length is below it.
 pub const UNBOUNDED: u32 = 1 << 30;
 
-/// Weights may reach 2 to this power, which f16 leaves room for.
-pub const SLACK_EXPONENT: u32 = 4;
-
-/// The same as a difference of scores.
-pub const MAX_SLACK: f32 = SLACK_EXPONENT as f32 * core::f32::consts::LN_2;
-
-/// The most partial results that one launch merges.
-pub const MAX_MERGED_PARTS: usize = 16;
-
 /// A tensor of contiguous rows, with strides in bytes.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -148,50 +139,15 @@ pub struct Rings {
     pub bias: u32,
 }
 
-/// Everything that an attention kernel is told, beside the tensor maps of K and V.
+/// Everything that an attention kernel is told, beside the tensor maps of K and V. Fields stand
+/// in the order of their use, because each line of them misses the cache once.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Params {
-    /// The queries, with as many columns as `k`.
-    pub q: Tensor,
-    /// The keys.
-    pub k: Cache,
-    /// The values.
-    pub v: Cache,
-    /// The output, with as many columns as `v`.
-    pub out: Tensor,
-    /// The log-sum-exp, one f32 to a row.
-    pub lse: Tensor,
-    /// Each row's largest score, with the strides of `lse`.
-    pub row_max: u64,
-    /// Each row's sum of exponentials, likewise.
-    pub row_sum: u64,
-    /// Sink logits.
-    pub sinks: PerHead,
-    /// ALiBi slopes.
-    pub slopes: PerHead,
-    /// The additive bias.
-    pub bias: Bias,
-    /// One bit for each query and key, in 32-bit words.
-    pub mask: Tensor,
-    /// One f32 that takes the place of `scale`.
-    pub device_scale: u64,
     /// Each sequence's queries.
     pub queries: Lengths,
     /// Each sequence's keys.
     pub keys: Lengths,
-    /// Rows of i32 page ids. Without it each sequence is one page.
-    pub page_table: u64,
-    /// Bytes from one row of the page table to the next.
-    pub page_table_stride: u64,
-    /// The workspace.
-    pub workspace: u64,
-    /// Where in the workspace to describe each pass to a join kernel, if one follows.
-    pub split_table: u64,
-    /// Keys in a page.
-    pub page_size: Divisor,
-    /// Pages in the pool.
-    pub pages: u32,
     /// Sequences.
     pub batch: u32,
     /// The least and the most queries of the sequences that this launch serves.
@@ -212,14 +168,52 @@ pub struct Params {
     pub order: Order,
     /// The layout of shared memory.
     pub rings: Rings,
+    /// Keys in a page.
+    pub page_size: Divisor,
+    /// Pages in the pool.
+    pub pages: u32,
     /// The factor on q.k.
     pub scale: f32,
     /// The soft cap, or zero for none.
     pub softcap: f32,
-    /// How far a score may pass the maximum in use before that is raised. At most [`MAX_SLACK`].
-    pub slack: f32,
-    /// Keeps the size a multiple of 8.
-    pub padding: u32,
+    /// 1 when prefill may keep a row's maximum until the weights show that it is far too low.
+    pub lazy_maximum: u32,
+    /// 1 when there is a device scale, a soft cap, a bias, ALiBi or a mask.
+    pub has_options: u32,
+    /// Rows of i32 page ids. Without it each sequence is one page.
+    pub page_table: u64,
+    /// Bytes from one row of the page table to the next.
+    pub page_table_stride: u64,
+    /// The keys.
+    pub k: Cache,
+    /// The values.
+    pub v: Cache,
+    /// The queries, with as many columns as `k`.
+    pub q: Tensor,
+    /// One f32, a further factor on q.k.
+    pub device_scale: u64,
+    /// The additive bias.
+    pub bias: Bias,
+    /// One bit for each query and key, in 32-bit words.
+    pub mask: Tensor,
+    /// ALiBi slopes.
+    pub slopes: PerHead,
+    /// The output, with as many columns as `v`.
+    pub out: Tensor,
+    /// The log-sum-exp, one f32 to a row.
+    pub lse: Tensor,
+    /// Each row's largest score, with the strides of `lse`.
+    pub row_max: u64,
+    /// Each row's sum of exponentials, likewise.
+    pub row_sum: u64,
+    /// Sink logits.
+    pub sinks: PerHead,
+    /// The workspace.
+    pub workspace: u64,
+    /// Where in the workspace to describe each pass to a join kernel, if one follows.
+    pub split_table: u64,
+    /// For each row of the mask, two u32s between which its keys lie.
+    pub mask_bounds: Tensor,
 }
 
 impl Params {
@@ -228,44 +222,4 @@ impl Params {
     pub const fn units(&self) -> u32 {
         self.kv_heads * self.row_blocks
     }
-}
-
-/// One partial result for the merge kernel.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Part {
-    /// Its contiguous rows.
-    pub out: u64,
-    /// Their f32 log-sum-exps.
-    pub lse: u64,
-}
-
-/// What the merge kernel is told.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct MergeParams {
-    /// The first `count` are read.
-    pub parts: [Part; MAX_MERGED_PARTS],
-    /// The result.
-    pub whole: Part,
-    /// How many parts there are.
-    pub count: u32,
-    /// Rows in each.
-    pub rows: u32,
-    /// Groups of eight columns in a row.
-    pub chunks: u64,
-}
-
-/// What the kernel that packs a mask is told.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct PackMaskParams {
-    /// Contiguous rows of one byte for each key.
-    pub bools: u64,
-    /// Contiguous rows of one bit for each key.
-    pub words: u64,
-    /// Rows in both.
-    pub rows: u64,
-    /// Keys in a row.
-    pub keys: u64,
 }

@@ -122,6 +122,11 @@ impl Tiling {
         self.keys * self.value_dim * 2
     }
 
+    /// The size of a row of bias, as prefill stages it: whole periods of the swizzle.
+    pub const fn bias_row_bytes(self, element_bytes: u32) -> u32 {
+        (self.keys * element_bytes).next_multiple_of(128)
+    }
+
     /// Shared memory up to the end of so many slots for Q, K and V, which lie in that order.
     pub const fn shared_bytes(self, [queries, keys, values]: [u32; 3]) -> u32 {
         CONTROL_BYTES

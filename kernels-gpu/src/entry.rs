@@ -24,12 +24,7 @@ const fn is_wanted(name: &str) -> bool {
 /// steps of each tile go beside the variant.
 macro_rules! attention {
     ($v:ty, $p:expr, $maps:expr, Sm90, Prefill, $($rest:tt),*) => {
-        crate::sm90::prefill::run::<
-            $v,
-            { steps(<$v>::TILING.dim) },
-            { value_steps::<$v>() },
-            { key_steps::<$v>() },
-        >($p, $maps)
+        crate::sm90::prefill::run::<$v, { value_steps::<$v>() }, { key_steps::<$v>() }>($p, $maps)
     };
     ($v:ty, $p:expr, $maps:expr, Sm100, Decode, $($rest:tt),*) => {
         crate::sm100::decode::run::<$v, { value_steps::<$v>() }, { key_steps::<$v>() }>($p, $maps)
@@ -98,6 +93,14 @@ macro_rules! entry {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(p: PackMaskParams) {
             crate::small::pack_mask::run(&p);
+        }
+    };
+    ($name:ident on $chip:ident: BoundMask) => {
+        /// # Safety
+        /// The parameters describe live memory.
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(p: fmha_abi::BoundMaskParams) {
+            crate::small::bound_mask::run(&p);
         }
     };
     ($name:ident on $chip:ident: Read) => {

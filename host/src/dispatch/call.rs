@@ -1,7 +1,7 @@
-//! One launch of an attention kernel, and of the join kernel that may follow it.
+//! One launch of an attention kernel, and of the small kernel that may go with it.
 
 use bytemuck::bytes_of;
-use fmha_abi::Params;
+use fmha_abi::{BoundMaskParams, Params, WORKSPACE_HEADER_BYTES};
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
 use super::cache::CacheAccess;
@@ -16,16 +16,20 @@ pub(super) struct Call {
     pub(super) params: Params,
     pub(super) caches: [CacheAccess; 2],
     pub(super) workspace_bytes: usize,
-    pub(super) join: Option<Join>,
+    pub(super) helper: Option<Helper>,
 }
 
-pub(super) struct Join {
+pub(super) struct Helper {
     pub(super) kernel: &'static Embedded,
     pub(super) launch: Launch,
-    /// The width of the partial rows.
-    pub(super) dim: u32,
-    /// Where in the workspace the split table lies.
-    pub(super) split_table: usize,
+    pub(super) task: Task,
+}
+
+pub(super) enum Task {
+    /// Before prefill: bounds the rows of the mask, behind the workspace's header.
+    BoundMask(BoundMaskParams),
+    /// After decode: joins partial rows `dim` wide, by the table at this offset in the workspace.
+    Join { dim: u32, split_table: usize },
 }
 
 impl Call {
@@ -34,23 +38,38 @@ impl Call {
     pub(super) unsafe fn launch(
         &self,
         driver: &dyn Driver,
-        (kernel, join_kernel): (Kernel, Option<Kernel>),
+        (kernel, helper_kernel): (Kernel, Option<Kernel>),
         stream: Stream,
         pointers: &Pointers,
     ) -> Result<()> {
         let mut params = params::with_addresses(self.params, pointers);
-        params.split_table =
-            self.join.as_ref().map_or(0, |join| pointers.workspace + join.split_table as u64);
         let k_map = self.caches[0].tensor_map(driver, &mut params.k)?;
         let v_map = self.caches[1].tensor_map(driver, &mut params.v)?;
-        let arguments = [bytes_of(&k_map), bytes_of(&v_map), bytes_of(&params)];
-        // SAFETY: every attention kernel takes these arguments, and the caller vouches for memory.
-        unsafe { driver.launch(kernel, &self.launch, stream, &arguments) }?;
-        if let Some((kernel, join)) = join_kernel.zip(self.join.as_ref()) {
-            let arguments = [bytes_of(&params), bytes_of(&join.dim)];
-            // SAFETY: these are the arguments of a join kernel, and its decode kernel went before.
-            unsafe { driver.launch(kernel, &join.launch, stream, &arguments) }?;
+        let attend = |params: &Params| {
+            let arguments = [bytes_of(&k_map), bytes_of(&v_map), bytes_of(params)];
+            // SAFETY: every attention kernel takes these, and the caller vouches for memory.
+            unsafe { driver.launch(kernel, &self.launch, stream, &arguments) }
+        };
+        let Some((helper_kernel, helper)) = helper_kernel.zip(self.helper.as_ref()) else {
+            return Ok(attend(&params)?);
+        };
+        // SAFETY: each task below gives its kernel's arguments, over the same memory.
+        let help = |arguments: &[&[u8]]| unsafe {
+            driver.launch(helper_kernel, &helper.launch, stream, arguments)
+        };
+        match helper.task {
+            Task::BoundMask(mut task) => {
+                task.mask.address = pointers.mask;
+                task.bounds.address = pointers.workspace + WORKSPACE_HEADER_BYTES as u64;
+                params.mask_bounds = task.bounds;
+                help(&[bytes_of(&task)])?;
+                Ok(attend(&params)?)
+            }
+            Task::Join { dim, split_table } => {
+                params.split_table = pointers.workspace + split_table as u64;
+                attend(&params)?;
+                Ok(help(&[bytes_of(&params), bytes_of(&dim)])?)
+            }
         }
-        Ok(())
     }
 }

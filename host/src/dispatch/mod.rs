@@ -25,7 +25,7 @@ pub(crate) struct Dispatch {
     is_empty: bool,
 }
 
-/// The kernels of a [`Dispatch`] on a device: each call's own, and its join kernel.
+/// The kernels of a [`Dispatch`] on a device: each call's own, and its helper's.
 pub(crate) struct Loaded(Vec<(Kernel, Option<Kernel>)>);
 
 impl Dispatch {
@@ -55,7 +55,10 @@ impl Dispatch {
 
     pub(crate) fn load(&self, load: impl Fn(&Embedded) -> Result<Kernel>) -> Result<Loaded> {
         let both = |call: &Call| {
-            Ok((load(call.kernel)?, call.join.as_ref().map(|join| load(join.kernel)).transpose()?))
+            Ok((
+                load(call.kernel)?,
+                call.helper.as_ref().map(|helper| load(helper.kernel)).transpose()?,
+            ))
         };
         self.calls.iter().map(both).collect::<Result<_>>().map(Loaded)
     }

@@ -103,8 +103,18 @@ pub(super) fn without_addresses(
         rules: rules(problem),
         scale: problem.scale,
         softcap: problem.softcap.unwrap_or(0.0),
+        has_options: has_options(problem).into(),
         ..Params::zeroed()
     }
+}
+
+/// Whether scores are anything but `scale * q.k`.
+pub(super) fn has_options(problem: &Checked) -> bool {
+    problem.device_scale
+        || problem.softcap.is_some()
+        || problem.bias.is_some()
+        || problem.alibi_slopes.is_some()
+        || problem.mask.is_some()
 }
 
 fn rules(problem: &Checked) -> Rules {
@@ -141,7 +151,7 @@ pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params 
     params.bias.aligned = (address | outer | row | head).is_multiple_of(16).into();
     if pointers.row_max != 0 || pointers.row_sum != 0 {
         // They are defined by the true maximum.
-        params.slack = 0.0;
+        params.lazy_maximum = 0;
     }
     params
 }

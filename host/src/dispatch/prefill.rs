@@ -1,13 +1,19 @@
 //! The launch of a prefill kernel: one block for each SM, or fewer if there is less work.
 
-use fmha_abi::{MAX_QUERY_SLOTS, MAX_STAGES, Order, Params, Rings, Tiling, WORKSPACE_HEADER_BYTES};
+use fmha_abi::{
+    BoundMaskParams, Divisor, Job, MAX_QUERY_SLOTS, MAX_STAGES, Order, Params, Rings, Tensor,
+    Tiling, WORKSPACE_HEADER_BYTES,
+};
 use fmha_driver::{DeviceInfo, Launch};
 
 use super::cache::CacheAccess;
-use super::call::Call;
+use super::call::{Call, Helper, Task};
+use super::has_no_rows;
 use super::params::{self, RowBlocks};
 use super::route::Route;
+use super::small::small_launch;
 use crate::Result;
+use crate::kernels::Embedded;
 use crate::problem::Checked;
 
 /// L2 is two halves, each of which keeps its own copy of what its SMs read, and Q and the output
@@ -24,8 +30,9 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
     let blocks = RowBlocks::new(problem, route, tiling.rows)?;
     let caches = CacheAccess::both(problem, tiling);
     let common = params::without_addresses(problem, route, blocks, &caches);
-    let bias_bytes = tiling.rows * tiling.keys * common.bias.element_bytes;
+    let bias_bytes = tiling.rows * tiling.bias_row_bytes(common.bias.element_bytes);
     let rings = rings(tiling, device.max_shared_bytes - bias_bytes);
+    let (helper, bounds_bytes) = bound_mask(device, problem, common.mask).unzip();
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
@@ -38,13 +45,40 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
         params: Params {
             rings,
             order: order(device, problem, blocks),
-            slack: fmha_abi::MAX_SLACK,
+            // ALiBi raises the maximum with every tile.
+            lazy_maximum: problem.alibi_slopes.is_none().into(),
             ..common
         },
         caches,
-        workspace_bytes: WORKSPACE_HEADER_BYTES,
-        join: None,
+        workspace_bytes: WORKSPACE_HEADER_BYTES + bounds_bytes.unwrap_or(0),
+        helper,
     })
+}
+
+/// The kernel that bounds each row of the mask, if there is one, and the size of what it writes.
+fn bound_mask(device: &DeviceInfo, problem: &Checked, mask: Tensor) -> Option<(Helper, usize)> {
+    const ENTRY_BYTES: u64 = 8;
+    problem.mask.filter(|_| !has_no_rows(problem))?;
+    // Each axis follows the last in the table. One that the mask broadcasts has a single entry.
+    let mut rows = 1;
+    let mut axis = |stride: u64, extent: usize| {
+        let (extent, step) = if stride == 0 { (1, 0) } else { (extent as u32, rows * ENTRY_BYTES) };
+        rows *= u64::from(extent);
+        (extent, step)
+    };
+    let (queries, row) = axis(mask.row, problem.q_len);
+    let (heads, head) = axis(mask.head, problem.heads);
+    let (batch, outer) = axis(mask.outer, problem.batch);
+    let task = Task::BoundMask(BoundMaskParams {
+        mask,
+        bounds: Tensor { address: 0, outer, row, head },
+        batch,
+        heads: Divisor::new(heads),
+        queries: Divisor::new(queries),
+        words: problem.max_len.div_ceil(32) as u32,
+    });
+    let kernel = Embedded::find(device.capability, Job::BoundMask)?;
+    Some((Helper { kernel, launch: small_launch(rows * 32), task }, (rows * ENTRY_BYTES) as usize))
 }
 
 /// Starts from the least that works, and adds slots in the order of their use while there is room.

@@ -84,9 +84,7 @@ fn pays(device: &DeviceInfo, problem: &Checked, tiling: Tiling) -> bool {
     let (lanes, rows) = (sequences as f64 * problem.kv_heads as f64, rows(problem, tokens as u32));
     let per_sm =
         |block_rows: u32| lanes * f64::from(rows.div_ceil(block_rows)) / f64::from(device.sm_count);
-    let reach =
-        problem.window_left.map_or(usize::MAX, |left| left + problem.q_len + problem.prefix);
-    let keys = problem.max_len.min(reach) as f64;
+    let keys = reach(problem) as f64;
     let prefill = per_sm(tiling.rows).ceil() * f64::from(tiling.rows) * keys;
     let decode = per_sm(GROUP_ROWS) * f64::from(GROUP_ROWS) * keys * DECODE_COST;
     prefill <= decode + MERGE_COST_IN_KEYS * f64::from(tiling.rows)
@@ -104,17 +102,20 @@ fn decode_kernel(device: &DeviceInfo, problem: &Checked, rows: u32) -> Option<Ro
 fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
     let is_plain = problem.q_len > DECODE_TOKENS as usize
         && (1e-30..1e30).contains(&problem.scale)
-        && !problem.device_scale
-        && problem.softcap.is_none()
-        && problem.bias.is_none()
-        && problem.mask.is_none()
-        && problem.alibi_slopes.is_none();
+        && !super::params::has_options(problem);
     candidates(device, problem)
         .filter(|route| route.is_prefill() && !matches!(problem.splits, Splits::Fixed(2..)))
         .filter(|route| is_plain || route.variant.scores == Scores::Full)
         .min_by_key(|Route { variant: Variant { tiling, scores, .. }, .. }| {
             (tiling.dim, tiling.value_dim, *scores == Scores::Full)
         })
+}
+
+/// About the most keys that one query sees.
+fn reach(problem: &Checked) -> usize {
+    let window = problem.window_left.map(|left| left + problem.window_right.unwrap_or(0));
+    let limit = window.into_iter().chain(problem.chunk).min();
+    limit.map_or(problem.max_len, |limit| (limit + problem.prefix).min(problem.max_len))
 }
 
 /// The attention kernels that run on the device, and hold the problem's type and widths.

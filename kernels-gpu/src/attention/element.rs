@@ -47,7 +47,7 @@ pub struct F16;
 
 impl Element for F16 {
     const KIND: fmha_abi::Element = fmha_abi::Element::F16;
-    const WEIGHT_EXPONENT: u32 = 15 - fmha_abi::SLACK_EXPONENT;
+    const WEIGHT_EXPONENT: u32 = 15 - super::softmax::HEADROOM_EXPONENT;
 
     #[inline(always)]
     fn pack(low: f32, high: f32) -> u32 {

@@ -10,7 +10,7 @@ use fmha_abi::{Tiling, WARP_ROWS};
 
 use super::element::Element;
 use crate::pipeline::LOADERS;
-use crate::ptx::{block, warp};
+use crate::ptx::{block, math, warp};
 
 /// Columns in a step: the depth of one tensor-core product.
 pub const STEP_COLUMNS: u32 = 16;
@@ -100,7 +100,7 @@ impl<const STEPS: usize> Fragment<STEPS> {
     pub fn add_to_quartet(&mut self, half: usize, step: usize, values: [f32; 4]) {
         for index in 0..4 {
             let sum = &mut self.0[step][register(half, index)];
-            *sum = crate::ptx::math::add(*sum, values[index]);
+            *sum = math::add(*sum, values[index]);
         }
     }
 
@@ -128,13 +128,25 @@ impl<const STEPS: usize> Fragment<STEPS> {
         combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
     }
 
+    /// Gives `change(half, value)` for each value, step by step.
+    #[inline(always)]
+    pub fn map(&self, mut change: impl FnMut(usize, f32) -> f32) -> Self {
+        let mut values = self.0;
+        for (index, value) in values.as_flattened_mut().iter_mut().enumerate() {
+            *value = change(index / 2 % 2, *value);
+        }
+        Self(values)
+    }
+
     /// Rounds to 16 bits. An accumulator's layout is also that of a left operand.
     #[inline(always)]
     pub fn pack<E: Element>(&self) -> Packed<STEPS> {
         let mut packed = [[0; 4]; STEPS];
         for step in 0..STEPS {
             for pair in 0..4 {
-                packed[step][pair] = E::pack(self.0[step][2 * pair], self.0[step][2 * pair + 1]);
+                // LLVM would put the rounding off until its use, past any branch.
+                packed[step][pair] =
+                    math::opaque(E::pack(self.0[step][2 * pair], self.0[step][2 * pair + 1]));
             }
         }
         Packed(packed)

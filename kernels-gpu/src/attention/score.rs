@@ -15,7 +15,7 @@ use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// Words of a mask that cover the widest tile.
-const MAX_WORDS: usize = 6;
+const MAX_WORDS: usize = 4;
 
 /// What a thread must know to score its two rows. What few tiles need is worked out anew for them,
 /// which keeps it out of the registers.
@@ -24,7 +24,7 @@ pub struct Scorer<'a> {
     tiling: Tiling,
     rows: Rows,
     keys: u32,
-    /// Keys that both rows see.
+    /// Keys that every row sees.
     common: Visible,
 }
 
@@ -32,12 +32,11 @@ impl<'a> Scorer<'a> {
     /// For the rows of a piece.
     #[inline(always)]
     pub fn new(p: &'a Params, tiling: Tiling, piece: &Piece) -> Self {
-        let (rows, keys) = (piece.rows, piece.sequence.keys.count);
-        let scorer = Self { p, tiling, rows, keys, common: Visible::default() };
-        Self { common: scorer.visible(0).shared_with(scorer.visible(1)), ..scorer }
+        let Piece { rows, sequence, .. } = *piece;
+        Self { p, tiling, rows, keys: sequence.keys.count, common: sequence.common }
     }
 
-    /// Whether the rules let both rows see all `count` keys from `first_key` on.
+    /// Whether the rules let every row see all `count` keys from `first_key` on.
     #[inline(always)]
     pub fn sees_all(&self, first_key: u32, count: u32) -> bool {
         self.common.covers(first_key, count)
@@ -52,34 +51,47 @@ impl<'a> Scorer<'a> {
         first_key: u32,
         tables: &mut impl Tables,
     ) {
-        let (p, full) = (self.p, V::SCORES == Scores::Full);
-        if full {
-            self.scale(tile);
-            if p.softcap != 0.0 {
+        if V::SCORES == Scores::Full {
+            scale(tile, self.p.scale);
+            if self.p.has_options != 0 {
                 cold_path();
-                soft_cap(tile, p.softcap);
+                self.apply_options::<V, _>(tile, first_key, tables);
             }
-            if p.bias.tensor.address != 0 {
-                cold_path();
-                tables.add_bias::<V::Element, _>(tile, first_key);
-            }
-            if p.slopes.address != 0 {
-                cold_path();
-                self.add_alibi(tile, first_key);
-            }
-        }
-        if full && p.mask.address != 0 {
-            cold_path();
-            hide(
-                tile,
-                #[inline(always)]
-                |half, word| tables.mask_word(half, first_key, word),
-            );
         }
         if !self.sees_all(first_key, STEPS as u32 * STEP_COLUMNS) {
             cold_path();
             let visible = [self.visible(0), self.visible(1)];
             hide(tile, |half, word| visible[half].bits(first_key + word as u32 * WORD_KEYS));
+        }
+    }
+
+    #[inline(always)]
+    fn apply_options<V: Variant, const STEPS: usize>(
+        &self,
+        tile: &mut Fragment<STEPS>,
+        first_key: u32,
+        tables: &mut impl Tables,
+    ) {
+        let p = self.p;
+        if p.device_scale != 0 {
+            // SAFETY: the host checked that it is one f32.
+            scale(tile, f32::from_bits(unsafe { global::load_u32_cached(p.device_scale) }));
+        }
+        if p.softcap != 0.0 {
+            soft_cap(tile, p.softcap);
+        }
+        if p.bias.tensor.address != 0 {
+            tables.add_bias::<V::Element, _>(tile, first_key);
+        }
+        if p.slopes.address != 0 {
+            self.add_alibi(tile, first_key);
+        }
+        if p.mask.address != 0 {
+            hide(
+                tile,
+                #[inline(always)]
+                |half, word| tables.mask_word(half, first_key, word),
+            );
         }
     }
 
@@ -99,18 +111,6 @@ impl<'a> Scorer<'a> {
     }
 
     #[inline(always)]
-    fn scale<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>) {
-        let scale = match self.p.device_scale {
-            0 => self.p.scale,
-            // SAFETY: the host checked that it is one f32.
-            address => f32::from_bits(unsafe { global::load_u32_cached(address) }),
-        };
-        for half in 0..2 {
-            tile.update(half, |product, _| product * scale);
-        }
-    }
-
-    #[inline(always)]
     fn add_alibi<const STEPS: usize>(&self, tile: &mut Fragment<STEPS>, first_key: u32) {
         let own_key = first_key + fragment::first_column(fragment::place());
         for half in 0..2 {
@@ -120,6 +120,11 @@ impl<'a> Scorer<'a> {
             tile.update(half, |score, offset| fma(-slope, (lead - offset as f32).abs(), score));
         }
     }
+}
+
+#[inline(always)]
+fn scale<const STEPS: usize>(tile: &mut Fragment<STEPS>, factor: f32) {
+    *tile = tile.map(|_, product| product * factor);
 }
 
 /// Sets to -inf the scores whose bit is clear, where `bits(half, word)` covers 32 keys of a row.

@@ -2,6 +2,8 @@
 
 use fmha_abi::Rules;
 
+use crate::ptx::math;
+
 /// A set of keys: those before `prefix_end`, and those in `start..end`.
 #[derive(Clone, Copy, Default)]
 pub struct Visible {
@@ -31,19 +33,24 @@ impl Visible {
         Self { prefix_end: rules.prefix.min(reach), start, end }
     }
 
-    /// What any query from the first to the last of `tokens` sees. No edge moves back from one query
-    /// to the next, and each query sees its own position, so the ranges leave no gaps.
+    /// What any query from the first to the last of `tokens` sees, and what all of them see. No edge
+    /// moves back from one query to the next, and each sees its own position, so there are no gaps.
     #[inline(always)]
-    pub fn from_tokens(rules: &Rules, tokens: [u32; 2], q_len: u32, keys: u32) -> Self {
+    pub fn to_any_and_all(rules: &Rules, tokens: [u32; 2], q_len: u32, keys: u32) -> [Self; 2] {
         let first = Self::from_position(rules, position(rules, tokens[0], q_len, keys), keys);
         let last = Self::from_position(rules, position(rules, tokens[1], q_len, keys), keys);
-        Self { start: first.start, ..last }
+        [Self { start: first.start, ..last }, Self { start: last.start, ..first }]
     }
 
-    /// Keys that both this query and a `later` one see.
+    /// A smaller set that still has all of these keys that lie in `start..end`.
+    #[cfg(feature = "sm90")]
     #[inline(always)]
-    pub fn shared_with(self, later: Self) -> Self {
-        Self { start: later.start, ..self }
+    pub fn within(self, [start, end]: [u32; 2]) -> Self {
+        Self {
+            prefix_end: self.prefix_end.min(end),
+            start: self.start.max(start),
+            end: self.end.min(end),
+        }
     }
 
     /// Whether `key` is in the set.
@@ -55,7 +62,7 @@ impl Visible {
     /// Which of the 32 keys from `first` on are in the set, the first in the lowest bit.
     #[inline(always)]
     pub fn bits(self, first: u32) -> u32 {
-        let from = |key: u32| u32::MAX.unbounded_shl(key.saturating_sub(first));
+        let from = |key: u32| math::shift_left(u32::MAX, (key as i32 - first as i32).max(0) as u32);
         !from(self.prefix_end) | (from(self.start) & !from(self.end))
     }
 

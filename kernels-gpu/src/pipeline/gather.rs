@@ -2,12 +2,9 @@
 
 use fmha_abi::{PANEL_COLUMNS, Tiling};
 
-use super::tile::{CHUNK_COLUMNS, ROW_CHUNKS, Tile};
+use super::tile::{CHUNK_COLUMNS, ROW_BYTES, Tile};
 use crate::attention::visible::Visible;
 use crate::ptx::{global, math, shared, warp};
-
-/// Rows that a warp covers with one instruction, when eight lanes share a row of a panel.
-const ROWS_AT_ONCE: u32 = warp::LANES / ROW_CHUNKS;
 
 /// Starts filling a tile. `source(row)` is where a row lies, or zero for a row of zeros; it is also
 /// asked about rows past the tile.
@@ -16,33 +13,34 @@ const ROWS_AT_ONCE: u32 = warp::LANES / ROW_CHUNKS;
 /// The tile is this warp's to write, and each source holds `columns` values.
 #[inline(always)]
 pub unsafe fn rows(tiling: Tiling, tile: Tile, columns: u32, source: impl Fn(u32) -> u64) {
+    // Eight lanes to a row ask memory for whole lines. Four take half the shuffles and registers,
+    // of which prefill's loaders have few.
+    let row_lanes = if tiling.groups() > 1 { 4 } else { 8 };
     let batch = if tile.rows.is_multiple_of(warp::LANES) { warp::LANES } else { warp::LANES / 2 };
-    // Prefill leaves its loaders too few registers to unroll a whole batch.
-    let unrolled = if tiling.groups() > 1 { ROWS_AT_ONCE } else { batch };
     let mut first = 0;
     while first < math::opaque(tile.rows) {
         math::keep_rolled();
-        let own_source = source(first + warp::lane());
-        let mut done = 0;
-        loop {
-            if unrolled < batch {
-                math::keep_rolled();
-            }
-            let lane = warp::lane();
-            for round in 0..unrolled / ROWS_AT_ONCE {
-                let row = done + round * ROWS_AT_ONCE + lane / ROW_CHUNKS;
-                let from = warp::u64_from_lane(own_source, row);
-                for panel in 0..tile.panels() {
-                    let column = panel * PANEL_COLUMNS + lane % ROW_CHUNKS * CHUNK_COLUMNS;
-                    let bytes = if from != 0 && column < columns { 16 } else { 0 };
-                    let to = tile.swizzled(first + row, column);
-                    // SAFETY: the caller's promise.
-                    unsafe { shared::copy_async(to, from + u64::from(column) * 2, bytes) };
-                }
-            }
-            done += unrolled;
-            if unrolled == batch || done == math::opaque(batch) {
-                break;
+        let lane = warp::lane();
+        let (own_row, own_column) = (lane / row_lanes, lane % row_lanes * CHUNK_COLUMNS);
+        let own_source = source(first + lane);
+        for skipped in (0..batch).step_by((warp::LANES / row_lanes) as usize) {
+            let row = warp::u64_from_lane(own_source, skipped + own_row);
+            let room = if row == 0 { 0 } else { columns.saturating_sub(own_column) };
+            let from = row + u64::from(own_column) * 2;
+            for column in (0..tile.columns).step_by((row_lanes * CHUNK_COLUMNS) as usize) {
+                let in_first_panel = tile
+                    .swizzled(skipped % 8 + own_row, own_column + column % PANEL_COLUMNS)
+                    + first * ROW_BYTES;
+                let to = in_first_panel
+                    + tile.offset(skipped - skipped % 8, column - column % PANEL_COLUMNS);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    shared::copy_async(
+                        to,
+                        from + u64::from(column) * 2,
+                        if column < room { 16 } else { 0 },
+                    )
+                };
             }
         }
         first += batch;

@@ -7,7 +7,7 @@ use crate::ptx::mbarrier::Barrier;
 use crate::ptx::shared;
 
 /// The size of a message about a piece.
-pub const PIECE_BYTES: u32 = 80;
+pub const PIECE_BYTES: u32 = 96;
 const PIECE_SLOTS: u32 = 4;
 /// Barriers take the first half of the control area, and pieces the second.
 const PIECES_OFFSET: u32 = CONTROL_BYTES / 2;

@@ -13,7 +13,7 @@ use crate::schedule::Piece;
 struct Message {
     piece: Piece,
     present: u32,
-    padding: u32,
+    padding: [u32; 2],
 }
 
 type Words = [[f32; 4]; memory::PIECE_BYTES as usize / 16];
@@ -50,7 +50,7 @@ impl Pieces {
         let message = Message {
             present: u32::from(piece.is_some()),
             piece: piece.unwrap_or_default(),
-            padding: 0,
+            padding: [0; 2],
         };
         let vacancy = self.0.await_vacancy();
         if warp::lane() == 0 {

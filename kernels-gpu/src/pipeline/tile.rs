@@ -13,9 +13,6 @@ pub const ROW_BYTES: u32 = PANEL_COLUMNS * 2;
 /// Columns in a 16-byte chunk.
 pub const CHUNK_COLUMNS: u32 = 8;
 
-/// Chunks in one row of a panel.
-pub const ROW_CHUNKS: u32 = PANEL_COLUMNS / CHUNK_COLUMNS;
-
 /// A matrix of 16-bit values in shared memory.
 #[derive(Clone, Copy)]
 pub struct Tile {

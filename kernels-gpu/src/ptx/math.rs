@@ -53,6 +53,17 @@ instruction! {
     pack_f16(low, high) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
 }
 
+/// `value << by`, which is zero from 32 on.
+#[inline(always)]
+pub fn shift_left(value: u32, by: u32) -> u32 {
+    let result;
+    // SAFETY: touches only its operands.
+    unsafe {
+        asm!("shl.b32 {}, {}, {};", out(reg32) result, in(reg32) value, in(reg32) by, options(pure, nomem))
+    };
+    result
+}
+
 /// Widens an f16.
 #[inline(always)]
 pub fn widen_f16(bits: u16) -> f32 {

@@ -23,6 +23,10 @@ unsafe extern "unadjusted" {
     safe fn vote_ballot(members: u32, vote: bool) -> u32;
     #[link_name = "llvm.nvvm.vote.any.sync"]
     safe fn vote_any(members: u32, vote: bool) -> bool;
+    #[link_name = "llvm.nvvm.redux.sync.umin"]
+    safe fn reduce_min(value: u32, members: u32) -> u32;
+    #[link_name = "llvm.nvvm.redux.sync.umax"]
+    safe fn reduce_max(value: u32, members: u32) -> u32;
     #[link_name = "llvm.nvvm.elect.sync"]
     safe fn elect_sync(members: u32) -> Elected;
     #[link_name = "llvm.nvvm.bar.warp.sync"]
@@ -74,6 +78,18 @@ pub fn running_sum(mut value: u32) -> u32 {
         value += if lane() >= distance { earlier } else { 0 };
     }
     value
+}
+
+/// The least `value` of any lane.
+#[inline(always)]
+pub fn min(value: u32) -> u32 {
+    reduce_min(value, EVERY_LANE)
+}
+
+/// The largest `value` of any lane.
+#[inline(always)]
+pub fn max(value: u32) -> u32 {
+    reduce_max(value, EVERY_LANE)
 }
 
 /// Each lane's vote, the first in the lowest bit.

@@ -55,8 +55,8 @@ pub trait Accumulator {
         b: Descriptor,
     );
 
-    /// Likewise with `a` in registers, and with `b` in place of `b^T` if `PLAIN_B` is 1.
-    unsafe fn multiply_registers<const KEEP: u32, const PLAIN_B: u32>(
+    /// Starts `self += a * b` if `PLAIN_B` is 1, and `self += a * b^T` if it is 0.
+    unsafe fn multiply_registers<const PLAIN_B: u32>(
         &mut self,
         of: Element,
         a: [u32; 4],
@@ -99,9 +99,9 @@ macro_rules! accumulator {
             }
 
             #[inline(always)]
-            unsafe fn multiply_registers<const KEEP: u32, const PLAIN_B: u32>(&mut self, of: Element, a: [u32; 4], b: Descriptor) {
-                product!(of, self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, {}, 1, 1, {};",
-                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(), const KEEP, const PLAIN_B)
+            unsafe fn multiply_registers<const PLAIN_B: u32>(&mut self, of: Element, a: [u32; 4], b: Descriptor) {
+                product!(of, self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, {};",
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(), const PLAIN_B)
             }
         }
     };
@@ -109,8 +109,8 @@ macro_rules! accumulator {
 
 accumulator!(64, [1 2 3]);
 accumulator!(80, [1 2 3 4]);
+accumulator!(96, [1 2 3 4 5]);
 accumulator!(112, [1 2 3 4 5 6]);
 accumulator!(128, [1 2 3 4 5 6 7]);
-accumulator!(176, [1 2 3 4 5 6 7 8 9 10]);
 accumulator!(192, [1 2 3 4 5 6 7 8 9 10 11]);
 accumulator!(256, [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15]);

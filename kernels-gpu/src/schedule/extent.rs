@@ -45,13 +45,10 @@ impl Span {
                 Self { start, count: end.saturating_sub(start).min(lengths.max) }
             });
         }
-        let counts = if lengths.counts != 0 { entries(lengths.counts) } else { [lengths.max; N] };
-        counts.map(|count| Self { start: 0, count: clamp(count, lengths.max) })
-    }
-
-    #[inline(always)]
-    fn of_lane(self, lane: u32) -> Self {
-        Self { start: warp::from_lane(self.start, lane), count: warp::from_lane(self.count, lane) }
+        if lengths.counts == 0 {
+            return [Self { start: 0, count: lengths.max }; N];
+        }
+        entries(lengths.counts).map(|count| Self { start: 0, count: clamp(count, lengths.max) })
     }
 }
 
@@ -69,7 +66,7 @@ impl Extent {
         let keys = Span::load::<N>(&p.keys, first, p.batch);
         array::from_fn(|index| {
             let Span { start, count } = queries[index];
-            let served = (p.served[0] <= count) & (count <= p.served[1]);
+            let served = p.queries.offsets == 0 || (p.served[0] <= count) & (count <= p.served[1]);
             Self {
                 queries: Span { start, count: if served { count } else { 0 } },
                 keys: keys[index],
@@ -79,13 +76,28 @@ impl Extent {
 
     /// The one that another lane holds.
     #[inline(always)]
-    pub fn of_lane(self, lane: u32) -> Self {
-        Self { queries: self.queries.of_lane(lane), keys: self.keys.of_lane(lane) }
+    pub fn of_lane(self, p: &Params, lane: u32) -> Self {
+        let shuffle =
+            |value, is_same: bool| if is_same { value } else { warp::from_lane(value, lane) };
+        let (Self { queries, keys }, is_even) = (self, p.queries.offsets == 0);
+        Self {
+            queries: Span {
+                start: shuffle(queries.start, is_even),
+                count: shuffle(queries.count, is_even),
+            },
+            keys: Span {
+                start: shuffle(keys.start, p.keys.offsets == 0),
+                count: shuffle(keys.count, false),
+            },
+        }
     }
 
     /// Blocks of rows for each KV head.
     #[inline(always)]
     pub fn row_blocks(self, p: &Params) -> u32 {
+        if p.queries.offsets == 0 {
+            return p.row_blocks;
+        }
         let (whole, rest) = p.block_rows.div_rem(self.queries.count * p.group.get());
         whole + rest.min(1)
     }

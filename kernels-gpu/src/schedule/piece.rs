@@ -14,7 +14,9 @@ pub struct Sequence {
     pub keys: Span,
     /// Those that any of its queries sees. The others may hold anything.
     pub visible: Visible,
-    /// The tiles that hold them; in prefill, only those that the piece's rows see.
+    /// Those that all of its queries see; in prefill, all of the piece's.
+    pub common: Visible,
+    /// The tiles that hold visible keys; in prefill, those that the piece's rows see.
     pub tiles: Tiles,
 }
 
@@ -22,8 +24,9 @@ impl Sequence {
     #[inline(always)]
     pub(super) fn new(p: &Params, Extent { queries, keys }: Extent, tiling: Tiling) -> Self {
         let tokens = [0, queries.count.saturating_sub(1)];
-        let visible = Visible::from_tokens(&p.rules, tokens, queries.count, keys.count);
-        Self { keys, visible, tiles: visible.tiles(tiling.keys) }
+        let [visible, common] =
+            Visible::to_any_and_all(&p.rules, tokens, queries.count, keys.count);
+        Self { keys, visible, common, tiles: visible.tiles(tiling.keys) }
     }
 
     /// The length of a pass in the line. An empty one takes room too, since someone must write zeros.

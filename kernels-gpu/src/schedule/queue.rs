@@ -4,7 +4,7 @@
 //! KV head form a *lane*. A *section* is as many lanes as have their keys fit in L2 together, and
 //! the queue goes through it from the last rows to the first: under a causal mask, longest first.
 
-use fmha_abi::{Params, Tiling};
+use fmha_abi::{Params, Scores, Tiling, Variant};
 
 use super::extent::Extent;
 use super::piece::{Piece, Sequence, Split};
@@ -20,6 +20,7 @@ const FINISHED: u64 = 4;
 pub struct Queue<'a> {
     p: &'a Params,
     tiling: Tiling,
+    scores: Scores,
     started: bool,
     /// In a packed batch, a sequence that is not past the next item, and its first item.
     sequence: u32,
@@ -36,8 +37,8 @@ struct Item {
 impl<'a> Queue<'a> {
     /// Before the first piece.
     #[inline(always)]
-    pub fn new(p: &'a Params, tiling: Tiling) -> Self {
-        Self { p, tiling, started: false, sequence: 0, first_item: 0 }
+    pub fn new(p: &'a Params, Variant { tiling, scores, .. }: Variant) -> Self {
+        Self { p, tiling, scores, started: false, sequence: 0, first_item: 0 }
     }
 
     /// The number of this block's next item. The first needs no counter.
@@ -73,6 +74,19 @@ impl<'a> Queue<'a> {
         let (within, width) =
             (later - first_lane * row_blocks, section.min(lanes - first_lane).max(1));
         (first_lane + within % width, within / width)
+    }
+
+    /// The first key that the mask shows to any of `rows`, and the end of those keys.
+    #[inline(always)]
+    fn mask_bounds(&self, rows: Rows) -> [u32; 2] {
+        let (mut start, mut end) = (u32::MAX, 0);
+        for first in (0..self.tiling.rows).step_by(warp::LANES as usize) {
+            let entry = rows.get(self.p, first + warp::lane()).table_address(&self.p.mask_bounds);
+            // SAFETY: the kernel before this one wrote an entry for each row of the mask.
+            let [own_start, own_end] = unsafe { global::load_f32x2(entry) }.map(f32::to_bits);
+            (start, end) = (start.min(own_start), end.max(own_end));
+        }
+        [warp::min(start), warp::max(end)]
     }
 
     /// Where all sequences have the same queries, sections may span them.
@@ -127,8 +141,13 @@ impl Iterator for Queue<'_> {
         let extent = Extent::load(p, sequence);
         let rows = Rows::new(p, sequence, extent.queries, kv_head, row_block);
         let tokens = [rows.get(p, 0).token, rows.get(p, self.tiling.rows).token];
-        let seen = Visible::from_tokens(&p.rules, tokens, extent.queries.count, extent.keys.count);
+        let [mut seen, common] =
+            Visible::to_any_and_all(&p.rules, tokens, extent.queries.count, extent.keys.count);
+        if self.scores == Scores::Full && p.mask_bounds.address != 0 {
+            seen = seen.within(self.mask_bounds(rows));
+        }
         let sequence = Sequence {
+            common,
             tiles: seen.tiles(self.tiling.keys),
             ..Sequence::new(p, extent, self.tiling)
         };

@@ -145,7 +145,7 @@ impl Iterator for Shares<'_> {
         // Lengths that change meanwhile, as they may under a guess, must not lead past the batch.
         while !self.left.is_empty() && self.sequence < p.batch {
             let extent = if p.batch <= warp::LANES {
-                self.held.of_lane(self.sequence)
+                self.held.of_lane(p, self.sequence)
             } else {
                 Extent::load(p, self.sequence)
             };

@@ -5,7 +5,7 @@ use fmha_abi::{PANEL_COLUMNS, Params};
 use super::columns::{Columns, PACKED_STEP};
 use crate::attention::fragment::{self, Fragment, STEP_COLUMNS};
 use crate::attention::score::Scorer;
-use crate::attention::softmax::{Mass, Softmax, rescale};
+use crate::attention::softmax::{Factors, Mass, Softmax, rescale};
 use crate::ptx::{math, tcgen05, warp};
 use crate::schedule::Piece;
 use crate::variant::Variant;
@@ -43,8 +43,8 @@ pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
             piece.first_key(V::TILING, index) + own_step * STEP_COLUMNS,
             &mut piece.tables(p, V::TILING),
         );
-        let factors = softmax.step::<V, _>(p, &mut tile);
-        let packed = tile.pack::<V::Element>();
+        let (weights, factors) = softmax.step::<V, _>(p, &tile);
+        let packed = weights.pack::<V::Element>();
 
         let weights = columns.weights.await_vacancy();
         tcgen05::fence_after_sync();
@@ -84,7 +84,7 @@ fn take_scores<const KEY_STEPS: usize>(
 
 /// Rescales the sums in place, a panel at a time. The caller holds the empty slot of weights.
 #[inline(always)]
-fn rescale_sums<V: Variant>(columns: &Columns, factors: Option<[f32; 2]>) {
+fn rescale_sums<V: Variant>(columns: &Columns, factors: Factors) {
     const STEPS: usize = (PANEL_COLUMNS / STEP_COLUMNS) as usize;
     for panel in 0..math::opaque(V::TILING.dim / PANEL_COLUMNS) {
         let start = columns.sums().column(panel * PANEL_COLUMNS);

@@ -33,10 +33,11 @@ pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
             piece.first_key(V::TILING, index) + own_keys,
             &mut piece.tables(p, V::TILING),
         );
-        rescale(&mut sums, softmax.step::<V, _>(p, &mut tile));
+        let (weights, factors) = softmax.step::<V, _>(p, &tile);
+        rescale(&mut sums, factors);
         add_values::<V, _, _>(
             &mut sums,
-            tile.pack::<V::Element>(),
+            weights.pack::<V::Element>(),
             cache.await_stage(),
             lane,
             own_keys,

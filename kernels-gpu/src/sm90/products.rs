@@ -35,35 +35,6 @@ pub unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
     wgmma::commit();
 }
 
-/// [`start_query_key`], with Q in registers.
-///
-/// # Safety
-/// [`finish`] comes before any other use of `products`, `q` and `k`.
-#[inline(always)]
-pub unsafe fn start_held_query_key<V: Variant, const KEY_STEPS: usize, const DIM_STEPS: usize>(
-    products: &mut Fragment<KEY_STEPS>,
-    q: &mut Packed<DIM_STEPS>,
-    k: &Stage,
-) where
-    [[f32; 8]; KEY_STEPS]: Accumulator,
-{
-    let k = V::keys(k.address);
-    wgmma::pin(products.0.as_flattened_mut());
-    wgmma::pin_packed(q.0.as_flattened_mut());
-    wgmma::fence();
-    for step in 0..DIM_STEPS {
-        let k = k.descriptor(0, step as u32 * STEP_COLUMNS);
-        // SAFETY: fenced above, and the caller waits.
-        unsafe {
-            match step {
-                0 => products.0.multiply_registers::<0, 0>(V::Element::KIND, q.0[step], k),
-                _ => products.0.multiply_registers::<1, 0>(V::Element::KIND, q.0[step], k),
-            }
-        }
-    }
-    wgmma::commit();
-}
-
 /// Starts `sums += weights * v`.
 ///
 /// # Safety
@@ -85,9 +56,9 @@ pub unsafe fn start_values<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS
         // SAFETY: fenced above, and the caller waits.
         unsafe {
             if V::V_TRANSPOSED {
-                sums.0.multiply_registers::<1, 0>(V::Element::KIND, weights, v.descriptor(0, key));
+                sums.0.multiply_registers::<0>(V::Element::KIND, weights, v.descriptor(0, key));
             } else {
-                sums.0.multiply_registers::<1, 1>(V::Element::KIND, weights, v.descriptor(key, 0));
+                sums.0.multiply_registers::<1>(V::Element::KIND, weights, v.descriptor(key, 0));
             }
         }
     }

@@ -47,8 +47,7 @@ where
     unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
     finish::<0, _>(&mut tile, k);
     scorer.apply::<V, _>(&mut tile, piece.first_key(V::TILING, 0), &mut piece.tables(p, V::TILING));
-    softmax.step::<V, _>(p, &mut tile);
-    let mut weights = tile.pack::<V::Element>();
+    let mut weights = softmax.step::<V, _>(p, &tile).0.pack::<V::Element>();
     let mut v = await_tile(0);
 
     for index in 1..piece.tile_count() {
@@ -64,7 +63,8 @@ where
             piece.first_key(V::TILING, index),
             &mut piece.tables(p, V::TILING),
         );
-        let factors = softmax.step::<V, _>(p, &mut tile);
+        let factors;
+        (tile, factors) = softmax.step::<V, _>(p, &tile);
         wgmma::pin(tile.0.as_flattened_mut());
         // Waiting here also keeps ptxas from lifting the wait below above the exponentials.
         let next_v = await_tile(index);

@@ -1,5 +1,7 @@
 //! The small kernels that stand beside attention.
 
+#[cfg(feature = "sm90")]
+pub mod bound_mask;
 pub mod merge;
 pub mod pack_mask;
 pub mod read;

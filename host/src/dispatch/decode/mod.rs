@@ -9,7 +9,7 @@ use fmha_driver::{DeviceInfo, Launch};
 use self::grid::{Grid, Work};
 use self::memory::{SharedMemory, WorkspaceLayout};
 use super::cache::CacheAccess;
-use super::call::{Call, Join};
+use super::call::{Call, Helper, Task};
 use super::params;
 use super::route::Route;
 use super::small::small_launch;
@@ -27,9 +27,10 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
     let common = params::without_addresses(problem, route, work.blocks, &caches);
 
     let join_kernel = Embedded::find(device.capability, Job::Join(route.variant.element));
-    let join = join_kernel.zip(workspace.split_table).map(|(kernel, split_table)| {
+    let helper = join_kernel.zip(workspace.split_table).map(|(kernel, split_table)| {
         let quartets = work.blocks.in_batch * work.blocks.rows * tiling.dim / 4;
-        Join { kernel, launch: small_launch(quartets.into()), dim: tiling.dim, split_table }
+        let task = Task::Join { dim: tiling.dim, split_table };
+        Helper { kernel, launch: small_launch(quartets.into()), task }
     });
     Ok(Call {
         kernel: route.kernel,
@@ -43,6 +44,6 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
         params: Params { sharing: grid.sharing, rings: shared.rings, ..common },
         caches,
         workspace_bytes: workspace.bytes,
-        join,
+        helper,
     })
 }

@@ -19,7 +19,7 @@ const LEAD_TILES: u32 = 2;
 #[inline(always)]
 pub fn run<V: Variant>(p: &Params, maps: TensorMaps, warp: u32) {
     match warp {
-        0 => schedule(p, V::TILING),
+        0 => schedule::<V>(p),
         1 => load_keys(p, V::TILING, maps),
         2 => load_values(p, V::TILING, maps),
         _ => load_queries(p, V::TILING),
@@ -27,8 +27,8 @@ pub fn run<V: Variant>(p: &Params, maps: TensorMaps, warp: u32) {
 }
 
 #[inline(always)]
-fn schedule(p: &Params, tiling: Tiling) {
-    let (mut pieces, mut queue) = (Pieces::new(tiling), Queue::new(p, tiling));
+fn schedule<V: Variant>(p: &Params) {
+    let (mut pieces, mut queue) = (Pieces::new(V::TILING), Queue::new(p, V::SPEC));
     loop {
         pieces.await_demand();
         let piece = queue.next();

@@ -14,7 +14,7 @@ use crate::variant::Variant;
 
 /// The kernel.
 #[inline(always)]
-pub fn run<V: Variant, const DIM_STEPS: usize, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
+pub fn run<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
     p: &Params,
     maps: TensorMaps,
 ) where
@@ -45,6 +45,6 @@ pub fn run<V: Variant, const DIM_STEPS: usize, const VALUE_STEPS: usize, const K
             2 => block::claim_registers::<232>(),
             _ => block::claim_registers::<160>(),
         }
-        consumer::run::<V, DIM_STEPS, VALUE_STEPS, KEY_STEPS>(p, (warp - LOADERS) / CONSUMERS);
+        consumer::run::<V, VALUE_STEPS, KEY_STEPS>(p, (warp - LOADERS) / CONSUMERS);
     }
 }

@@ -3,6 +3,8 @@
 //! The bias is as large as K or V. Each quad copies its own two rows into shared memory, a tile
 //! ahead, so it needs no barrier beyond the warp. The mask's few words wait in registers.
 
+use core::hint::cold_path;
+
 use fmha_abi::{Params, Scores};
 
 use crate::attention::element::Element;
@@ -13,13 +15,14 @@ use crate::schedule::Piece;
 use crate::variant::Variant;
 
 const CHUNK_BYTES: u32 = 16;
-const MAX_WORDS: usize = 4;
+const SWIZZLE_BYTES: u32 = 128;
 
 /// The tables of one piece.
 pub struct Ahead<'a> {
     direct: Direct<'a>,
     bias_rows: [u64; 2],
-    mask_words: [[u32; MAX_WORDS]; 2],
+    /// Each lane of a quad has one word of the tile, for each row.
+    mask_words: [u32; 2],
     /// The first key of the tile after the one expected, or one past all keys.
     next_key: u32,
 }
@@ -32,7 +35,7 @@ impl<'a> Ahead<'a> {
         let tables = Self {
             direct,
             bias_rows: [direct.row(&p.bias.tensor, 0), direct.row(&p.bias.tensor, 1)],
-            mask_words: [[0; MAX_WORDS]; 2],
+            mask_words: [0; 2],
             next_key: piece.first_key(V::TILING, 0),
         };
         if V::SCORES == Scores::Full && p.bias.tensor.address != 0 {
@@ -44,25 +47,28 @@ impl<'a> Ahead<'a> {
     /// Gets ready for tile `index`.
     #[inline(always)]
     pub fn expect<V: Variant>(&mut self, piece: &Piece, index: u32) {
+        const { assert!(matches!(V::SCORES, Scores::Plain) || V::TILING.keys <= QUAD * WORD_KEYS) };
         let is_last = index + 1 == piece.tile_count();
         self.next_key = if is_last { u32::MAX } else { piece.first_key(V::TILING, index + 1) };
         if V::SCORES == Scores::Full && self.direct.p.mask.address != 0 {
             for half in 0..2 {
                 let row = self.direct.row(&self.direct.p.mask, half);
-                for word in 0..(V::TILING.keys / WORD_KEYS) as usize {
-                    self.mask_words[half][word] =
-                        self.direct.load_mask_word(row, piece.first_key(V::TILING, index), word);
-                }
+                let word = fragment::place() as usize;
+                self.mask_words[half] =
+                    self.direct.load_mask_word(row, piece.first_key(V::TILING, index), word);
             }
         }
     }
 
-    /// Where a row is staged. Offsets within it are XORed on, which spreads rows over the banks.
+    /// Where a row is staged. It starts [`swizzled`], which spreads rows over the banks.
     #[inline(always)]
     fn staged_row<const BYTES: u32>(&self, half: usize) -> u32 {
         let Direct { p, tiling, .. } = self.direct;
         let row = fragment::row(tiling, half);
-        shared::base() + p.rings.bias + row * tiling.keys * BYTES + row * 8 * BYTES % 128
+        shared::base()
+            + p.rings.bias
+            + row * tiling.bias_row_bytes(BYTES)
+            + row * 8 * BYTES % SWIZZLE_BYTES
     }
 
     /// Copies the tile at `next_key`, with zeros past the sequence's keys.
@@ -79,15 +85,24 @@ impl<'a> Ahead<'a> {
         let Direct { p, tiling, keys, .. } = self.direct;
         let (row_bytes, skipped) = (tiling.keys * BYTES, u64::from(self.next_key * BYTES));
         let live_bytes = keys.saturating_sub(self.next_key).min(tiling.keys) * BYTES;
-        for half in 0..2 {
-            let (to, from) = (self.staged_row::<BYTES>(half), self.bias_rows[half] + skipped);
-            // SAFETY: the quad has read what was staged, and the row has a value for each key.
-            unsafe {
-                if p.bias.aligned != 0 {
-                    copy_chunks(to, from, row_bytes, live_bytes);
-                } else {
-                    copy_values::<BYTES>(to, from, row_bytes, live_bytes);
-                }
+        let rows = [0, 1].map(
+            #[inline(always)]
+            |half| (self.staged_row::<BYTES>(half), self.bias_rows[half] + skipped),
+        );
+        // SAFETY: the quad has read what was staged, and a row has a value for each key.
+        unsafe {
+            if (p.bias.aligned != 0) & (live_bytes == row_bytes) {
+                copy_chunks(rows[0], row_bytes, |_| CHUNK_BYTES);
+                copy_chunks(rows[1], row_bytes, |_| CHUNK_BYTES);
+            } else if p.bias.aligned != 0 {
+                cold_path();
+                let live = |offset| live_bytes.saturating_sub(offset).min(CHUNK_BYTES);
+                copy_chunks(rows[0], row_bytes, live);
+                copy_chunks(rows[1], row_bytes, live);
+            } else {
+                cold_path();
+                copy_values::<BYTES>(rows[0], row_bytes, live_bytes);
+                copy_values::<BYTES>(rows[1], row_bytes, live_bytes);
             }
         }
     }
@@ -103,7 +118,7 @@ impl<'a> Ahead<'a> {
         let own =
             self.staged_row::<BYTES>(half) + fragment::first_column(fragment::place()) * BYTES;
         for step in 0..STEPS {
-            let pair = |column| load(own ^ ((step as u32 * STEP_COLUMNS + column) * BYTES));
+            let pair = |column| load(swizzled(own, (step as u32 * STEP_COLUMNS + column) * BYTES));
             let ([a, b], [c, d]) = (pair(0), pair(8));
             tile.add_to_quartet(half, step, [a, b, c, d]);
         }
@@ -135,22 +150,30 @@ impl Tables for Ahead<'_> {
 
     #[inline(always)]
     fn mask_word(&self, half: usize, _: u32, index: usize) -> u32 {
-        self.mask_words[half][index]
+        warp::from_lane(self.mask_words[half], warp::lane() / QUAD * QUAD + index as u32)
     }
 }
 
-/// Starts this lane's part of copying a row of `bytes`, of which only the first are `live`.
+/// The address `offset` bytes on from `start`, in a staged row.
+#[inline(always)]
+fn swizzled(start: u32, offset: u32) -> u32 {
+    (start ^ (offset % SWIZZLE_BYTES)) + offset / SWIZZLE_BYTES * SWIZZLE_BYTES
+}
+
+/// Starts this lane's part of copying a row of `bytes`. The chunk at `offset` has `live(offset)` of
+/// them, and then zeros.
 ///
 /// # Safety
 /// The staged row is this quad's to write, and `from` is aligned to 16.
 #[inline(always)]
-unsafe fn copy_chunks(to: u32, from: u64, bytes: u32, live: u32) {
+unsafe fn copy_chunks((to, from): (u32, u64), bytes: u32, live: impl Fn(u32) -> u32) {
     let own = fragment::place() * CHUNK_BYTES;
-    let (to, from, room) = (to ^ own, from + u64::from(own), live as i32 - own as i32);
+    let (to, from) = (to ^ own, from + u64::from(own));
     for offset in (0..bytes).step_by((QUAD * CHUNK_BYTES) as usize) {
-        let bytes = (room - offset as i32).clamp(0, CHUNK_BYTES as i32) as u32;
         // SAFETY: the caller's promise.
-        unsafe { shared::copy_async(to ^ offset, from + u64::from(offset), bytes) };
+        unsafe {
+            shared::copy_async(swizzled(to, offset), from + u64::from(offset), live(own + offset))
+        };
     }
 }
 
@@ -159,7 +182,7 @@ unsafe fn copy_chunks(to: u32, from: u64, bytes: u32, live: u32) {
 /// # Safety
 /// The staged row is this quad's to write.
 #[inline(always)]
-unsafe fn copy_values<const BYTES: u32>(to: u32, from: u64, bytes: u32, live: u32) {
+unsafe fn copy_values<const BYTES: u32>((to, from): (u32, u64), bytes: u32, live: u32) {
     const IN_FLIGHT: u32 = 8;
     let mut first = 0;
     while first < math::opaque(bytes) {
