@@ -61,9 +61,12 @@
 //! | feature | adds |
 //! |---|---|
 //! | `emulator` | `Device::emulator`, which runs the same kernels on the CPU, slowly |
+//! | `cudarc` | `Device::from_cudarc`, and the slices, views and streams of `cudarc` as arguments of any safe `run` |
 //! | `cust` | the buffers and streams of the `cust` crate as arguments of any safe `run` |
 
 mod alibi;
+#[cfg(feature = "cudarc")]
+mod cudarc_adapter;
 #[cfg(feature = "cust")]
 mod cust_adapter;
 mod device;

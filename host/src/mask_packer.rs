@@ -52,11 +52,14 @@ impl MaskPacker {
         let stream = stream.into();
         self.device.check_owns("stream", stream.origin)?;
         let [wanted_bools, wanted_words] = operands(rows, keys)?;
-        let bools = bools.into().checked_address(&self.device, &wanted_bools)?;
-        let words = words.into().0.checked_address(&self.device, &wanted_words)?;
+        let views @ [bools, words] = [bools.into(), words.into().0];
+        let bools = bools.checked_address(&self.device, &wanted_bools)?;
+        let words = words.checked_address(&self.device, &wanted_words)?;
         // SAFETY: the stream and both tensors belong to this context, each is large enough, and the
         // words are borrowed exclusively. Freeing a buffer waits for the work that uses it.
-        unsafe { self.run_raw(stream.as_raw(), bools, words, rows, keys) }
+        stream.launch_using(views, || unsafe {
+            self.run_raw(stream.as_raw(), bools, words, rows, keys)
+        })
     }
 
     /// [`MaskPacker::run`] for a `CUstream` and device addresses.

@@ -87,11 +87,15 @@ impl Merger {
                 lse.checked_address(device, &wanted.part_lse)?,
             );
         }
-        let out = out.into().0.checked_address(device, &wanted.out)?;
-        let lse = lse.map_or(Ok(0), |lse| lse.0.checked_address(device, &wanted.lse))?;
+        let (out, lse) = (out.into().0, lse.map(|lse| lse.0));
+        let views = parts.iter().flat_map(|&(out, lse)| [out, lse]).chain([out]).chain(lse);
+        let out = out.checked_address(device, &wanted.out)?;
+        let lse = lse.map_or(Ok(0), |lse| lse.checked_address(device, &wanted.lse))?;
         // SAFETY: the stream and all the memory belong to this context, each tensor is large enough,
         // and the outputs are borrowed exclusively. Freeing a buffer waits for the work that uses it.
-        unsafe { self.run_raw(stream.as_raw(), rows, &addresses[..parts.len()], out, lse) }
+        stream.launch_using(views, || unsafe {
+            self.run_raw(stream.as_raw(), rows, &addresses[..parts.len()], out, lse)
+        })
     }
 
     /// [`Merger::run`] for a `CUstream` and device addresses. An `lse` of zero is not written.

@@ -39,6 +39,9 @@ struct Shared {
     backend: Backend,
     info: DeviceInfo,
     kernels: KernelCache,
+    /// Last, so that the context outlives the backend's modules.
+    #[cfg(feature = "cudarc")]
+    context_owner: std::sync::OnceLock<Arc<cudarc::driver::CudaContext>>,
 }
 
 pub(crate) enum Backend {
@@ -50,7 +53,7 @@ pub(crate) enum Backend {
 
 /// Equal for two [`Device`]s exactly when each can use the other's memory and streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct ContextId(usize);
+pub(crate) struct ContextId(pub(crate) usize);
 
 /// Where a buffer or stream comes from.
 #[derive(Clone, Copy, Debug)]
@@ -179,7 +182,19 @@ impl Device {
             memory_bytes: info.memory_bytes,
             cuda_version: info.driver_version.map(cuda_version),
         };
-        Self(Arc::new(Shared { backend, info, kernels: KernelCache::default() }))
+        Self(Arc::new(Shared {
+            backend,
+            info,
+            kernels: KernelCache::default(),
+            #[cfg(feature = "cudarc")]
+            context_owner: std::sync::OnceLock::new(),
+        }))
+    }
+
+    /// Keeps `context` alive for as long as this device or anything made from it.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn keep_alive(&self, context: &Arc<cudarc::driver::CudaContext>) {
+        self.0.context_owner.get_or_init(|| Arc::clone(context));
     }
 
     pub(crate) fn backend(&self) -> &Backend {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 
 use super::{Device, Origin};
-use crate::{Error, Result};
+use crate::{Error, Result, View};
 
 /// A queue of work on a device, made by [`Device::stream`].
 #[derive(Debug)]
@@ -84,13 +84,36 @@ impl Drop for Capture<'_> {
 pub struct StreamRef<'a> {
     pub(crate) handle: fmha_driver::Stream,
     pub(crate) origin: Origin,
+    #[cfg(feature = "cudarc")]
+    pub(crate) cudarc: Option<&'a cudarc::driver::CudaStream>,
     borrow: PhantomData<&'a ()>,
 }
 
 impl StreamRef<'_> {
     /// The caller ties the lifetime to the stream's owner.
     pub(crate) fn new(handle: fmha_driver::Stream, origin: Origin) -> Self {
-        Self { handle, origin, borrow: PhantomData }
+        Self {
+            handle,
+            origin,
+            #[cfg(feature = "cudarc")]
+            cudarc: None,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Calls `launch`, which queues work on this stream that uses `views`. Every safe run goes
+    /// through here, so that a binding which frees in stream order learns of the work.
+    pub(crate) fn launch_using<'v>(
+        self,
+        #[cfg_attr(not(feature = "cudarc"), expect(unused_variables))] views: impl IntoIterator<
+            Item = View<'v>,
+            IntoIter: Clone,
+        >,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        #[cfg(feature = "cudarc")]
+        let launch = || crate::cudarc_adapter::in_order(self.cudarc, views.into_iter(), launch);
+        launch()
     }
 
     pub(crate) fn as_raw(self) -> *mut c_void {

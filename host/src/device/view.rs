@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 
 use super::Origin;
+#[cfg(feature = "cudarc")]
+use crate::cudarc_adapter::Tracking;
 use crate::element::Kind;
 use crate::problem::Operand;
 use crate::{Buffer, Device, Element, Result};
@@ -15,6 +17,8 @@ pub struct View<'a> {
     pub(crate) len: usize,
     pub(crate) kind: Kind,
     pub(crate) origin: Origin,
+    #[cfg(feature = "cudarc")]
+    pub(crate) tracking: Tracking<'a>,
     borrow: PhantomData<&'a ()>,
 }
 
@@ -26,7 +30,15 @@ pub struct ViewMut<'a>(pub(crate) View<'a>);
 impl View<'_> {
     /// The caller ties the view's lifetime to the memory's owner.
     pub(crate) fn new<T: Element>(address: u64, len: usize, origin: Origin) -> Self {
-        Self { address, len, kind: T::KIND, origin, borrow: PhantomData }
+        Self {
+            address,
+            len,
+            kind: T::KIND,
+            origin,
+            #[cfg(feature = "cudarc")]
+            tracking: Tracking::Off,
+            borrow: PhantomData,
+        }
     }
 
     /// Skips the first `elements`, as for K and V in a stacked QKV tensor. Skipping past the end
@@ -40,6 +52,8 @@ impl View<'_> {
     /// The address, if type, size and device are what `operand` asks.
     pub(crate) fn checked_address(&self, device: &Device, operand: &Operand) -> Result<u64> {
         operand.check_given(self.kind, self.len)?;
+        #[cfg(feature = "cudarc")]
+        self.tracking.check()?;
         // Other bindings allocate nothing for an empty buffer, so it has no device.
         if self.address != 0 {
             device.check_owns(operand.name, self.origin)?;

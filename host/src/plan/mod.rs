@@ -87,7 +87,7 @@ impl Plan {
         };
         // SAFETY: the stream and all the memory belong to this context, and each tensor is large
         // enough. Freeing a buffer waits for the work that uses it.
-        unsafe { self.launch(stream.handle, &pointers) }
+        stream.launch_using(tensors.views(), || unsafe { self.launch(stream.handle, &pointers) })
     }
 
     /// Queues attention on a `CUstream`, where null is the default stream.

@@ -7,7 +7,7 @@ use crate::{Device, Result, View, ViewMut};
 /// The tensors of one [`Plan::run`](crate::Plan::run).
 ///
 /// Each argument is a reference to a [`Buffer`](crate::Buffer), a [`View`] of part of one or, with
-/// the feature `cust`, a reference to a `DeviceBuffer` or `DeviceSlice`. It may be longer than
+/// the feature `cust` or `cudarc`, a reference to that crate's device memory. It may be longer than
 /// [`Problem::sizes`](crate::Problem::sizes) asks. Inputs may share a buffer.
 #[derive(Debug)]
 #[must_use]
@@ -102,6 +102,10 @@ impl<'a> Tensors<'a> {
     fn with(mut self, role: Role, view: View<'a>) -> Self {
         self.views[role as usize] = Some(view);
         self
+    }
+
+    pub(super) fn views(&self) -> impl Iterator<Item = View<'a>> + Clone {
+        self.views.iter().flatten().copied()
     }
 
     /// Checks what an address alone cannot show: each tensor's type, size and device.
