@@ -1,0 +1,177 @@
+//! Translates the arguments of candle-flash-attn into a problem of fmha. Nothing here needs CUDA.
+
+use candle_core::{DType, Error, Result, Tensor, bail};
+use fmha::{Cache, HeadValues, Problem};
+
+use crate::arguments::Argument;
+use crate::op::{FlashAttn, Pages, Varlen};
+use crate::prefix_mask::PrefixMask;
+
+/// A valid problem, and its tensors other than Q, K and V. Each is on Q's device, and has from its
+/// start offset the type and the elements that the problem needs.
+pub(crate) struct Call {
+    pub(crate) problem: Problem,
+    pub(crate) tensors: Extras,
+}
+
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub(crate) alibi_slopes: Option<Tensor>,
+    pub(crate) cu_seqlens_q: Option<Tensor>,
+    pub(crate) cu_seqlens_k: Option<Tensor>,
+    pub(crate) kv_lens: Option<Tensor>,
+    pub(crate) page_table: Option<Tensor>,
+    pub(crate) mask: Option<Tensor>,
+}
+
+impl Call {
+    pub(crate) fn dense(options: &FlashAttn, qkv @ [q, k, v]: [Argument<'_>; 3]) -> Result<Self> {
+        let [batch, q_len, heads, dim] = q.dims(["batch", "tokens", "heads", "head_size"])?;
+        let [_, kv_len, kv_heads, _] = k.dims(["batch", "tokens", "heads", "head_size"])?;
+        for cached in [k, v] {
+            cached.with_dims(&[batch, kv_len, kv_heads, dim])?;
+        }
+        let problem = Problem::new(element_type(qkv)?, heads, dim, Cache::dense(kv_len))
+            .with_batch(batch)
+            .with_q_len(q_len)
+            .with_kv_heads(kv_heads);
+        Self::new(problem, Extras::default(), options, qkv)
+    }
+
+    pub(crate) fn varlen(op: &Varlen, qkv @ [q, k, v]: [Argument<'_>; 3]) -> Result<Self> {
+        let [tokens, heads, dim] = q.dims(["tokens", "heads", "head_size"])?;
+        let batch = count_sequences(op, q)?;
+        let (cache, kv_heads) = match &op.pages {
+            None => packed_cache([k, v], dim)?,
+            Some(pages) => paged_cache(pages, [k, v], batch, dim)?,
+        };
+        let problem = Problem::new(element_type(qkv)?, heads, dim, cache)
+            .with_batch(batch)
+            .with_kv_heads(kv_heads)
+            .with_packed_queries(tokens)
+            .with_q_len(op.max_seqlen_q.min(tokens))
+            .with_max_kv_len(op.max_seqlen_k.min(cache.max_len()));
+        let mut tensors = Extras { cu_seqlens_q: Some(op.seqlens_q.clone()), ..Extras::default() };
+        let Some(pages) = &op.pages else {
+            tensors.cu_seqlens_k = Some(op.seqlens_k.clone());
+            return Self::new(problem, tensors, &op.options, qkv);
+        };
+
+        // A paged cache takes lengths, not offsets. Subtracting on the device needs no wait.
+        let (starts, ends) = (op.seqlens_k.narrow(0, 0, batch)?, op.seqlens_k.narrow(0, 1, batch)?);
+        tensors.kv_lens = Some((ends - starts)?);
+        tensors.page_table = Some(pages.block_table.clone());
+        let problem = problem.with_page_table_stride(pages.block_table.stride()[0]);
+        let call = Self::new(problem, tensors, &op.options, qkv)?;
+        match &pages.mm_prefix_ranges {
+            None => Ok(call),
+            Some(ranges) => call.with_prefix_ranges(op, ranges, q),
+        }
+    }
+
+    /// Adds what every form of call has: strides and options.
+    fn new(
+        problem: Problem,
+        mut tensors: Extras,
+        options: &FlashAttn,
+        [q, k, v]: [Argument<'_>; 3],
+    ) -> Result<Self> {
+        let causal = options.window_size_right == Some(0);
+        let mut problem = problem
+            .with_q_strides(q.strides()?)
+            .with_k_strides(k.strides()?)
+            .with_v_strides(v.strides()?)
+            .with_scale(options.softmax_scale)
+            .with_causal(causal)
+            .with_window(options.window_size_left, options.window_size_right.filter(|_| !causal));
+        // Callers turn the cap off with 0. NaN goes on, to be refused.
+        if let Some(softcap) = options.softcap.filter(|&cap| cap > 0.0 || cap.is_nan()) {
+            problem = problem.with_softcap(softcap);
+        }
+        if let Some(slopes) = &options.alibi_slopes {
+            Argument::of_tensor("alibi_slopes", slopes)
+                .beside(q)?
+                .with_dtype(&[DType::F32])?
+                .with_dims(&[problem.heads()])?
+                .with_contiguous_rows()?;
+            problem = problem.with_alibi_slopes(HeadValues::PerHead);
+            tensors.alibi_slopes = Some(slopes.clone());
+        }
+        problem.sizes().map_err(Error::wrap)?;
+        Ok(Self { problem, tensors })
+    }
+
+    /// Replaces the window by a mask, if the ranges let a query see outside it.
+    fn with_prefix_ranges(mut self, op: &Varlen, ranges: &Tensor, q: Argument<'_>) -> Result<Self> {
+        let argument =
+            Argument::of_tensor("mm_prefix_ranges", ranges).beside(q)?.with_dtype(&[DType::I32])?;
+        let [_, count, _] = argument.dims(["batch", "ranges", "2"])?;
+        argument.with_dims(&[self.problem.batch(), count, 2])?;
+
+        if let Some(mask) = PrefixMask::new(&self.problem, op, ranges)? {
+            self.problem =
+                self.problem.with_causal(false).with_window(None, None).with_mask(mask.strides);
+            self.tensors.mask = Some(mask.words);
+        }
+        Ok(self)
+    }
+}
+
+fn element_type([q, k, v]: [Argument<'_>; 3]) -> Result<fmha::DType> {
+    let dtype = q.with_dtype(&[DType::F16, DType::BF16])?.dtype();
+    for cached in [k, v] {
+        cached.with_dtype(&[dtype])?;
+    }
+    Ok(if dtype == DType::F16 { fmha::DType::F16 } else { fmha::DType::Bf16 })
+}
+
+fn count_sequences(op: &Varlen, q: Argument<'_>) -> Result<usize> {
+    let seqlens_q = Argument::of_tensor("seqlens_q", &op.seqlens_q);
+    let seqlens_k = Argument::of_tensor("seqlens_k", &op.seqlens_k);
+    let [offsets] = seqlens_q.dims(["batch + 1"])?;
+    if offsets < 2 {
+        bail!("seqlens_q has {offsets} elements, but must have at least 2")
+    }
+    for seqlens in [seqlens_q, seqlens_k] {
+        seqlens
+            .beside(q)?
+            .with_dtype(&[DType::U32])?
+            .with_dims(&[offsets])?
+            .with_contiguous_rows()?;
+    }
+    Ok(offsets - 1)
+}
+
+/// The cache, and its number of heads.
+fn packed_cache([k, v]: [Argument<'_>; 2], dim: usize) -> Result<(Cache, usize)> {
+    let [tokens, kv_heads, _] = k.dims(["tokens", "heads", "head_size"])?;
+    for cached in [k, v] {
+        cached.with_dims(&[tokens, kv_heads, dim])?;
+    }
+    Ok((Cache::packed(tokens), kv_heads))
+}
+
+/// The cache, and its number of heads.
+fn paged_cache(
+    pages: &Pages,
+    [k, v]: [Argument<'_>; 2],
+    batch: usize,
+    dim: usize,
+) -> Result<(Cache, usize)> {
+    let [blocks, size, kv_heads, _] =
+        k.dims(["blocks", "page_block_size", "heads", "head_size"])?;
+    if size != pages.block_size {
+        bail!("page_block_size is {}, but the blocks of k hold {size} tokens", pages.block_size)
+    }
+    for cached in [k, v] {
+        cached.with_dims(&[blocks, size, kv_heads, dim])?;
+    }
+    let table = Argument::of_tensor("block_table", &pages.block_table).beside(k)?;
+    let [_, width] = table.dims(["batch", "max_blocks"])?;
+    table.with_dtype(&[DType::U32, DType::I32])?.with_contiguous_rows()?;
+    // A table that is allocated for the largest batch serves smaller ones.
+    if pages.block_table.dim(0)? < batch {
+        table.with_dims(&[batch, width])?;
+    }
+    Ok((Cache::paged(blocks, size, width), kv_heads))
+}
