@@ -85,6 +85,8 @@ pub enum Job {
     Join(Element),
     /// Merges finished results over different keys.
     Merge(Element),
+    /// Writes new keys and values into the cache.
+    Append,
     /// Packs a mask of bytes into bits.
     PackMask,
     /// Finds the first and the last key of each row of a mask.
@@ -93,7 +95,7 @@ pub enum Job {
     Read,
 }
 
-/// Threads in a block of the kernels that join, merge and work on masks.
+/// Threads in a block of the kernels that join, merge, append and work on masks.
 pub const SMALL_THREADS: u32 = 128;
 
 /// Threads in a block of a read kernel.
@@ -130,7 +132,9 @@ impl KernelSpec {
             Job::Prefill(Variant { tiling, .. }) => {
                 (tiling.threads(), 1, tiling.shared_bytes([tiling.groups(), 2, 2]))
             }
-            Job::Join(_) | Job::Merge(_) | Job::PackMask | Job::BoundMask => (SMALL_THREADS, 1, 0),
+            Job::Join(_) | Job::Merge(_) | Job::Append | Job::PackMask | Job::BoundMask => {
+                (SMALL_THREADS, 1, 0)
+            }
             Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),
         };
         Self { name, chip, threads, blocks_per_sm, shared_bytes, job }
@@ -198,6 +202,7 @@ macro_rules! with_kernels {
             join_sm90_f16: Sm90, Join, F16;
             merge_sm90_bf16: Sm90, Merge, Bf16;
             merge_sm90_f16: Sm90, Merge, F16;
+            append_sm90: Sm90, Append;
             pack_mask_sm90: Sm90, PackMask;
             bound_mask_sm90: Sm90, BoundMask;
             read_sm90: Sm90, Read;
@@ -230,6 +235,7 @@ macro_rules! with_kernels {
             join_sm100_f16: Sm100, Join, F16;
             merge_sm100_bf16: Sm100, Merge, Bf16;
             merge_sm100_f16: Sm100, Merge, F16;
+            append_sm100: Sm100, Append;
             pack_mask_sm100: Sm100, PackMask;
             read_sm100: Sm100, Read;
         }

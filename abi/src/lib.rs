@@ -19,7 +19,9 @@ pub use kernels::{
 pub use params::{
     Bias, Cache, Lengths, Order, Params, PerHead, Rings, Rules, Sharing, Tensor, UNBOUNDED,
 };
-pub use small::{BoundMaskParams, MAX_MERGED_PARTS, MergeParams, PackMaskParams, Part};
+pub use small::{
+    AppendParams, BoundMaskParams, MAX_MERGED_PARTS, MergeParams, PackMaskParams, Part, RowCopy,
+};
 pub use tiling::{
     CONSUMERS, CONTROL_BYTES, GROUP_ROWS, MAX_QUERY_SLOTS, MAX_STAGES, MIN_BOX_KEYS, PANEL_COLUMNS,
     PRODUCERS, Tiling, WARP_ROWS,

@@ -64,3 +64,33 @@ pub struct BoundMaskParams {
     /// Words in a row.
     pub words: u32,
 }
+
+/// New rows of K or of V, and where they go.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct RowCopy {
+    /// The new rows, by token and head.
+    pub from: Tensor,
+    /// The cache.
+    pub to: Tensor,
+    /// The size of a row: at most 16 bytes for each lane of a warp.
+    pub row_bytes: u64,
+}
+
+/// What the kernel that appends to the cache is told.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct AppendParams {
+    /// One i32 for each token, counted through all pages.
+    pub slots: u64,
+    /// New tokens.
+    pub tokens: u32,
+    /// KV heads.
+    pub heads: Divisor,
+    /// Pages in the pool. A dense cache has one for each sequence, and a packed cache is one.
+    pub pages: u32,
+    /// Slots in a page.
+    pub page_size: Divisor,
+    /// K and V.
+    pub copies: [RowCopy; 2],
+}

@@ -51,6 +51,7 @@ impl Embedded {
             }
             Job::Merge(element) => format!("merges partial results, {}", name(element)),
             Job::BoundMask => "finds the tiles that a mask hides".to_owned(),
+            Job::Append => "appends to the cache".to_owned(),
             Job::PackMask => "packs a mask into bits".to_owned(),
             Job::Join(element) => format!("joins split keys, {}", name(element)),
             Job::Read => "reads memory, as a yardstick".to_owned(),

@@ -52,6 +52,7 @@
 //! | prompts, chunks and single tokens in one call | [`Problem::with_packed_queries`], [`Cache::packed`] |
 //! | an additive bias, or ALiBi | [`Problem::with_bias`], [`alibi_slopes`] |
 //! | any mask, such as a tree of drafts | [`Problem::with_mask`], [`MaskPacker`] |
+//! | writing new keys and values into the cache | [`Appender`] |
 //! | a shared prefix, or keys sharded across GPUs | [`Merger`] |
 //!
 //! [`mod@reference`] computes the same problem in f64 on the host.
@@ -67,6 +68,7 @@
 mod alibi;
 #[cfg(feature = "cudarc")]
 mod cudarc_adapter;
+mod appender;
 #[cfg(feature = "cust")]
 mod cust_adapter;
 mod device;
@@ -83,6 +85,7 @@ mod problem;
 pub mod reference;
 
 pub use alibi::alibi_slopes;
+pub use appender::{Append, AppendPointers, Appender};
 pub use device::{Buffer, Device, DeviceInfo, Graph, Stream, StreamRef, View, ViewMut, Workspace};
 #[cfg(feature = "emulator")]
 pub use device::{Chip, EmulatorOptions};

@@ -87,6 +87,14 @@ macro_rules! entry {
             crate::small::merge::run::<$element>(&p);
         }
     };
+    ($name:ident on $chip:ident: Append) => {
+        /// # Safety
+        /// The parameters describe live memory.
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(p: fmha_abi::AppendParams) {
+            crate::small::append::run(&p);
+        }
+    };
     ($name:ident on $chip:ident: PackMask) => {
         /// # Safety
         /// The parameters describe live memory.

@@ -26,7 +26,7 @@ pub use view::{View, ViewMut};
 use crate::dispatch::Dispatch;
 use crate::error::cuda_version;
 use crate::problem::Checked;
-use crate::{DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
+use crate::{Appender, DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
 
 /// A CUDA context on one GPU, or an emulated GPU.
 ///
@@ -140,6 +140,12 @@ impl Device {
     /// planning, this comes before any capture.
     pub fn merger(&self, dtype: DType, value_dim: usize) -> Result<Merger> {
         Merger::new(self, dtype, value_dim)
+    }
+
+    /// Loads the kernel that writes into the cache of `problem`. Like planning, this comes before any
+    /// capture.
+    pub fn appender(&self, problem: &Problem) -> Result<Appender> {
+        Appender::new(self, problem)
     }
 
     /// Loads the kernel that packs masks. Like planning, this comes before any capture.

@@ -13,7 +13,7 @@ mod tests;
 use fmha_driver::{DeviceInfo, Driver, Kernel, Stream};
 
 use self::call::Call;
-pub(crate) use self::small::{merge, pack_mask, read_only};
+pub(crate) use self::small::{append, merge, pack_mask, read_only};
 use crate::kernels::Embedded;
 use crate::problem::Checked;
 use crate::{Pointers, Result};

@@ -6,11 +6,14 @@
 
 use bytemuck::{Zeroable, bytes_of};
 use fmha_abi::{
-    MergeParams, PackMaskParams, Part, READ_BLOCKS_PER_SM, READ_THREADS, SMALL_THREADS,
+    AppendParams, Divisor, MergeParams, PackMaskParams, Part, READ_BLOCKS_PER_SM, READ_THREADS,
+    RowCopy, SMALL_THREADS, Tensor,
 };
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
-use crate::Result;
+use super::params::tensor;
+use crate::problem::Checked;
+use crate::{AppendPointers, Result, Strides};
 
 /// Small blocks that fill an SM.
 const SMALL_BLOCKS_PER_SM: u32 = 16;
@@ -47,6 +50,38 @@ pub(crate) unsafe fn merge(
         *part = Part { out, lse };
     }
     let launch = small_launch(rows as u64 * params.chunks);
+    // SAFETY: the caller's promises.
+    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
+}
+
+/// Appends to the cache. For K and for V, `strides` are those of the new rows and of the cache.
+pub(crate) unsafe fn append(
+    driver: &dyn Driver,
+    kernel: Kernel,
+    stream: Stream,
+    problem: &Checked,
+    pointers: &AppendPointers,
+    strides: [[Strides; 2]; 2],
+) -> Result<()> {
+    let bytes = problem.dtype.bytes();
+    let copy = |from, to, [from_strides, to_strides]: [Strides; 2], dim| RowCopy {
+        from: Tensor { address: from, ..tensor(from_strides, bytes) },
+        to: Tensor { address: to, ..tensor(to_strides, bytes) },
+        row_bytes: (dim * bytes) as u64,
+    };
+    let (pages, page_size) = problem.cache.extents(problem.batch);
+    let params = AppendParams {
+        slots: pointers.slots,
+        tokens: pointers.tokens as u32,
+        heads: Divisor::new(problem.kv_heads as u32),
+        pages: pages as u32,
+        page_size: Divisor::new(page_size as u32),
+        copies: [
+            copy(pointers.new_k, pointers.k, strides[0], problem.head_dim),
+            copy(pointers.new_v, pointers.v, strides[1], problem.value_dim),
+        ],
+    };
+    let launch = small_launch((pointers.tokens * problem.kv_heads) as u64 * 32);
     // SAFETY: the caller's promises.
     Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
 }

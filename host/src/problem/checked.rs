@@ -75,7 +75,14 @@ impl Checked {
         limits::check_strides(problem, v_strides)?;
         let sizes = Sizes::of(problem, v_strides)?;
         if sizes.out > 0 {
-            limits::check_out_rows_are_disjoint(problem)?;
+            let (outer, tokens) = problem.query_extents();
+            let extents = [outer, tokens, problem.heads];
+            limits::check_rows_are_disjoint(
+                "out_strides",
+                problem.out_strides(),
+                extents,
+                problem.value_dim,
+            )?;
         }
 
         let max_len = problem.max_kv_len();

@@ -1,7 +1,7 @@
 //! The limits that a problem must keep to.
 
 use super::{Cache, Problem, ScoreStrides, Splits, Strides, TransposedStrides, ValueStrides};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// Positions, and sums of two of them, fit in an `i32`.
 pub(crate) const POSITION_BITS: u32 = 30;
@@ -115,12 +115,18 @@ pub(super) fn check_options(problem: &Problem) -> Result<()> {
     problem.chunk.map_or(Ok(()), |chunk| positive("chunk", chunk))
 }
 
+pub(crate) fn check_row_strides(
+    argument: &'static str,
+    strides: Strides,
+    dtype: DType,
+) -> Result<()> {
+    let axes = [("outer", strides.outer), ("token", strides.token), ("head", strides.head)];
+    check_axes(argument, axes, dtype.bytes(), STRIDE_ALIGNMENT / dtype.bytes())
+}
+
 pub(super) fn check_strides(problem: &Problem, v_strides: ValueStrides) -> Result<()> {
     let element_bytes = problem.dtype.bytes();
-    let check_rows = |argument, Strides { outer, token, head }| {
-        let axes = [("outer", outer), ("token", token), ("head", head)];
-        check_axes(argument, axes, element_bytes, STRIDE_ALIGNMENT / element_bytes)
-    };
+    let check_rows = |argument, strides| check_row_strides(argument, strides, problem.dtype);
     let check_scores = |argument, ScoreStrides { batch, head, query }, element_bytes| {
         check_axes(argument, [("batch", batch), ("head", head), ("query", query)], element_bytes, 1)
     };
@@ -167,21 +173,24 @@ fn check_axes(
     })
 }
 
-/// The output is not empty and its size has been checked, so nothing here overflows.
-pub(super) fn check_out_rows_are_disjoint(problem: &Problem) -> Result<()> {
-    let strides = problem.out_strides();
-    let (outer, tokens) = problem.query_extents();
+/// For a tensor that is written. It is not empty and its size has been checked, so nothing overflows.
+pub(crate) fn check_rows_are_disjoint(
+    argument: &'static str,
+    strides: Strides,
+    [outer, tokens, heads]: [usize; 3],
+    dim: usize,
+) -> Result<()> {
     let mut axes = [
         (strides.outer, outer, "outer"),
         (strides.token, tokens, "token"),
-        (strides.head, problem.heads, "head"),
+        (strides.head, heads, "head"),
     ];
     axes.sort_unstable();
-    let mut reach = problem.value_dim;
+    let mut reach = dim;
     for (stride, extent, axis) in axes {
         if extent > 1 && stride < reach {
             return Err(Error::invalid(
-                "out_strides",
+                argument,
                 format_args!("{stride} on the {axis} axis"),
                 format_args!("at least {reach}, so that rows do not overlap"),
             ));

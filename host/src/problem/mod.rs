@@ -10,10 +10,13 @@ mod sizes;
 mod strides;
 
 pub(crate) use checked::{Checked, ValueStrides};
-pub(crate) use limits::{INDEX_BITS, POSITION_BITS, below, check_dim};
+pub(crate) use limits::{
+    INDEX_BITS, POSITION_BITS, below, check_dim, check_row_strides, check_rows_are_disjoint,
+};
 pub(crate) use operands::{Operand, Operands, Role, check_alignment};
 pub use options::{Align, BiasType, Cache, HeadValues, Splits};
 pub use sizes::Sizes;
+pub(crate) use sizes::span;
 pub use strides::{Layout, ScoreStrides, Strides, TransposedStrides};
 
 use crate::{DType, Result};

@@ -102,7 +102,12 @@ impl Sizes {
 }
 
 /// The elements covered by contiguous rows laid out along `axes`, each an extent and a stride.
-fn span(argument: &'static str, kind: Kind, axes: &[(usize, usize)], row: usize) -> Result<usize> {
+pub(crate) fn span(
+    argument: &'static str,
+    kind: Kind,
+    axes: &[(usize, usize)],
+    row: usize,
+) -> Result<usize> {
     if row == 0 || axes.iter().any(|&(extent, _)| extent == 0) {
         return Ok(0);
     }

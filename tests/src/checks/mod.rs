@@ -13,6 +13,7 @@ macro_rules! checks {
     (@needs $needs:ident) => { crate::Needs::$needs };
 }
 
+mod append;
 mod bias_and_mask;
 mod bits;
 mod contexts;
@@ -48,6 +49,7 @@ pub const GROUPS: &[&[crate::Check]] = &[
     numerics::CHECKS,
     prefill_numerics::CHECKS,
     merge::CHECKS,
+    append::CHECKS,
     mask_packing::CHECKS,
     bits::CHECKS,
     invalid::CHECKS,

@@ -1,0 +1,219 @@
+//! Writes new keys and values into a cache, on the device.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use fmha_abi::Job;
+use fmha_driver::Kernel;
+
+use crate::element::Kind;
+use crate::problem::{
+    Checked, INDEX_BITS, Operand, Role, ValueStrides, below, check_row_strides,
+    check_rows_are_disjoint, span,
+};
+use crate::{Device, Error, Problem, Result, StreamRef, Strides, View, ViewMut, dispatch};
+
+/// Writes a step's new keys and values into the cache of a [`Problem`], each token to a slot that is
+/// read on the device. Made by [`Device::appender`].
+///
+/// | cache | slot |
+/// |---|---|
+/// | paged | `page * page_size + offset` |
+/// | dense | `sequence * max_len + position` |
+/// | packed | the token's index |
+///
+/// A slot outside the cache, such as -1, is skipped. If tokens share a slot, it gets a mixture of
+/// them. A run is one launch and needs no workspace, so a CUDA graph can capture it.
+///
+/// ```no_run
+/// use fmha::{Append, Cache, DType, Problem, bf16};
+///
+/// # let device = fmha::Device::cuda(0)?;
+/// # let stream = device.stream()?;
+/// let problem = Problem::new(DType::Bf16, 32, 128, Cache::paged(8, 16, 4)).with_kv_heads(8);
+/// let sizes = problem.sizes()?;
+/// let (mut k, mut v) = (device.zeros::<bf16>(sizes.k)?, device.zeros::<bf16>(sizes.v)?);
+/// let (new_k, new_v) = (device.zeros::<bf16>(2 * 8 * 128)?, device.zeros::<bf16>(2 * 8 * 128)?);
+///
+/// // One token goes to slot 2 of page 5. The other is padding.
+/// let slots = device.upload(&[5 * 16 + 2, -1])?;
+/// let appender = device.appender(&problem)?;
+/// appender.run(&stream, Append::new(2, &new_k, &new_v, &slots, &mut k, &mut v))?;
+/// # Ok::<(), fmha::Error>(())
+/// ```
+pub struct Appender {
+    device: Device,
+    kernel: Kernel,
+    problem: Checked,
+    /// What a run asks of K and of V.
+    caches: [Operand; 2],
+    cache_strides: [Strides; 2],
+}
+
+/// The tensors of one [`Appender::run`].
+#[derive(Debug)]
+#[must_use]
+pub struct Append<'a> {
+    tokens: usize,
+    new: [View<'a>; 2],
+    new_strides: [Option<Strides>; 2],
+    slots: View<'a>,
+    caches: [ViewMut<'a>; 2],
+}
+
+/// The `CUdeviceptr` of each tensor, for [`Appender::run_raw`]. [`Append`] describes them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AppendPointers {
+    /// How many tokens there are.
+    pub tokens: usize,
+    /// Their keys, aligned to 16 bytes.
+    pub new_k: u64,
+    /// Their values, aligned to 16 bytes.
+    pub new_v: u64,
+    /// The strides of `new_k`, if it has gaps.
+    pub new_k_strides: Option<Strides>,
+    /// The strides of `new_v`, if it has gaps.
+    pub new_v_strides: Option<Strides>,
+    /// Their i32 slots.
+    pub slots: u64,
+    /// The keys of the cache.
+    pub k: u64,
+    /// The values of the cache.
+    pub v: u64,
+}
+
+impl<'a> Append<'a> {
+    /// `new_k` is `[tokens, kv_heads, head_dim]` and `new_v` is `[tokens, kv_heads, value_dim]`, of
+    /// the problem's type. `slots` is i32 `[tokens]`. `k` and `v` are the cache, as a plan reads it.
+    pub fn new(
+        tokens: usize,
+        new_k: impl Into<View<'a>>,
+        new_v: impl Into<View<'a>>,
+        slots: impl Into<View<'a>>,
+        k: impl Into<ViewMut<'a>>,
+        v: impl Into<ViewMut<'a>>,
+    ) -> Self {
+        let (new, caches) = ([new_k.into(), new_v.into()], [k.into(), v.into()]);
+        Self { tokens, new, new_strides: [None; 2], slots: slots.into(), caches }
+    }
+
+    /// Sets the strides of `new_k`, as for keys in a stacked QKV tensor. `outer` is not used.
+    pub fn new_k_strides(mut self, strides: Strides) -> Self {
+        self.new_strides[0] = Some(strides);
+        self
+    }
+
+    /// Sets the strides of `new_v`, likewise.
+    pub fn new_v_strides(mut self, strides: Strides) -> Self {
+        self.new_strides[1] = Some(strides);
+        self
+    }
+}
+
+impl AppendPointers {
+    /// New keys and values with no gaps.
+    pub fn new(tokens: usize, new_k: u64, new_v: u64, slots: u64, k: u64, v: u64) -> Self {
+        Self { tokens, new_k, new_v, slots, k, v, ..Self::default() }
+    }
+}
+
+impl Appender {
+    pub(crate) fn new(device: &Device, problem: &Problem) -> Result<Self> {
+        let problem = Checked::new(problem)?;
+        let ValueStrides::Rows(v_strides) = problem.v_strides else {
+            return Err(Error::invalid("v_transposed", true, "false for an appender"));
+        };
+        let (outer, tokens) = problem.cache.extents(problem.batch);
+        if problem.sizes.k > 0 {
+            let extents = [outer, tokens, problem.kv_heads];
+            check_rows_are_disjoint("k_strides", problem.k_strides, extents, problem.head_dim)?;
+            check_rows_are_disjoint("v_strides", v_strides, extents, problem.value_dim)?;
+        }
+        let operands = problem.operands();
+        Ok(Self {
+            device: device.clone(),
+            kernel: device.load(Job::Append)?,
+            caches: [operands[Role::K], operands[Role::V]],
+            cache_strides: [problem.k_strides, v_strides],
+            problem,
+        })
+    }
+
+    /// Queues the writes on `stream`, after checking each tensor's type, size and device.
+    pub fn run<'a>(&self, stream: impl Into<StreamRef<'a>>, append: Append<'_>) -> Result<()> {
+        let (stream, device) = (stream.into(), &self.device);
+        device.check_owns("stream", stream.origin)?;
+        let Append { tokens, new, new_strides, slots, caches } = append;
+        let [(new_k, _), (new_v, _)] = self.new_rows(tokens, new_strides)?;
+        let pointers = AppendPointers {
+            tokens,
+            new_k: new[0].checked_address(device, &new_k)?,
+            new_v: new[1].checked_address(device, &new_v)?,
+            new_k_strides: new_strides[0],
+            new_v_strides: new_strides[1],
+            slots: slots.checked_address(device, &slots_operand(tokens))?,
+            k: caches[0].0.checked_address(device, &self.caches[0])?,
+            v: caches[1].0.checked_address(device, &self.caches[1])?,
+        };
+        // SAFETY: the stream and all tensors belong to this context, each is large enough, and the
+        // caches are borrowed exclusively. Freeing a buffer waits for the work that uses it.
+        unsafe { self.run_raw(stream.as_raw(), &pointers) }
+    }
+
+    /// [`Appender::run`] for a `CUstream` and device addresses. K and V may share one pool.
+    ///
+    /// # Safety
+    /// - `stream` is a live stream of the device's context.
+    /// - Each address is memory of that context, as large as its shape and strides imply, and stays
+    ///   allocated until the work is done.
+    /// - The rows of the caches overlap neither each other nor any input.
+    pub unsafe fn run_raw(&self, stream: *mut c_void, pointers: &AppendPointers) -> Result<()> {
+        let &AppendPointers { tokens, new_k_strides, new_v_strides, .. } = pointers;
+        let [new_k, new_v] = self.new_rows(tokens, [new_k_strides, new_v_strides])?;
+        new_k.0.check_address(pointers.new_k)?;
+        new_v.0.check_address(pointers.new_v)?;
+        slots_operand(tokens).check_address(pointers.slots)?;
+        self.caches[0].check_address(pointers.k)?;
+        self.caches[1].check_address(pointers.v)?;
+        if tokens == 0 || self.problem.sizes.k == 0 {
+            return Ok(());
+        }
+        let (driver, stream) =
+            (self.device.driver(), fmha_driver::Stream(stream.expose_provenance()));
+        let strides = [[new_k.1, self.cache_strides[0]], [new_v.1, self.cache_strides[1]]];
+        // SAFETY: the caller's promises. The kernel is the appender, and the counts are in range.
+        unsafe { dispatch::append(driver, self.kernel, stream, &self.problem, pointers, strides) }
+    }
+
+    /// What a run asks of `new_k` and of `new_v`, and their strides.
+    fn new_rows(
+        &self,
+        tokens: usize,
+        strides: [Option<Strides>; 2],
+    ) -> Result<[(Operand, Strides); 2]> {
+        let &Checked { dtype, kv_heads, head_dim, value_dim, .. } = &self.problem;
+        below("tokens * kv_heads", tokens.saturating_mul(kv_heads), INDEX_BITS)?;
+        let rows = |name, strides_name, strides: Option<Strides>, dim| -> Result<_> {
+            let given = strides.unwrap_or(Strides::new(0, kv_heads * dim, dim));
+            let strides = Strides::new(0, given.token, given.head);
+            check_row_strides(strides_name, strides, dtype)?;
+            let axes = [(tokens, strides.token), (kv_heads, strides.head)];
+            Ok((Operand::rows(name, dtype.kind(), span(name, dtype.kind(), &axes, dim)?), strides))
+        };
+        Ok([
+            rows("new_k", "new_k_strides", strides[0], head_dim)?,
+            rows("new_v", "new_v_strides", strides[1], value_dim)?,
+        ])
+    }
+}
+
+fn slots_operand(tokens: usize) -> Operand {
+    Operand::required("slots", Kind::I32, tokens)
+}
+
+impl fmt::Debug for Appender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Appender").field("device", &self.device).finish_non_exhaustive()
+    }
+}
