@@ -1,0 +1,121 @@
+//! Enumerations and flags, which C passes as integers.
+
+use fmha::{Align, BiasType, Chip, DType, HeadValues, Layout};
+
+use crate::status::{Failure, Result};
+
+/// The type of Q, K, V and the output: an `FMHA_DTYPE_` constant. It has no default.
+pub type fmha_dtype = u32;
+/// bfloat16.
+pub const FMHA_DTYPE_BF16: fmha_dtype = 1;
+/// IEEE half precision.
+pub const FMHA_DTYPE_F16: fmha_dtype = 2;
+
+/// How keys and values are stored: an `FMHA_CACHE_` constant.
+pub type fmha_cache = u32;
+/// K and V are `[batch, max_len, kv_heads, dim]`.
+pub const FMHA_CACHE_DENSE: fmha_cache = 0;
+/// K and V are `[pages, page_size, kv_heads, dim]`. Runs give `kv_lens` and `page_table`.
+pub const FMHA_CACHE_PAGED: fmha_cache = 1;
+/// K and V are `[packed_keys, kv_heads, dim]`. Runs give `cu_seqlens_k`.
+pub const FMHA_CACHE_PACKED: fmha_cache = 2;
+
+/// The order of axes in the LSE, and in tensors with no strides given: an `FMHA_LAYOUT_` constant.
+pub type fmha_layout = u32;
+/// `[batch, token, head, dim]`. Pages are NHD.
+pub const FMHA_LAYOUT_BSHD: fmha_layout = 0;
+/// `[batch, head, token, dim]`. Pages are HND.
+pub const FMHA_LAYOUT_BHSD: fmha_layout = 1;
+
+/// Where the queries stand among the keys: an `FMHA_ALIGN_` constant.
+pub type fmha_align = u32;
+/// The last query stands at the last key.
+pub const FMHA_ALIGN_BOTTOM_RIGHT: fmha_align = 0;
+/// The first query stands at the first key.
+pub const FMHA_ALIGN_TOP_LEFT: fmha_align = 1;
+
+/// The type of a bias: an `FMHA_BIAS_` constant.
+pub type fmha_bias = u32;
+/// There is no bias.
+pub const FMHA_BIAS_NONE: fmha_bias = 0;
+/// The bias is float.
+pub const FMHA_BIAS_F32: fmha_bias = 1;
+/// The bias has the type of Q.
+pub const FMHA_BIAS_INPUT: fmha_bias = 2;
+
+/// The shape of sinks or ALiBi slopes: an `FMHA_HEAD_VALUES_` constant.
+pub type fmha_head_values = u32;
+/// There are none.
+pub const FMHA_HEAD_VALUES_NONE: fmha_head_values = 0;
+/// `[heads]`.
+pub const FMHA_HEAD_VALUES_PER_HEAD: fmha_head_values = 1;
+/// `[batch, heads]`.
+pub const FMHA_HEAD_VALUES_PER_SEQUENCE_AND_HEAD: fmha_head_values = 2;
+
+/// What the emulator stands in for: an `FMHA_CHIP_` constant.
+pub type fmha_chip = u32;
+/// Hopper.
+pub const FMHA_CHIP_SM90: fmha_chip = 0;
+/// Blackwell.
+pub const FMHA_CHIP_SM100: fmha_chip = 1;
+
+pub(crate) fn unknown(name: &str, value: u32, prefix: &str) -> Failure {
+    Failure::invalid(name, value, format_args!("an {prefix} constant"))
+}
+
+pub(crate) fn flag(name: &str, value: u32) -> Result<bool> {
+    match value {
+        0 | 1 => Ok(value == 1),
+        _ => Err(Failure::invalid(name, value, "0 or 1")),
+    }
+}
+
+pub(crate) fn dtype(value: fmha_dtype) -> Result<DType> {
+    match value {
+        FMHA_DTYPE_BF16 => Ok(DType::Bf16),
+        FMHA_DTYPE_F16 => Ok(DType::F16),
+        _ => Err(unknown("dtype", value, "FMHA_DTYPE_")),
+    }
+}
+
+pub(crate) fn layout(value: fmha_layout) -> Result<Layout> {
+    match value {
+        FMHA_LAYOUT_BSHD => Ok(Layout::Bshd),
+        FMHA_LAYOUT_BHSD => Ok(Layout::Bhsd),
+        _ => Err(unknown("layout", value, "FMHA_LAYOUT_")),
+    }
+}
+
+pub(crate) fn align(value: fmha_align) -> Result<Align> {
+    match value {
+        FMHA_ALIGN_BOTTOM_RIGHT => Ok(Align::BottomRight),
+        FMHA_ALIGN_TOP_LEFT => Ok(Align::TopLeft),
+        _ => Err(unknown("align", value, "FMHA_ALIGN_")),
+    }
+}
+
+pub(crate) fn bias(value: fmha_bias) -> Result<Option<BiasType>> {
+    match value {
+        FMHA_BIAS_NONE => Ok(None),
+        FMHA_BIAS_F32 => Ok(Some(BiasType::F32)),
+        FMHA_BIAS_INPUT => Ok(Some(BiasType::Input)),
+        _ => Err(unknown("bias", value, "FMHA_BIAS_")),
+    }
+}
+
+pub(crate) fn head_values(name: &str, value: fmha_head_values) -> Result<Option<HeadValues>> {
+    match value {
+        FMHA_HEAD_VALUES_NONE => Ok(None),
+        FMHA_HEAD_VALUES_PER_HEAD => Ok(Some(HeadValues::PerHead)),
+        FMHA_HEAD_VALUES_PER_SEQUENCE_AND_HEAD => Ok(Some(HeadValues::PerSequenceAndHead)),
+        _ => Err(unknown(name, value, "FMHA_HEAD_VALUES_")),
+    }
+}
+
+pub(crate) fn chip(value: fmha_chip) -> Result<Chip> {
+    match value {
+        FMHA_CHIP_SM90 => Ok(Chip::Sm90),
+        FMHA_CHIP_SM100 => Ok(Chip::Sm100),
+        _ => Err(unknown("chip", value, "FMHA_CHIP_")),
+    }
+}

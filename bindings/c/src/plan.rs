@@ -1,0 +1,152 @@
+//! Plans, and running them.
+
+use std::ffi::c_void;
+
+use fmha::{Plan, Pointers, Workspace};
+
+use crate::arguments::{address, borrow, create, destroy, store};
+use crate::growable::Growable;
+use crate::status::guard;
+use crate::{fmha_device, fmha_problem, fmha_status};
+
+/// A checked problem with its kernels loaded. Threads may share it, each with its own workspace.
+pub struct fmha_plan(Plan);
+
+/// The device memory of a run. NULL is absent. Each tensor has at least as many elements as
+/// `fmha_problem_sizes` gives, and the outputs and the workspace overlap nothing else.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct fmha_tensors {
+    /// `sizeof(fmha_tensors)`.
+    pub size: usize,
+    /// The queries, aligned to 16 bytes.
+    pub q: *const c_void,
+    /// The keys, aligned to 16 bytes.
+    pub k: *const c_void,
+    /// The values, aligned to 16 bytes, or to 2 if transposed.
+    pub v: *const c_void,
+    /// The output, aligned to 16 bytes.
+    pub out: *mut c_void,
+    /// The log-sum-exp of each row, if wanted.
+    pub lse: *mut f32,
+    /// The largest score of each row, if wanted.
+    pub row_max: *mut f32,
+    /// The sum of each row's `exp(score - row_max)`, if wanted.
+    pub row_sum: *mut f32,
+    /// The keys in each sequence, `[batch]`: for a paged cache, and optional for a dense one.
+    pub kv_lens: *const i32,
+    /// The page ids of a paged cache, `[batch, table_width]`.
+    pub page_table: *const i32,
+    /// The offsets of packed queries, `[batch + 1]`.
+    pub cu_seqlens_q: *const i32,
+    /// The offsets of packed keys, `[batch + 1]`.
+    pub cu_seqlens_k: *const i32,
+    /// The bias, if the problem declares one.
+    pub bias: *const c_void,
+    /// The mask, if the problem declares one.
+    pub mask: *const u32,
+    /// The scale, if the problem has `device_scale`.
+    pub scale: *const f32,
+    /// The sinks, if the problem declares them.
+    pub sinks: *const f32,
+    /// The ALiBi slopes, if the problem declares them.
+    pub alibi_slopes: *const f32,
+    /// Scratch memory, aligned to 256 bytes, that one run uses at a time. Zero it before its first run.
+    pub workspace: *mut c_void,
+    /// Its size, at least `fmha_plan_workspace_bytes`.
+    pub workspace_bytes: usize,
+}
+
+// SAFETY: it begins with its size, and the rest is addresses and a number with no padding.
+unsafe impl Growable for fmha_tensors {}
+
+impl fmha_tensors {
+    fn pointers(&self) -> Pointers {
+        let mut pointers =
+            Pointers::new(address(self.q), address(self.k), address(self.v), address(self.out));
+        pointers.lse = address(self.lse);
+        pointers.row_max = address(self.row_max);
+        pointers.row_sum = address(self.row_sum);
+        pointers.kv_lens = address(self.kv_lens);
+        pointers.page_table = address(self.page_table);
+        pointers.cu_seqlens_q = address(self.cu_seqlens_q);
+        pointers.cu_seqlens_k = address(self.cu_seqlens_k);
+        pointers.bias = address(self.bias);
+        pointers.mask = address(self.mask);
+        pointers.scale = address(self.scale);
+        pointers.sinks = address(self.sinks);
+        pointers.alibi_slopes = address(self.alibi_slopes);
+        pointers.workspace = address(self.workspace);
+        pointers.workspace_bytes = self.workspace_bytes;
+        pointers
+    }
+}
+
+/// Checks a problem, picks its kernels and loads them. The first use of a kernel waits while the
+/// driver compiles it, so plan before capturing a graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fmha_plan_create(
+    device: *const fmha_device,
+    problem: *const fmha_problem,
+    plan: *mut *mut fmha_plan,
+) -> fmha_status {
+    // SAFETY: the crate's contract.
+    guard(|| unsafe {
+        create("plan", plan, || {
+            Ok(fmha_plan(borrow("device", device)?.0.plan(&fmha_problem::parse(problem)?)?))
+        })
+    })
+}
+
+/// Gives the size of the smallest workspace that a run accepts. Plans may share a workspace.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fmha_plan_workspace_bytes(
+    plan: *const fmha_plan,
+    bytes: *mut usize,
+) -> fmha_status {
+    // SAFETY: the crate's contract.
+    guard(|| unsafe { store("bytes", bytes, borrow("plan", plan)?.0.workspace_bytes()) })
+}
+
+/// How many bytes at the start of a workspace must be zero before its first run, if it has so many.
+/// Every run leaves them zero, and the rest may hold anything.
+#[unsafe(no_mangle)]
+pub extern "C" fn fmha_workspace_header_bytes() -> usize {
+    Workspace::HEADER_BYTES
+}
+
+/// Queues attention on a stream. It only launches kernels, so a graph can capture it. It checks which
+/// tensors are present and how they are aligned, but cannot check their sizes or their device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fmha_plan_run(
+    plan: *const fmha_plan,
+    stream: *mut c_void,
+    tensors: *const fmha_tensors,
+) -> fmha_status {
+    // SAFETY: the crate's contract.
+    guard(|| unsafe {
+        let plan = &borrow("plan", plan)?.0;
+        Ok(plan.run_raw(stream, &fmha_tensors::read("tensors", tensors)?.pointers())?)
+    })
+}
+
+/// Waits for the device, reads back the lengths, offsets, page table and scale, and names the first
+/// bad entry. It needs no workspace.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fmha_plan_check(
+    plan: *const fmha_plan,
+    tensors: *const fmha_tensors,
+) -> fmha_status {
+    // SAFETY: the crate's contract.
+    guard(|| unsafe {
+        let plan = &borrow("plan", plan)?.0;
+        Ok(plan.check_raw(&fmha_tensors::read("tensors", tensors)?.pointers())?)
+    })
+}
+
+/// Releases a plan, or does nothing with NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fmha_plan_destroy(plan: *mut fmha_plan) {
+    // SAFETY: the crate's contract.
+    guard(|| unsafe { destroy(plan) });
+}

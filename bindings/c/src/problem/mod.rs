@@ -1,0 +1,110 @@
+//! The description of an attention call.
+
+mod convert;
+#[cfg(test)]
+mod tests;
+
+use crate::growable::Growable;
+use crate::{
+    fmha_align, fmha_bias, fmha_cache, fmha_dtype, fmha_head_values, fmha_layout,
+    fmha_optional_float, fmha_optional_size, fmha_score_strides, fmha_strides,
+    fmha_transposed_strides,
+};
+
+/// The shapes and options of an attention call: everything but the data. For a query at position
+/// `p` in head `h`:
+///
+/// ```text
+/// score[j] = cap(scale * q.k[j]) + bias[j] - slope[h] * |p - j|
+/// lse      = ln(sum over visible j of exp(score[j]) + exp(sink[h]))
+/// out      = sum over visible j of exp(score[j] - lse) * v[j]
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct fmha_problem {
+    /// `sizeof(fmha_problem)`.
+    pub size: usize,
+    /// The type of Q, K, V and the output.
+    pub dtype: fmha_dtype,
+    /// How keys and values are stored. The counts of the other kinds of cache stay 0.
+    pub cache: fmha_cache,
+    /// Sequences. 0 is an empty batch.
+    pub batch: usize,
+    /// Query tokens in each sequence, where 0 is none. If they are packed, the most that one sequence
+    /// may have, where 0 is all of them.
+    pub q_len: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// KV heads, a divisor of `heads`. 0 is `heads`.
+    pub kv_heads: usize,
+    /// The length of a row of Q and K: a multiple of 8, from 8 to 256.
+    pub head_dim: usize,
+    /// The length of a row of V and the output. 0 is `head_dim`.
+    pub value_dim: usize,
+    /// Dense cache: slots for each sequence.
+    pub max_len: usize,
+    /// Paged cache: pages in the pool.
+    pub pages: usize,
+    /// Paged cache: slots in a page.
+    pub page_size: usize,
+    /// Paged cache: page-table entries for each sequence.
+    pub table_width: usize,
+    /// Packed cache: slots in all.
+    pub packed_keys: usize,
+    /// If given, Q is `[packed_queries, heads, head_dim]` and runs give `cu_seqlens_q`.
+    pub packed_queries: fmha_optional_size,
+    /// The most keys that one sequence may have, if fewer than the cache can hold.
+    pub max_kv_len: fmha_optional_size,
+    /// Entries from one row of the page table to the next, if not `table_width`.
+    pub page_table_stride: fmha_optional_size,
+    /// The order of axes.
+    pub layout: fmha_layout,
+    /// Flag: V of a dense cache is `[batch, kv_heads, value_dim, max_len]`.
+    pub v_transposed: u32,
+    /// The strides of Q, if not those of the layout.
+    pub q_strides: fmha_strides,
+    /// Likewise for K.
+    pub k_strides: fmha_strides,
+    /// Likewise for a V that is not transposed.
+    pub v_strides: fmha_strides,
+    /// Likewise for the output, whose rows may not overlap.
+    pub out_strides: fmha_strides,
+    /// If given, V is transposed and has these strides.
+    pub v_transposed_strides: fmha_transposed_strides,
+    /// The factor on `q.k`, if not `1 / sqrt(head_dim)`.
+    pub scale: fmha_optional_float,
+    /// Flag: runs give that factor in device memory. This excludes `scale`.
+    pub device_scale: u32,
+    /// `cap(x) = softcap * tanh(x / softcap)`. 0 is no cap.
+    pub softcap: f32,
+    /// Flag: keeps only keys `j <= p`.
+    pub causal: u32,
+    /// Where the queries stand among the keys.
+    pub align: fmha_align,
+    /// If given, keeps only keys `j >= p - window_left`. A window of W tokens has W - 1.
+    pub window_left: fmha_optional_size,
+    /// If given, keeps only keys `j <= p + window_right`.
+    pub window_right: fmha_optional_size,
+    /// Keeps only keys with `j / chunk == p / chunk`. 0 is no chunks.
+    pub chunk: usize,
+    /// Exempts keys `j < prefix` from `window_left` and `chunk`.
+    pub prefix: usize,
+    /// Whether runs give a bias, and its type.
+    pub bias: fmha_bias,
+    /// Whether runs give sinks, and their shape. A sink of `-INFINITY` is none; 0 is a real one.
+    pub sinks: fmha_head_values,
+    /// Whether runs give ALiBi slopes, and their shape.
+    pub alibi_slopes: fmha_head_values,
+    /// Flag: a sequence's bits never depend on the rest of the batch. This excludes `splits`.
+    pub batch_invariant: u32,
+    /// Splits each sequence's keys into this many parts, up to 128. 0 balances them on the device.
+    pub splits: usize,
+    /// The strides of the bias. They are given exactly when there is one.
+    pub bias_strides: fmha_score_strides,
+    /// If given, runs give a mask with these strides. It keeps key `j` if bit `j % 32` of word
+    /// `j / 32` is set.
+    pub mask_strides: fmha_score_strides,
+}
+
+// SAFETY: it begins with its size, and the rest is numbers with no padding.
+unsafe impl Growable for fmha_problem {}

@@ -1,0 +1,147 @@
+//! Each field reaches the option of the same name, or is refused by name.
+
+use fmha::{
+    Align, BiasType, Cache, DType, HeadValues, Layout, Problem, ScoreStrides, Splits, Strides,
+    TransposedStrides,
+};
+
+use crate::growable::Growable;
+use crate::*;
+
+type Edit = fn(&mut fmha_problem);
+type Setter = fn(Problem) -> Problem;
+
+const STRIDES: fmha_strides = fmha_strides { outer: 8, token: 16, head: 24, given: 1 };
+const SCORES: fmha_score_strides = fmha_score_strides { batch: 1, head: 2, query: 3, given: 1 };
+
+fn given(value: usize) -> fmha_optional_size {
+    fmha_optional_size { value, given: 1 }
+}
+
+fn parse(edit: impl FnOnce(&mut fmha_problem)) -> Result<Problem, String> {
+    let mut problem = fmha_problem::empty();
+    (problem.dtype, problem.heads, problem.head_dim) = (FMHA_DTYPE_BF16, 4, 64);
+    edit(&mut problem);
+    // SAFETY: the struct has the size that it says.
+    unsafe { fmha_problem::parse(&problem) }.map_err(|failure| failure.message)
+}
+
+fn empty(dtype: DType, cache: Cache) -> Problem {
+    Problem::new(dtype, 4, 64, cache).with_batch(0).with_q_len(0)
+}
+
+fn assert_same(cases: &[(Edit, Setter)]) {
+    for (edit, setter) in cases {
+        assert_eq!(parse(edit), Ok(setter(empty(DType::Bf16, Cache::dense(0)))));
+    }
+}
+
+#[test]
+fn shapes() {
+    assert_same(&[
+        (|_| (), |p| p),
+        (|c| c.dtype = FMHA_DTYPE_F16, |_| empty(DType::F16, Cache::dense(0))),
+        (|c| c.max_len = 9, |_| empty(DType::Bf16, Cache::dense(9))),
+        (
+            |c| (c.cache, c.pages, c.page_size, c.table_width) = (FMHA_CACHE_PAGED, 1, 2, 3),
+            |_| empty(DType::Bf16, Cache::paged(1, 2, 3)),
+        ),
+        (
+            |c| (c.cache, c.packed_keys) = (FMHA_CACHE_PACKED, 7),
+            |_| empty(DType::Bf16, Cache::packed(7)),
+        ),
+        (|c| (c.batch, c.q_len) = (2, 3), |p| p.with_batch(2).with_q_len(3)),
+        (|c| (c.kv_heads, c.value_dim) = (2, 8), |p| p.with_kv_heads(2).with_value_dim(8)),
+        (|c| c.max_kv_len = given(0), |p| p.with_max_kv_len(0)),
+        (
+            |c| (c.packed_queries, c.q_len) = (given(9), 5),
+            |p| p.with_packed_queries(9).with_q_len(5),
+        ),
+    ]);
+    assert_eq!(parse(|c| c.packed_queries = given(9)).unwrap().q_len(), 9);
+}
+
+#[test]
+fn strides() {
+    const SAME: Strides = Strides::new(8, 16, 24);
+    assert_same(&[
+        (|c| c.layout = FMHA_LAYOUT_BHSD, |p| p.with_layout(Layout::Bhsd)),
+        (|c| c.q_strides = STRIDES, |p| p.with_q_strides(SAME)),
+        (|c| c.k_strides = STRIDES, |p| p.with_k_strides(SAME)),
+        (|c| c.v_strides = STRIDES, |p| p.with_v_strides(SAME)),
+        (|c| c.out_strides = STRIDES, |p| p.with_out_strides(SAME)),
+        (|c| c.k_strides.given = 1, |p| p.with_k_strides(Strides::new(0, 0, 0))),
+        (|c| c.v_transposed = 1, |p| p.with_v_transposed(true)),
+        (
+            |c| {
+                c.v_transposed_strides =
+                    fmha_transposed_strides { batch: 1, head: 2, dim: 3, given: 1 };
+            },
+            |p| p.with_v_transposed_strides(TransposedStrides::new(1, 2, 3)),
+        ),
+        (|c| c.page_table_stride = given(5), |p| p.with_page_table_stride(5)),
+    ]);
+}
+
+#[test]
+fn scores_and_visibility() {
+    const SAME: ScoreStrides = ScoreStrides::new(1, 2, 3);
+    assert_same(&[
+        (|c| c.scale.given = 1, |p| p.with_scale(0.0)),
+        (|c| c.scale = fmha_optional_float { value: 0.5, given: 1 }, |p| p.with_scale(0.5)),
+        (|c| c.device_scale = 1, Problem::with_device_scale),
+        (|c| c.softcap = 30.0, |p| p.with_softcap(30.0)),
+        (|c| c.causal = 1, |p| p.with_causal(true)),
+        (|c| c.align = FMHA_ALIGN_TOP_LEFT, |p| p.with_align(Align::TopLeft)),
+        (|c| c.window_left = given(0), |p| p.with_window(Some(0), None)),
+        (|c| c.window_right = given(2), |p| p.with_window(None, Some(2))),
+        (|c| (c.chunk, c.prefix) = (8, 3), |p| p.with_chunk(8).with_prefix(3)),
+        (|c| c.mask_strides = SCORES, |p| p.with_mask(SAME)),
+        (
+            |c| (c.bias, c.bias_strides) = (FMHA_BIAS_F32, SCORES),
+            |p| p.with_bias(BiasType::F32, SAME),
+        ),
+        (
+            |c| (c.bias, c.bias_strides) = (FMHA_BIAS_INPUT, SCORES),
+            |p| p.with_bias(BiasType::Input, SAME),
+        ),
+        (|c| c.sinks = FMHA_HEAD_VALUES_PER_HEAD, |p| p.with_sinks(HeadValues::PerHead)),
+        (
+            |c| c.alibi_slopes = FMHA_HEAD_VALUES_PER_SEQUENCE_AND_HEAD,
+            |p| p.with_alibi_slopes(HeadValues::PerSequenceAndHead),
+        ),
+        (|c| c.splits = 3, |p| p.with_splits(Splits::Fixed(3))),
+        (|c| c.batch_invariant = 1, |p| p.with_splits(Splits::BatchInvariant)),
+    ]);
+}
+
+#[test]
+fn what_would_be_ignored_or_is_unknown_is_refused() {
+    let cases: &[(Edit, &str)] = &[
+        (|c| c.dtype = 0, "dtype is 0, but must be an FMHA_DTYPE_ constant"),
+        (|c| c.cache = 3, "cache is 3"),
+        (|c| c.layout = 2, "layout is 2"),
+        (|c| c.align = 2, "align is 2"),
+        (|c| c.bias = 3, "bias is 3"),
+        (|c| c.sinks = 3, "sinks is 3"),
+        (|c| c.alibi_slopes = 3, "alibi_slopes is 3"),
+        (|c| c.causal = 2, "causal is 2, but must be 0 or 1"),
+        (|c| c.v_transposed = 2, "v_transposed is 2"),
+        (|c| c.device_scale = 2, "device_scale is 2"),
+        (|c| c.batch_invariant = 2, "batch_invariant is 2"),
+        (|c| c.pages = 4, "pages is 4, but must be 0 with a dense cache"),
+        (|c| c.packed_keys = 4, "packed_keys is 4"),
+        (|c| (c.cache, c.max_len) = (FMHA_CACHE_PAGED, 4), "max_len is 4"),
+        (|c| c.window_left.value = 4, "window_left.given is 0, but must be 1"),
+        (|c| c.window_right.given = 2, "window_right.given is 2"),
+        (|c| c.scale.value = f32::NAN, "scale.given is 0"),
+        (|c| c.q_strides.head = 8, "q_strides.given is 0"),
+        (|c| c.bias = FMHA_BIAS_F32, "bias_strides is absent"),
+        (|c| c.bias_strides = SCORES, "bias_strides is given"),
+        (|c| (c.batch_invariant, c.splits) = (1, 2), "splits is 2"),
+    ];
+    for (edit, expected) in cases {
+        let message = parse(edit).unwrap_err();
+        assert!(message.starts_with(expected), "{message}");
+    }
+}

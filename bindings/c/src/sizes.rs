@@ -1,0 +1,63 @@
+//! How large each tensor of a problem is.
+
+use crate::growable::Growable;
+use crate::status::guard;
+use crate::{fmha_problem, fmha_status};
+
+/// The fewest elements that each tensor may have, gaps included. 0 for one that the problem lacks.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs, reason = "each field is named for its tensor")]
+pub struct fmha_sizes {
+    /// `sizeof(fmha_sizes)`, set by the caller.
+    pub size: usize,
+    pub q: usize,
+    pub k: usize,
+    pub v: usize,
+    pub out: usize,
+    /// Also that of `row_max` and of `row_sum`.
+    pub lse: usize,
+    pub kv_lens: usize,
+    pub page_table: usize,
+    pub cu_seqlens_q: usize,
+    pub cu_seqlens_k: usize,
+    pub bias: usize,
+    pub mask: usize,
+    pub scale: usize,
+    pub sinks: usize,
+    pub alibi_slopes: usize,
+}
+
+// SAFETY: it begins with its size, and the rest is numbers with no padding.
+unsafe impl Growable for fmha_sizes {}
+
+/// Checks a problem, and says how many elements each tensor needs. It needs no device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fmha_problem_sizes(
+    problem: *const fmha_problem,
+    sizes: *mut fmha_sizes,
+) -> fmha_status {
+    guard(|| {
+        // SAFETY: the crate's contract.
+        let needed = unsafe { fmha_problem::parse(problem) }?.sizes()?;
+        let needed = fmha_sizes {
+            size: size_of::<fmha_sizes>(),
+            q: needed.q,
+            k: needed.k,
+            v: needed.v,
+            out: needed.out,
+            lse: needed.lse,
+            kv_lens: needed.kv_lens,
+            page_table: needed.page_table,
+            cu_seqlens_q: needed.cu_seqlens_q,
+            cu_seqlens_k: needed.cu_seqlens_k,
+            bias: needed.bias,
+            mask: needed.mask,
+            scale: needed.scale,
+            sinks: needed.sinks,
+            alibi_slopes: needed.alibi_slopes,
+        };
+        // SAFETY: the crate's contract.
+        unsafe { needed.write("sizes", sizes) }
+    })
+}
