@@ -11,7 +11,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use fmha::reference::{self, Inputs};
-use fmha::{Cache, DType, Device, Plan, Problem, StreamRef, Tensors, View, Workspace, bf16, f16};
+use fmha::{
+    Append, Cache, DType, Device, Plan, Problem, StreamRef, Tensors, View, Workspace, bf16, f16,
+};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -25,7 +27,7 @@ fn main() -> ExitCode {
         ("views", views),
         ("late input from another stream", late_input),
         ("early free on another stream", early_free),
-        ("mask packer and merger on another stream", other_runs),
+        ("mask packer, merger and appender on another stream", other_runs),
         ("tracked slices in a capture", tracked_capture),
         ("graph", graph),
         ("wrong device", wrong_device),
@@ -47,7 +49,7 @@ fn main() -> ExitCode {
 fn wrong_type_and_size() -> Result {
     let mut step = Step::new(&CudaContext::new(0)?)?;
     let (home, q) = (step.home.clone(), step.upload_q()?);
-    refused(step.run(&home, &home.alloc_zeros::<f16>(q.len())?), "f16")?;
+    refused(step.run(&home, &home.alloc_zeros::<f16>(q.len())?), "q is f16")?;
     refused(step.run(&home, &q.slice(8..)), "q holds")?;
     refused(step.run(&step.plan.device().stream()?, &q), "must be a CudaStream")
 }
@@ -102,7 +104,14 @@ fn other_runs() -> Result {
     ensure(home.clone_dtoh(&words)? == [0b101], "the mask was read too soon")?;
     let _ballast = delay(&runner)?;
     merger.run(&runner, 1, &[((&part).into(), (&lse).into())], &mut out, None)?;
-    ensure(home.clone_dtoh(&out)? == [bf16::ONE; 8], "the merge was read too soon")
+    ensure(home.clone_dtoh(&out)? == [bf16::ONE; 8], "the merge was read too soon")?;
+
+    let appender = device.appender(&Problem::new(DType::Bf16, 1, 8, Cache::dense(1)))?;
+    let (mut k, mut v) = (home.alloc_zeros::<bf16>(8)?, home.alloc_zeros::<bf16>(8)?);
+    let slots = home.clone_htod(&[0])?;
+    let _ballast = delay(&runner)?;
+    appender.run(&runner, Append::new(1, &part, &part, &slots, &mut k, &mut v))?;
+    ensure(home.clone_dtoh(&v)? == [bf16::ONE; 8], "the cache was read too soon")
 }
 
 fn tracked_capture() -> Result {

@@ -156,9 +156,10 @@ impl Appender {
             k: caches[0].0.checked_address(device, &self.caches[0])?,
             v: caches[1].0.checked_address(device, &self.caches[1])?,
         };
+        let views = [new[0], new[1], slots, caches[0].0, caches[1].0];
         // SAFETY: the stream and all tensors belong to this context, each is large enough, and the
         // caches are borrowed exclusively. Freeing a buffer waits for the work that uses it.
-        unsafe { self.run_raw(stream.as_raw(), &pointers) }
+        stream.launch_using(views, || unsafe { self.run_raw(stream.as_raw(), &pointers) })
     }
 
     /// [`Appender::run`] for a `CUstream` and device addresses. K and V may share one pool.

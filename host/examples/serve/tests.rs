@@ -15,7 +15,7 @@ fn emulated_server() -> fmha::Result<Server> {
 #[test]
 fn every_step_agrees_with_the_reference() -> Result<(), Box<dyn Error>> {
     let mut server = emulated_server()?;
-    for _ in 0..50 {
+    for _ in 0..100 {
         let step = server.schedule();
         server.run(&step)?;
     }
@@ -29,7 +29,7 @@ fn every_step_agrees_with_the_reference() -> Result<(), Box<dyn Error>> {
 #[test]
 fn one_stale_key_in_a_reused_page_fails_the_check() -> Result<(), Box<dyn Error>> {
     let mut server = emulated_server()?;
-    let mut written = HashSet::new();
+    let mut written = HashSet::<i32>::new();
     for _ in 0..50 {
         let mut step = server.schedule();
         if step.is_decode() && written.contains(&step.slots[0]) {
