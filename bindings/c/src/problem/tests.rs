@@ -18,7 +18,7 @@ fn given(value: usize) -> fmha_optional_size {
     fmha_optional_size { value, given: 1 }
 }
 
-fn parse(edit: impl FnOnce(&mut fmha_problem)) -> Result<Problem, String> {
+fn parse(edit: impl FnOnce(&mut fmha_problem)) -> std::result::Result<Problem, String> {
     let mut problem = fmha_problem::empty();
     (problem.dtype, problem.heads, problem.head_dim) = (FMHA_DTYPE_BF16, 4, 64);
     edit(&mut problem);
