@@ -1,0 +1,227 @@
+"""Dense and packed attention, with the arguments of FlashAttention 2."""
+
+from typing import Literal, overload
+
+from torch import Tensor
+
+from fmha import _ops
+from fmha._checks import check_indices, check_tensor, unsupported
+from fmha._launch import Call
+
+NAMES = {
+    "scale": "softmax_scale",
+    "window_left": "window_size",
+    "window_right": "window_size",
+    "chunk": "attention_chunk",
+    "page_table": "block_table",
+    "max_q_len": "max_seqlen_q",
+    "max_kv_len": "max_seqlen_k",
+}
+_VARLEN_NAMES = NAMES | {"kv_lens": "cu_seqlens_k"}
+
+
+@overload
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    return_softmax_lse: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    return_softmax_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over a batch of sequences of one length. The last query stands at the last key.
+
+    Args:
+        q: `[batch, queries, heads, dim]`.
+        k, v: `[batch, keys, kv_heads, dim]`. V's rows may have another length.
+        dropout_p, return_attn_probs: Refused unless left as they are.
+        softmax_scale: The factor on `q.k`, by default `dim ** -0.5`.
+        window_size: How many keys a query sees to its left and right. -1 is no bound.
+        softcap: Caps scores at `softcap * tanh(score / softcap)`. 0 is no cap.
+        alibi_slopes, sinks: float32 `[heads]` or `[batch, heads]`. A sink of 0 is a real one.
+        deterministic: Results are so either way.
+        attention_chunk: Keeps each query to its own chunk of this many keys. 0 is no chunks.
+        return_softmax_lse: Also returns the log-sum-exp, as float32 `[batch, heads, queries]`.
+    """
+    _refuse_training(dropout_p, return_attn_probs)
+    left, right = sides(window_size)
+    call = Call(
+        q,
+        k,
+        v,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        scale=softmax_scale,
+        causal=causal,
+        window_left=left,
+        window_right=right,
+        chunk=attention_chunk,
+        softcap=softcap,
+        with_lse=return_softmax_lse,
+    )
+    out, lse = _ops.attention(call, NAMES)
+    return out if lse is None else (out, lse)
+
+
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    return_softmax_lse: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    return_softmax_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    attention_chunk: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over sequences that lie end to end. Other arguments are `flash_attn_func`'s.
+
+    Args:
+        q: `[tokens, heads, dim]`. Output rows of no sequence are not written.
+        k, v: `[tokens, kv_heads, dim]`, or with `block_table` `[pages, page_size, kv_heads, dim]`.
+        cu_seqlens_q, cu_seqlens_k: int32 `[batch + 1]`, where each sequence starts.
+        max_seqlen_q, max_seqlen_k: Bounds on one sequence. A longer one is cut short.
+        block_table: int32 `[batch, pages]`.
+        return_softmax_lse: Also returns the log-sum-exp, as float32 `[heads, tokens]`.
+    """
+    _refuse_training(dropout_p, return_attn_probs)
+    check_tensor("q", q)
+    check_tensor("cu_seqlens_q", cu_seqlens_q)
+    check_indices("cu_seqlens_k", cu_seqlens_k, q, "batch + 1")
+    left, right = sides(window_size)
+    call = Call(
+        q,
+        k,
+        v,
+        kv_lens=None if block_table is None else cu_seqlens_k.diff(),
+        page_table=block_table,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k if block_table is None else None,
+        max_q_len=max_seqlen_q,
+        max_kv_len=max_seqlen_k,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        scale=softmax_scale,
+        causal=causal,
+        window_left=left,
+        window_right=right,
+        chunk=attention_chunk,
+        softcap=softcap,
+        with_lse=return_softmax_lse,
+    )
+    out, lse = _ops.attention(call, _VARLEN_NAMES)
+    return out if lse is None else (out, lse.t().contiguous())
+
+
+def sides(window_size: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size}, but must be a pair (left, right)")
+    return window_size
+
+
+def _refuse_training(dropout_p: float, return_attn_probs: bool) -> None:
+    if dropout_p != 0:
+        raise unsupported("dropout_p", "fmha is for inference, so it must be 0")
+    if return_attn_probs:
+        raise unsupported("return_attn_probs", "return_softmax_lse gives the log-sum-exp")

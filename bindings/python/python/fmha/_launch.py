@@ -1,0 +1,123 @@
+"""Allocates outputs, and hands real tensors to the native module on the right stream."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmha import _native
+from fmha._checks import check_tensor, refuse_gradients, rename_argument
+
+
+class Call(NamedTuple):
+    """Everything that the kernels can be asked. The public functions each fill in a part."""
+
+    q: Tensor  # [batch, tokens, heads, dim], with no batch axis if there is cu_seqlens_q
+    k: Tensor  # [batch or pages, tokens, kv_heads, dim], with no first axis if cu_seqlens_k
+    v: Tensor  # as k; a dense one may have contiguous tokens in place of contiguous rows
+    kv_lens: Tensor | None = None
+    page_table: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    bias: Tensor | None = None  # broadcasts to [batch, heads, queries, keys]
+    mask: Tensor | None = None  # bool, likewise
+    max_q_len: int | None = None  # the bound on one packed sequence
+    max_kv_len: int | None = None  # the bound on lengths, or with none the length itself
+    scale: float | None = None
+    causal: bool = False
+    top_left: bool = False
+    window_left: int = -1  # -1 is unbounded
+    window_right: int = -1
+    chunk: int = 0  # 0 is none, from here on
+    prefix: int = 0
+    softcap: float = 0.0
+    splits: int = 0
+    with_lse: bool = False
+
+
+# The tests add an emulated GPU for the CPU.
+gpus: dict[torch.device, _native.Gpu] = {}
+
+
+def outputs(call: Call) -> tuple[Tensor, Tensor | None]:
+    """The output, and an LSE of [batch, heads, tokens] or, if packed, [tokens, heads]."""
+    q, v = call.q, call.v
+    refuse_gradients(
+        q=q, k=call.k, v=v, sinks=call.sinks, alibi_slopes=call.alibi_slopes, bias=call.bias
+    )
+    # Slices, so that a tensor with too few axes reaches the check that names it.
+    rows = q.shape[:-1]
+    out = q.new_empty(rows + v.shape[-1:])
+    if not call.with_lse:
+        return out, None
+    lse_shape = (rows[0], rows[2], rows[1]) if len(rows) == 3 else rows
+    return out, q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def attention(call: Call) -> tuple[Tensor, Tensor | None]:
+    gpu, stream = _queue("q", call.q)
+    check_tensor("v", call.v)
+    out, lse = outputs(call)
+    if call.mask is not None:
+        call = call._replace(mask=_pack(gpu, stream, call.mask, call.k.shape[1]))
+    new_workspace = partial(_graph_workspace, out) if is_capturing(stream, out) else None
+    _native.attention(gpu, stream, call, out, lse, new_workspace)
+    return out, lse
+
+
+def append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    gpu, stream = _queue("k_cache", k_cache)
+    refuse_gradients(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    try:
+        _native.append(gpu, stream, k_cache, v_cache, k, v, slots)
+    except (TypeError, ValueError) as error:
+        rename_argument(error, {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"})
+        raise
+
+
+def is_capturing(stream: int, tensor: Tensor) -> bool:
+    if stream == 0:  # CUDA cannot capture the default stream.
+        return False
+    if tensor.get_device() == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _queue(name: str, tensor: Tensor) -> tuple[_native.Gpu, int]:
+    """The tensor's GPU, and the current stream there."""
+    check_tensor(name, tensor)
+    device = tensor.device
+    gpu = gpus.get(device)
+    if gpu is None:
+        if device.type != "cuda":
+            raise ValueError(f"{name} is on {device}, but must be on a CUDA device")
+        gpu = gpus.setdefault(device, _native.Gpu.cuda(device))
+    # What Triton and Inductor use: the public call builds a Stream, and takes far longer.
+    return gpu, torch._C._cuda_getCurrentRawStream(device.index) if tensor.is_cuda else 0
+
+
+def _graph_workspace(like: Tensor, size: int, header: int) -> Tensor:
+    """A workspace in the graph's own pool, so that the graph may replay beside any other work.
+
+    The pool lends the same memory to other tensors between runs, so each replay zeroes the header.
+    """
+    workspace = like.new_empty(size, dtype=torch.uint8)
+    workspace[:header].zero_()
+    return workspace
+
+
+def _pack(gpu: _native.Gpu, stream: int, mask: Tensor, keys: int) -> Tensor:
+    if mask.ndim != 4 or mask.shape[3] != keys:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}, but must be [batch, heads, queries, {keys}]"
+        )
+    for axis in range(3):
+        if mask.stride(axis) == 0 and mask.shape[axis] > 1:  # Pack an expanded axis only once.
+            mask = mask.narrow(axis, 0, 1)
+    words = mask.new_empty((*mask.shape[:3], (keys + 31) // 32), dtype=torch.int32)
+    _native.pack_mask(gpu, stream, mask.contiguous().flatten(0, 2), words.flatten(0, 2))
+    return words

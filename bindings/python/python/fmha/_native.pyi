@@ -1,0 +1,27 @@
+from collections.abc import Callable
+from typing import final
+
+import torch
+from torch import Tensor
+
+from fmha._launch import Call
+
+@final
+class Gpu:
+    @staticmethod
+    def cuda(place: torch.device) -> Gpu: ...
+    @staticmethod
+    def emulated() -> Gpu: ...
+
+def attention(
+    gpu: Gpu,
+    stream: int,
+    call: Call,
+    out: Tensor,
+    lse: Tensor | None,
+    new_workspace: Callable[[int, int], Tensor] | None,
+) -> None: ...
+def append(
+    gpu: Gpu, stream: int, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor
+) -> None: ...
+def pack_mask(gpu: Gpu, stream: int, mask: Tensor, words: Tensor) -> None: ...

@@ -1,0 +1,60 @@
+//! Writes new keys and values into a cache.
+
+use fmha::{AppendPointers, Cache, Problem};
+use pyo3::prelude::*;
+
+use crate::arguments::value_axes;
+use crate::error::Result;
+use crate::gpu::Gpu;
+use crate::memory::{Memory, pointer};
+use crate::tensor::{Kind, Tensor};
+
+/// Queues the copy of each token's `k` and `v` to its slot of the caches.
+///
+/// Errors use the library's names: `k` and `v` for the caches, and `new_k` and `new_v`.
+#[pyfunction]
+pub(crate) fn append<'py>(
+    gpu: &Gpu,
+    stream: usize,
+    k_cache: &Bound<'py, PyAny>,
+    v_cache: &Bound<'py, PyAny>,
+    k: &Bound<'py, PyAny>,
+    v: &Bound<'py, PyAny>,
+    slots: &Bound<'py, PyAny>,
+) -> Result<()> {
+    let axes = [("pages", None), ("tokens", None), ("heads", None), ("dim", None)];
+    let k_cache = Tensor::read(gpu, "k", k_cache, Kind::HALVES, &axes)?;
+    let kinds = &[k_cache.kind];
+    let v_cache = Tensor::read(gpu, "v", v_cache, kinds, &value_axes(axes, &k_cache))?;
+    let ([pages, page_size, heads, dim], value_dim) = (k_cache.shape, v_cache.shape[3]);
+    let rows = |tokens, dim| [("tokens", tokens), ("heads", Some(heads)), ("dim", Some(dim))];
+    let k = Tensor::read(gpu, "new_k", k, kinds, &rows(None, dim))?;
+    let tokens = k.shape[1];
+    let v = Tensor::read(gpu, "new_v", v, kinds, &rows(Some(tokens), value_dim))?;
+    let slots =
+        Tensor::read_contiguous(gpu, "slots", slots, Kind::I32, &[("tokens", Some(tokens))])?;
+
+    // A pool's slots are numbered as those of a dense cache with a sequence for each page.
+    let problem = Problem::new(k_cache.dtype(), heads, dim, Cache::dense(page_size))
+        .with_batch(pages)
+        .with_value_dim(value_dim)
+        .with_k_strides(k_cache.row_strides()?)
+        .with_v_strides(v_cache.row_strides()?);
+    let appender = gpu.device.appender(&problem)?;
+
+    let mut memory = Memory::new(gpu);
+    let mut pointers = AppendPointers::new(
+        tokens,
+        memory.address(&k)?,
+        memory.address(&v)?,
+        memory.address(&slots)?,
+        memory.address(&k_cache)?,
+        memory.address(&v_cache)?,
+    );
+    pointers.new_k_strides = Some(k.row_strides()?);
+    pointers.new_v_strides = Some(v.row_strides()?);
+    // SAFETY: the stream and the tensors are PyTorch's, on the appender's device, and the extents
+    // and strides are the tensors' own. PyTorch reuses memory in stream order.
+    unsafe { appender.run_raw(pointer(stream), &pointers) }?;
+    memory.publish([&k_cache, &v_cache])
+}

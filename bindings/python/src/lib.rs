@@ -1,0 +1,25 @@
+//! The native half of the Python package `fmha`: it checks PyTorch's tensors and launches kernels.
+//!
+//! Tensors are read through their Python attributes, so one wheel serves every version of PyTorch.
+
+mod append;
+mod arguments;
+mod attention;
+mod error;
+mod gpu;
+mod mask;
+mod memory;
+mod options;
+mod tensor;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::append::append;
+    #[pymodule_export]
+    use crate::attention::attention;
+    #[pymodule_export]
+    use crate::gpu::Gpu;
+    #[pymodule_export]
+    use crate::mask::pack_mask;
+}

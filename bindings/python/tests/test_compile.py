@@ -1,0 +1,97 @@
+"""The custom operators, under opcheck and PyTorch's tracers."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fmha
+from fmha._launch import Call
+from plain import DEVICE, ints, random
+
+# On a CPU, Inductor would spend most of a minute in the C++ compiler.
+BACKEND = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    torch.compiler.reset()
+
+
+def test_opcheck_attention():
+    q, k, sinks = random(2, 1, 4, 64), random(2, 9, 2, 64), random(4, dtype=torch.float32)
+    for call in [
+        Call(q, k, k, mask=random(2, 1, 1, 9) > 0),
+        Call(q, k, k, ints([9, 3]), ints([[1], [0]]), sinks=sinks, window_left=4, with_lse=True),
+        Call(q[:, 0], k[0], k[1], None, None, ints([0, 2]), ints([0, 9]), with_lse=True),
+    ]:
+        torch.library.opcheck(torch.ops.fmha.attention.default, tuple(call))
+
+
+def test_opcheck_append():
+    caches, new = (random(2, 4, 2, 64), random(2, 4, 2, 64)), random(2, 2, 64)
+    torch.library.opcheck(torch.ops.fmha.append.default, (*caches, new, new, ints([6, 1])))
+
+
+def dense(length):
+    q, k, v = random(2, length, 4, 64), random(2, length + 3, 2, 64), random(2, length + 3, 2, 64)
+    return (q, k, v), {"causal": True, "window_size": (length, 0), "return_softmax_lse": True}
+
+
+def varlen(length):
+    q, k, starts = random(length, 4, 64), random(length, 2, 64), ints([0, 2, length])
+    return (q, k, -k, starts, starts.clone(), length, length), {"return_softmax_lse": True}
+
+
+def decode(length):
+    q, k, v = random(2, 4, 1, 64), random(2, 2, length, 64), random(2, 2, 64, length)
+    return (q, k, v, 0.2, 2, length - 2), {}
+
+
+def kvcache(length):
+    q, k, v = random(2, 1, 4, 64), random(2, 20, 2, 64), random(2, 20, 2, 64)
+    return (q, k, v), {"cache_seqlens": length}
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (fmha.flash_attn_func, dense),
+        (fmha.flash_attn_varlen_func, varlen),
+        (fmha.decode_with_lse, decode),
+        (fmha.flash_attn_with_kvcache, kvcache),
+    ],
+)
+def test_one_graph_serves_every_length(function, inputs):
+    compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=True)
+    for length in (7, 9, 12):
+        args, kwargs = inputs(length)
+        wanted = function(*args, **kwargs)
+        with torch.compiler.set_stance("default" if length == 7 else "fail_on_recompile"):
+            torch.testing.assert_close(compiled(*args, **kwargs), wanted, rtol=0, atol=0)
+
+
+def test_a_compiled_step_appends_in_place():
+    def step(q, k_cache, v_cache, new, lengths, table):
+        return fmha.flash_attn_with_kvcache(
+            q, k_cache, v_cache, new, -new, cache_seqlens=lengths, block_table=table
+        )
+
+    q, new = random(2, 1, 4, 64), random(2, 1, 2, 64)
+    caches = [random(4, 16, 2, 64), random(4, 16, 2, 64)]
+    copies = [cache.clone() for cache in caches]
+    rest = (new, ints([16, 3]), ints([[3, 0], [1, 2]]))
+    out = torch.compile(step, backend=BACKEND, fullgraph=True)(q, *caches, *rest)
+    assert torch.equal(out, step(q, *copies, *rest))
+    torch.testing.assert_close(caches, copies, rtol=0, atol=0)
+
+
+def test_gradients_are_refused_when_compiling():
+    q = random(1, 1, 2, 64).requires_grad_()
+    with pytest.raises(RuntimeError, match="q requires grad, but fmha has no backward pass"):
+        torch.compile(fmha.flash_attn_func, backend=BACKEND, fullgraph=True)(q, q, q)
+
+
+def test_a_tracer_of_real_tensors_sees_the_operator():
+    q, k = random(1, 1, 2, 64), random(1, 5, 2, 64)
+    graph = make_fx(lambda q, k: fmha.flash_attn_func(q, k, k))(q, k)
+    assert torch.equal(graph(q, -k), fmha.flash_attn_func(q, -k, -k))

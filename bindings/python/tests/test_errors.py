@@ -1,0 +1,116 @@
+"""Bad input raises the usual exception, which starts with the argument's name."""
+
+import pytest
+import torch
+
+import fmha
+from fmha import _launch
+from plain import ints, random
+
+Q, K, NEW = random(2, 1, 4, 64), random(2, 8, 2, 64), random(2, 1, 2, 64)
+LENGTHS, F32 = ints([3, 4]), random(4, dtype=torch.float32)
+APPEND = {"k": NEW, "v": NEW, "cache_seqlens": LENGTHS}
+
+
+def refused(error, start):
+    return pytest.raises(error, match=rf"^(the stride of )?{start}\b")
+
+
+@pytest.mark.parametrize(
+    ("error", "name", "value"),
+    [
+        (TypeError, "q", Q.float()),
+        (TypeError, "q", None),
+        (ValueError, "q", Q[0]),
+        (ValueError, "q", random(2, 1, 4, 128)[..., ::2]),
+        (ValueError, "q", random(2, 1, 4, 68)[..., :64]),
+        (ValueError, "q", random(2, 1, 4, 72)[..., 1:65]),
+        (RuntimeError, "q", Q.clone().requires_grad_()),
+        (TypeError, "k_cache", K.half()),
+        (TypeError, "k_cache", [1]),
+        (ValueError, "k_cache", K.to("meta")),
+        (ValueError, "k_cache", K[:1]),
+        (ValueError, "k_cache", K[..., :32]),
+        (ValueError, "v_cache", K[:, :7]),
+        (TypeError, "v_cache", None),
+        (RuntimeError, "v_cache", K.clone().requires_grad_()),
+        (TypeError, "cache_seqlens", LENGTHS.long()),
+        (TypeError, "cache_seqlens", [3, 4]),
+        (ValueError, "cache_seqlens", LENGTHS[:1]),
+        (ValueError, "cache_seqlens", ints([1, 2, 3, 4])[::2]),
+        (ValueError, "cache_seqlens", 9),
+        (ValueError, "block_table", LENGTHS),
+        (TypeError, "page_table", LENGTHS[:, None].long()),
+        (ValueError, "cache_batch_idx", ints([0])),
+        (TypeError, "sinks", F32.half()),
+        (ValueError, "alibi_slopes", F32[:3]),
+        (ValueError, "softmax_scale", float("nan")),
+        (TypeError, "softmax_scale", "1"),
+        (ValueError, "softcap", -1.0),
+        (ValueError, "window_size", (-2, 0)),
+        (TypeError, "window_size", 5),
+        (ValueError, "attention_chunk", -1),
+        (ValueError, "num_splits", 500),
+        (NotImplementedError, "rotary_cos", F32),
+        (NotImplementedError, "rotary_sin", F32),
+        (NotImplementedError, "cache_leftpad", LENGTHS),
+    ],
+)
+def test_kvcache(error, name, value):
+    with refused(error, name):
+        fmha.flash_attn_with_kvcache(**{"q": Q, "k_cache": K, "v_cache": K, name: value})
+
+
+@pytest.mark.parametrize(
+    ("error", "name", "value"),
+    [
+        (ValueError, "k", None),
+        (TypeError, "k", NEW.half()),
+        (ValueError, "v", NEW[:1]),
+        (ValueError, "v", NEW[..., :32]),
+        (ValueError, "cache_seqlens", None),
+        (RuntimeError, "k", NEW.clone().requires_grad_()),
+    ],
+)
+def test_append(error, name, value):
+    cache = K.clone()
+    with refused(error, name):
+        fmha.flash_attn_with_kvcache(Q, cache, cache, **APPEND | {name: value})
+    assert torch.equal(cache, K)
+
+
+@pytest.mark.parametrize("name", ["dropout_p", "return_attn_probs"])
+def test_training_options(name):
+    with refused(NotImplementedError, name):
+        fmha.flash_attn_func(Q, K, K, **{name: 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("cu_seqlens_q", ints([])), ("cu_seqlens_k", ints([0, 4, 8])), ("max_seqlen_q", -1)],
+)
+def test_varlen(name, value):
+    good = {"cu_seqlens_q": ints([0, 1]), "cu_seqlens_k": ints([0, 8]), "max_seqlen_q": 1}
+    with refused(ValueError, name):
+        fmha.flash_attn_varlen_func(Q[0], K[0], K[0], max_seqlen_k=8, **good | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("n_comp", -1), ("swa_len", -1), ("attn_sink", F32[:2]), ("v", K[0])]
+)
+def test_decode(name, value):
+    good = {"q": Q.transpose(1, 2), "k": K.transpose(1, 2), "v": K.permute(0, 2, 3, 1)}
+    with refused(ValueError, name):
+        fmha.decode(scale=1.0, **good | {name: value})
+
+
+def test_a_cpu_tensor_is_an_error_for_users(monkeypatch):
+    monkeypatch.setattr(_launch, "gpus", {})
+    with refused(ValueError, "q is on cpu, but must be on a CUDA device"):
+        fmha.flash_attn_func(Q.cpu(), K.cpu(), K.cpu())
+
+
+def test_parameters_are_accepted_when_gradients_are_off():
+    with torch.no_grad():
+        out = fmha.flash_attn_func(torch.nn.Parameter(Q), K, K, sinks=torch.nn.Parameter(F32))
+    assert torch.equal(out, fmha.flash_attn_func(Q, K, K, sinks=F32))

@@ -1,0 +1,133 @@
+"""Small random models on fmha, against the same models on transformers' own attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import fmha.transformers  # noqa: F401
+from plain import DEVICE, assert_matches, needs_gpu, random
+
+PROMPT, STEPS, WINDOW = 36, 2, 8
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+HYBRID = SMALL | {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+# Each with its peer: SDPA has no softcap and no sinks. Every expert is used, since a choice among
+# them would turn a rounding into a jump.
+MODELS = {
+    "llama": ("sdpa", SMALL),
+    "gemma2": ("eager", HYBRID | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 32}),
+    "gemma3_text": ("sdpa", HYBRID | {"query_pre_attn_scalar": 32}),
+    "gpt_oss": ("eager", HYBRID | {"num_local_experts": 2, "num_experts_per_tok": 2}),
+}
+attend = transformers.AttentionInterface()["fmha"]
+
+
+def models(name):
+    """The model on fmha, on its peer, and on its peer in f32."""
+    peer, settings = MODELS[name]
+    config = transformers.AutoConfig.for_model(name, **copy.deepcopy(settings))
+    ours = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="fmha", experts_implementation="eager", dtype=torch.bfloat16
+    )
+    for path, parameter in ours.named_parameters():
+        if path.endswith("sinks"):
+            torch.nn.init.normal_(parameter, mean=2)
+    theirs = copy.deepcopy(ours.to(DEVICE).eval())
+    theirs.set_attn_implementation(peer)
+    assert (ours.config._attn_implementation, theirs.config._attn_implementation) == ("fmha", peer)
+    return ours, theirs, copy.deepcopy(theirs).float()
+
+
+def assert_as_accurate(ours, theirs, exact):
+    error, peer_error = ((logits.float() - exact).abs().max().item() for logits in (ours, theirs))
+    assert error <= 2 * peer_error
+
+
+def batch(padding=None):
+    tokens = torch.randint(1, 64, (2, PROMPT + STEPS + 1)).to(DEVICE)
+    kept = torch.ones_like(tokens[:, :PROMPT])
+    if padding:
+        kept[1, {"left": slice(11), "right": slice(-11, None)}[padding]] = 0
+    return tokens, kept
+
+
+def generated_logits(model, tokens, kept, **options):
+    """Each step's logits, with the choice of tokens forced so that models cannot part ways."""
+    result = model.generate(
+        tokens[:, :PROMPT],
+        attention_mask=kept,
+        max_new_tokens=STEPS + 1,
+        do_sample=False,
+        prefix_allowed_tokens_fn=lambda b, so_far: [tokens[b, len(so_far)].item()],
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack(result.logits)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [None, "right"])
+@pytest.mark.parametrize("name", MODELS)
+def test_prefill(name, padding):
+    tokens, kept = batch(padding)
+    logits = [model(tokens[:, :PROMPT], attention_mask=kept).logits for model in models(name)]
+    assert_as_accurate(*(each[kept.bool()] for each in logits))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("name", MODELS)
+def test_generation(name, padding, cache):
+    inputs, options = batch(padding), {"cache_implementation": cache, "disable_compile": True}
+    assert_as_accurate(*(generated_logits(model, *inputs, **options) for model in models(name)))
+
+
+@needs_gpu
+def test_generation_from_compiled_graphs():
+    ours, *peers = models("llama")
+    inputs = batch("left")
+    logits = generated_logits(ours, *inputs, cache_implementation="static")
+    assert_as_accurate(logits, *(generated_logits(peer, *inputs) for peer in peers))
+
+
+@torch.no_grad()
+def test_a_model_compiles_whole():
+    ours, *_ = models("gemma2")
+    tokens, kept = batch("left")
+    inputs = {"input_ids": tokens[:, :PROMPT], "attention_mask": kept, "use_cache": False}
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(**inputs).logits, ours(**inputs).logits)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_mask_with_a_position_bias(additive):
+    q, k, bias = random(1, 2, 3, 64), random(1, 2, 37, 64), random(1, 37, 3, 2).transpose(1, 3)
+    kept = random(1, 1, 3, 37) > 0
+    hiding = torch.where(kept, 0, -torch.inf)
+    out, _ = attend(None, q, k, k, hiding if additive else kept, position_bias=bias)
+    q, k = q[0].transpose(0, 1), k[0].transpose(0, 1)
+    assert_matches(out[0], None, q, k, k, bias=(bias + hiding)[0])
+
+
+@pytest.mark.parametrize("name", ["dropout", "output_attentions", "indices", "cache"])
+def test_refusals(name):
+    q = random(1, 2, 3, 64)
+    with pytest.raises(NotImplementedError, match=f"^{name} "):
+        attend(None, q, q, q, None, **{name: 1})
