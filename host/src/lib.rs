@@ -66,9 +66,9 @@
 //! | `cust` | the buffers and streams of the `cust` crate as arguments of any safe `run` |
 
 mod alibi;
+mod appender;
 #[cfg(feature = "cudarc")]
 mod cudarc_adapter;
-mod appender;
 #[cfg(feature = "cust")]
 mod cust_adapter;
 mod device;
