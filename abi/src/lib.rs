@@ -27,5 +27,5 @@ pub use tiling::{
     PRODUCERS, Tiling, WARP_ROWS,
 };
 pub use workspace::{
-    SPLIT_ENTRY_BYTES, WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes,
+    QUEUE_OFFSET, SPLIT_ENTRY_BYTES, WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes,
 };

@@ -180,6 +180,10 @@ pub struct Params {
     pub lazy_maximum: u32,
     /// 1 when there is a device scale, a soft cap, a bias, ALiBi or a mask.
     pub has_options: u32,
+    /// 1 in both launches of a packed batch, when prefill runs beside decode and not after it.
+    pub side_by_side: u32,
+    /// Aligns the next field.
+    pub padding: u32,
     /// Rows of i32 page ids. Without it each sequence is one page.
     pub page_table: u64,
     /// Bytes from one row of the page table to the next.

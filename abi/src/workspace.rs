@@ -3,8 +3,11 @@
 /// The size of the header. It is zeroed once, and every run leaves it zero.
 pub const WORKSPACE_HEADER_BYTES: usize = 16384;
 
-/// How many `u32` counters the header holds.
-pub const WORKSPACE_COUNTERS: u32 = WORKSPACE_HEADER_BYTES as u32 / 4;
+/// Where prefill's queue has its two `u32` counters, at the end of the header.
+pub const QUEUE_OFFSET: u64 = WORKSPACE_HEADER_BYTES as u64 - 8;
+
+/// How many `u32` counters that leaves for decode, which may be running too.
+pub const WORKSPACE_COUNTERS: u32 = QUEUE_OFFSET as u32 / 4;
 
 /// The size of one row of a partial result: `dim` sums in f32, then the row's maximum and total
 /// weight, padded to keep rows aligned.

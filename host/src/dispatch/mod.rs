@@ -13,6 +13,7 @@ mod tests;
 use fmha_driver::{DeviceInfo, Driver, Kernel, Stream};
 
 use self::call::Call;
+use self::route::Route;
 pub(crate) use self::small::{append, merge, pack_mask, read_only};
 use crate::kernels::Embedded;
 use crate::problem::Checked;
@@ -30,14 +31,19 @@ pub(crate) struct Loaded(Vec<(Kernel, Option<Kernel>)>);
 
 impl Dispatch {
     pub(crate) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Self> {
-        let calls = route::choose(device, problem)?.into_iter().map(|route| {
-            if route.is_prefill() {
-                prefill::call(device, problem, route)
+        let routes = route::choose(device, problem)?;
+        let decode_sms = route::decode_sms_beside_prefill(device, problem, &routes);
+        let call = |route: Route| {
+            let mut call = if route.is_prefill() {
+                prefill::call(device, problem, route)?
             } else {
-                decode::call(device, problem, route)
-            }
-        });
-        Ok(Self { calls: calls.collect::<Result<_>>()?, is_empty: has_no_rows(problem) })
+                decode::call(device, decode_sms.unwrap_or(device.sm_count), problem, route)?
+            };
+            call.params.side_by_side = decode_sms.is_some().into();
+            Ok(call)
+        };
+        let calls = routes.into_iter().map(call).collect::<Result<_>>()?;
+        Ok(Self { calls, is_empty: has_no_rows(problem) })
     }
 
     /// The attention kernels, in the order of their launches.

@@ -18,7 +18,7 @@ use crate::problem::Checked;
 
 /// L2 is two halves, each of which keeps its own copy of what its SMs read, and Q and the output
 /// pass through it too. So K and V get this fraction of it.
-const L2_SHARE: usize = 3;
+const L2_SHARE: usize = 6;
 
 /// Four tiles of K and of V cover any latency.
 const WANTED_SLOTS: u32 = 4;

@@ -14,6 +14,10 @@ const DECODE_TOKENS: u32 = 16;
 const DECODE_COST: f64 = 1.6;
 /// Merging split keys takes as long as a block of prefill does for this many keys.
 const MERGE_COST_IN_KEYS: f64 = 900.0;
+/// Prefill computes about so many rows for each key in the time that decode takes to read one.
+const ROWS_AT_MEMORY_SPEED: f64 = 180.0;
+/// Decode needs this share of the SMs to keep memory busy.
+const SMS_THAT_FILL_MEMORY: f64 = 0.6;
 
 /// A kernel, and the sequences that it serves.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +69,23 @@ pub(super) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Vec<Route
             Route { served: [most_short + 1, q_len], ..long },
         ]
     })
+}
+
+/// How many SMs decode should take, if prefill can run beside it on the rest. One is bound by memory
+/// and the other by arithmetic, so together they take little longer than the slower alone.
+pub(super) fn decode_sms_beside_prefill(
+    device: &DeviceInfo,
+    problem: &Checked,
+    routes: &[Route],
+) -> Option<u32> {
+    // With a mask, another kernel stands between the two.
+    let is_pair = matches!(routes, [_, long] if long.is_prefill()) && problem.mask.is_none();
+    let tokens = problem.packed_queries.filter(|_| is_pair)?;
+    // Both times grow with the number of keys, which is not known yet, and cancels.
+    let prefill_rows = f64::from(rows(problem, tokens.saturating_sub(problem.batch) as u32));
+    let relative_time = prefill_rows / (problem.batch as f64 * ROWS_AT_MEMORY_SPEED);
+    let share = (1.0 - relative_time).max(SMS_THAT_FILL_MEMORY);
+    Some((f64::from(device.sm_count) * share).ceil() as u32)
 }
 
 /// Query tokens times the heads that share a KV head.

@@ -9,7 +9,7 @@ use super::gather;
 use super::ring::{Ring, Stage, Vacancy};
 use super::tile::Tile;
 use crate::ptx::tma::{CachePolicy, TensorMap};
-use crate::ptx::{global, shared, warp};
+use crate::ptx::{global, math, shared, warp};
 use crate::schedule::Piece;
 
 /// The tensor maps of the cache.
@@ -141,17 +141,19 @@ impl<'a> Load<'a> {
         warp::sync();
     }
 
-    /// Loads by TMA, a row of boxes from each lane. A page outside the pool arrives as zeros.
+    /// Loads by TMA. A page outside the pool arrives as zeros.
     #[inline(always)]
     fn boxes(&self, ring: &mut Ring, policy: CachePolicy) {
-        let row = warp::lane() * self.cache.box_keys;
-        // Ask for the page before waiting, so that the answer is in when the slot comes free.
-        // Lanes with no box ask too: a branch here would be joined with the one below, round the wait.
-        let (page, token) = self.locate(self.first_key + row.min(self.tiling.keys - 1));
+        // Each lane asks for the page of one box before the wait, so the answers are in after it.
+        let own_row = (warp::lane() * self.cache.box_keys).min(self.tiling.keys - 1);
+        let (page, token) = self.locate(self.first_key + own_row);
         let vacancy = ring.await_vacancy();
         let tile = self.tile(&vacancy);
         vacancy.filled.arrive_expecting_if(warp::elect(), tile.bytes());
-        if row < tile.rows {
+        let (mut lane, mut row) = (0, 0);
+        while row < tile.rows {
+            math::keep_rolled();
+            let (page, token) = (warp::from_lane(page, lane), warp::from_lane(token, lane));
             for column in (0..tile.columns).step_by(PANEL_COLUMNS as usize) {
                 let corner = [column, token, self.piece.rows.kv_head, page];
                 // SAFETY: the slot is empty, and the boxes do not overlap.
@@ -164,8 +166,8 @@ impl<'a> Load<'a> {
                     )
                 };
             }
+            (lane, row) = (lane + 1, row + self.cache.box_keys);
         }
-        warp::sync();
     }
 
     /// Gathers the visible rows. A page outside the pool arrives as zeros.
@@ -207,20 +209,12 @@ impl<'a> Load<'a> {
             return vacancy.publish(self.tiling);
         }
         vacancy.filled.arrive_expecting_if(warp::elect(), tile.bytes());
-        if warp::elect() {
-            for column in (0..tile.columns).step_by(PANEL_COLUMNS as usize) {
-                let corner = [self.first_key + column, 0, rows.kv_head, rows.sequence];
-                // SAFETY: the slot is empty.
-                unsafe {
-                    self.map.load(
-                        tile.address + tile.offset(0, column),
-                        corner,
-                        vacancy.filled,
-                        policy,
-                    )
-                };
-            }
+        for column in (0..tile.columns).step_by(PANEL_COLUMNS as usize) {
+            let corner = [self.first_key + column, 0, rows.kv_head, rows.sequence];
+            // SAFETY: the slot is empty.
+            unsafe {
+                self.map.load(tile.address + tile.offset(0, column), corner, vacancy.filled, policy)
+            };
         }
-        warp::sync();
     }
 }

@@ -31,6 +31,9 @@ pub fn produce<V: Variant>(p: &Params, maps: TensorMaps, turn: u32) {
         }
     }
     block::await_earlier_kernels();
+    if p.side_by_side != 0 {
+        block::let_next_kernel_start();
+    }
 
     let policy = CachePolicy::evict_first();
     let mut number = turn;

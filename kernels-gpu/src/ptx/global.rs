@@ -122,3 +122,10 @@ pub unsafe fn count(address: u64) -> u32 {
 pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }
+
+/// Makes this thread's later loads see what other kernels are known to have written.
+#[inline(always)]
+pub fn acquire() {
+    // SAFETY: only orders.
+    unsafe { asm!("fence.acq_rel.gpu;") }
+}

@@ -84,15 +84,17 @@ impl TensorMap {
     }
 
     /// Starts copying the box whose corner is `at`, innermost axis first. What lies outside the
-    /// tensor arrives as zeros, and `landed` is told of the whole box.
+    /// tensor arrives as zeros, and `landed` is told of the whole box. The warp calls this together,
+    /// with the same arguments, and one lane acts.
     ///
     /// # Safety
     /// The host encoded this map, and no one else is using the shared memory at `to`.
     #[inline(always)]
     pub unsafe fn load(self, to: u32, at: [u32; 4], landed: Barrier, policy: CachePolicy) {
         asm!(
-            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
-             [{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+            "{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p \
+             cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
+             [{}], [{}, {{{}, {}, {}, {}}}], [{}], {}; }}",
             in(reg32) to, in(reg64) self.0,
             in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
             in(reg32) landed.address(), in(reg64) policy.0,

@@ -4,7 +4,7 @@
 //! KV head form a *lane*. A *section* is as many lanes as have their keys fit in L2 together, and
 //! the queue goes through it from the last rows to the first: under a causal mask, longest first.
 
-use fmha_abi::{Params, Scores, Tiling, Variant};
+use fmha_abi::{Params, QUEUE_OFFSET, Scores, Tiling, Variant};
 
 use super::extent::Extent;
 use super::piece::{Piece, Sequence, Split};
@@ -13,15 +13,16 @@ use crate::attention::visible::Visible;
 use crate::ptx::{block, global, warp};
 
 /// The workspace counters of items taken, and of blocks that have found no more.
-const TAKEN: u64 = 0;
-const FINISHED: u64 = 4;
+const TAKEN: u64 = QUEUE_OFFSET;
+const FINISHED: u64 = QUEUE_OFFSET + 4;
 
 /// The pieces of this block. The whole warp makes each call together.
 pub struct Queue<'a> {
     p: &'a Params,
     tiling: Tiling,
     scores: Scores,
-    started: bool,
+    /// Whether this block has yet to take the item with its own index.
+    has_own_item: bool,
     /// In a packed batch, a sequence that is not past the next item, and its first item.
     sequence: u32,
     first_item: u32,
@@ -38,19 +39,19 @@ impl<'a> Queue<'a> {
     /// Before the first piece.
     #[inline(always)]
     pub fn new(p: &'a Params, Variant { tiling, scores, .. }: Variant) -> Self {
-        Self { p, tiling, scores, started: false, sequence: 0, first_item: 0 }
+        Self { p, tiling, scores, has_own_item: p.side_by_side == 0, sequence: 0, first_item: 0 }
     }
 
-    /// The number of this block's next item. The first needs no counter.
+    /// The number of this block's next item. Where all blocks start together, the first needs no counter.
     #[inline(always)]
     fn take(&mut self) -> u32 {
-        if !core::mem::replace(&mut self.started, true) {
+        if core::mem::take(&mut self.has_own_item) {
             return block::index();
         }
         // SAFETY: the counter is in the workspace's header.
         let taken =
             if warp::lane() == 0 { unsafe { global::count(self.p.workspace + TAKEN) } } else { 0 };
-        block::count() + warp::from_lane(taken, 0)
+        warp::from_lane(taken, 0) + if self.p.side_by_side == 0 { block::count() } else { 0 }
     }
 
     /// Leaves the counters zero, if this block is the last to use them.

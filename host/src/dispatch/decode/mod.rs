@@ -17,10 +17,11 @@ use crate::Result;
 use crate::kernels::Embedded;
 use crate::problem::Checked;
 
-pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Result<Call> {
+/// A call that uses `sms` of the multiprocessors.
+pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Route) -> Result<Call> {
     let tiling = route.variant.tiling;
     let work = Work::of(problem, route)?;
-    let grid = Grid::choose(device.sm_count, work, tiling, problem.splits)?;
+    let grid = Grid::choose(sms, work, tiling, problem.splits)?;
     let shared = SharedMemory::lay_out(device.max_shared_bytes, tiling, work, &grid);
     let workspace = WorkspaceLayout::lay_out(tiling, work, &grid);
     let caches = CacheAccess::both(problem, tiling);

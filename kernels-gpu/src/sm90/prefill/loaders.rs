@@ -34,6 +34,8 @@ fn schedule<V: Variant>(p: &Params) {
         let piece = queue.next();
         pieces.send(piece);
         if piece.is_none() {
+            // What follows waits only for this kernel, which so must outlast a decode beside it.
+            block::await_earlier_kernels();
             return block::let_next_kernel_start();
         }
     }

@@ -9,7 +9,7 @@ use fmha_abi::{CONSUMERS, PRODUCERS, Params};
 use crate::pipeline::load::TensorMaps;
 use crate::pipeline::{LOADERS, memory};
 use crate::ptx::wgmma::Accumulator;
-use crate::ptx::{block, mbarrier, warp};
+use crate::ptx::{block, global, mbarrier, warp};
 use crate::variant::Variant;
 
 /// The kernel.
@@ -31,7 +31,12 @@ pub fn run<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
     }
     mbarrier::publish_init();
     block::sync();
-    block::await_earlier_kernels();
+    if p.side_by_side == 0 {
+        block::await_earlier_kernels();
+    } else {
+        // Decode has done that wait, and only then let this kernel start.
+        global::acquire();
+    }
 
     // A block starts with 168 registers a thread if it has two consumers, and with 128 if three.
     if warp < LOADERS {
