@@ -48,7 +48,8 @@ impl Visible {
     pub fn within(self, [start, end]: [u32; 2]) -> Self {
         Self {
             prefix_end: self.prefix_end.min(end),
-            start: self.start.max(start),
+            // An empty range may start anywhere, and a tile there would be out of bounds.
+            start: self.start.max(start).min(self.end),
             end: self.end.min(end),
         }
     }

@@ -50,6 +50,8 @@ pub enum MaskPattern {
     /// The queries are the last keys, and form a tree. Each sees itself, its ancestors and the keys
     /// before the tree.
     DraftTree,
+    /// Blocks of this many queries and keys on the diagonal. Every second one is empty.
+    Documents(usize),
 }
 
 impl ScoreLayout {
@@ -121,6 +123,7 @@ impl Mask {
         (0..).map(move |key: usize| match self.pattern {
             MaskPattern::OneIn(count) => rng.u32(..count) == 0,
             MaskPattern::Hidden => key >= start && rng.bool(),
+            MaskPattern::Documents(size) => key / size == query / size && query / size % 2 == 0,
             MaskPattern::DraftTree => {
                 let draft = (key + query + 1 + later).checked_sub(keys);
                 draft.is_none_or(|draft| descends_from(query, draft))

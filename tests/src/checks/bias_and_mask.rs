@@ -17,6 +17,7 @@ checks! { "bias_and_mask":
     minus_infinity_hides_keys_and_whole_rows,
     the_lowest_finite_bias_hides_nothing,
     a_mask_empties_whole_rows,
+    a_mask_hides_whole_tiles_and_blocks,
     both_are_empty_when_there_are_no_keys,
     a_tree_of_drafts,
     both_with_every_score_option,
@@ -50,6 +51,28 @@ fn every_broadcast() -> impl Iterator<Item = ScoreLayout> {
         broadcast: [1, 2, 4].map(|axis| axes & axis != 0),
         skew: (axes.count_ones() % 2 == 1).then_some(1),
     })
+}
+
+/// Prefill skips the tiles before and after a block's keys, and some blocks have none. The keys fill
+/// their last word, so no spare bit makes a row look occupied.
+fn a_mask_hides_whole_tiles_and_blocks(harness: &Harness) -> Result<()> {
+    let with_prefix = Rules { left: Some(90), prefix: 20, ..Rules::causal() };
+    for (layout, size) in every_broadcast().step_by(2).zip([130, 256, 200, 257]) {
+        for (storage, rules) in [
+            (Storage::Dense, Rules::default()),
+            (Storage::paged(16), Rules::causal()),
+            (Storage::paged(16), with_prefix),
+        ] {
+            let mask = Some(Mask { pattern: MaskPattern::Documents(size), layout });
+            harness.verify_prefill(&Case {
+                mask,
+                storage,
+                rules,
+                ..Case::prefill(700, 768).with_dim(72)
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// Checks that some rows see no key and some do. The reference has judged which.

@@ -24,8 +24,8 @@ fn bias() -> impl Strategy<Value = Bias> {
 }
 
 fn mask() -> impl Strategy<Value = Mask> {
-    use MaskPattern::{DraftTree, Hidden, OneIn};
-    (select(&[OneIn(2), OneIn(100), Hidden, DraftTree][..]), layout())
+    use MaskPattern::{Documents, DraftTree, Hidden, OneIn};
+    (select(&[OneIn(2), OneIn(100), Hidden, DraftTree, Documents(64)][..]), layout())
         .prop_map(|(pattern, layout)| Mask { pattern, layout })
 }
 
