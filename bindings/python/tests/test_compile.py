@@ -70,7 +70,8 @@ def test_one_graph_serves_every_length(function, inputs):
             torch.testing.assert_close(compiled(*args, **kwargs), wanted, rtol=0, atol=0)
 
 
-def test_a_compiled_step_appends_in_place():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_step_appends_in_place(dynamic):
     def step(q, k_cache, v_cache, new, lengths, table):
         return fmha.flash_attn_with_kvcache(
             q, k_cache, v_cache, new, -new, cache_seqlens=lengths, block_table=table
@@ -80,7 +81,7 @@ def test_a_compiled_step_appends_in_place():
     caches = [random(4, 16, 2, 64), random(4, 16, 2, 64)]
     copies = [cache.clone() for cache in caches]
     rest = (new, ints([16, 3]), ints([[3, 0], [1, 2]]))
-    out = torch.compile(step, backend=BACKEND, fullgraph=True)(q, *caches, *rest)
+    out = torch.compile(step, backend=BACKEND, fullgraph=True, dynamic=dynamic)(q, *caches, *rest)
     assert torch.equal(out, step(q, *copies, *rest))
     torch.testing.assert_close(caches, copies, rtol=0, atol=0)
 

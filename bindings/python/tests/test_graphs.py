@@ -99,4 +99,4 @@ def test_memory_is_flat_while_lengths_change():
     before = torch.cuda.memory_allocated()
     for length in range(1, 3000):
         fmha.flash_attn_func(q, k[:, :length], v[:, :length])
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before

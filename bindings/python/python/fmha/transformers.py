@@ -87,7 +87,8 @@ def _refuse(dropout: float, mask: Tensor | None, batch: int, kwargs: dict[str, A
 
 def _mask_and_bias(mask: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     if mask is not None and mask.dtype != torch.bool:
-        mask, bias = None, mask if bias is None else mask + bias
+        bias = mask if bias is None else mask + bias
+        mask = None
     return mask, None if bias is None else _with_contiguous_rows(bias)
 
 
