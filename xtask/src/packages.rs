@@ -13,6 +13,8 @@ use crate::{process, root};
 /// The most that crates.io accepts.
 const MAX_CRATE_BYTES: u64 = 10_000_000;
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
+/// These are tools, or are installed in their own ecosystem's way.
+const UNPUBLISHED: [&str; 4] = ["fmha-c", "fmha-generate", "fmha-python", "xtask"];
 /// Every published crate has the workspace's version.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -39,7 +41,8 @@ pub fn check() -> Result<()> {
 /// Makes a `.crate` archive of each published crate.
 fn package(target_dir: &Path) -> Result<Vec<PathBuf>> {
     let mut cargo = Command::new("cargo");
-    cargo.args(["package", "--workspace", "--exclude", "xtask", "--no-verify", "--allow-dirty"]);
+    cargo.args(["package", "--workspace", "--no-verify", "--allow-dirty"]);
+    cargo.args(UNPUBLISHED.iter().flat_map(|name| ["--exclude", name]));
     process::run(cargo.arg("--target-dir").arg(target_dir).current_dir(root()))?;
     let entries = fs::read_dir(target_dir.join("package"))?.map(|entry| Ok(entry?.path()));
     let mut archives = entries.collect::<Result<Vec<_>>>()?;
