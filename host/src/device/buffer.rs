@@ -12,7 +12,7 @@ use crate::{Element, Error, Result, View, ViewMut};
 /// An array in device memory, made by [`Device::upload`] or [`Device::zeros`].
 ///
 /// Reading, writing and dropping it first wait for all the work launched on its context, so they
-/// do not belong in a serving loop or a graph capture.
+/// do not belong in a graph capture, or in a loop that runs ahead of the device.
 pub struct Buffer<T> {
     device: Device,
     address: u64,
