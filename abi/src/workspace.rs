@@ -1,4 +1,5 @@
-//! The workspace: a header of counters, then slots for the partial results of split sequences.
+//! The workspace: a header of counters, then decode's partial results and split table, or the
+//! bounds of prefill's mask.
 
 /// The size of the header. It is zeroed once, and every run leaves it zero.
 pub const WORKSPACE_HEADER_BYTES: usize = 16384;

@@ -1,6 +1,6 @@
 //! The entry points, one for each line of the kernel list.
 
-use fmha_abi::{Job, MergeParams, PackMaskParams, Params, kernel_spec};
+use fmha_abi::{AppendParams, Job, MergeParams, PackMaskParams, Params, kernel_spec};
 
 use crate::attention::element::{Bf16, F16};
 use crate::attention::fragment::STEP_COLUMNS;
@@ -91,7 +91,7 @@ macro_rules! entry {
         /// # Safety
         /// The parameters describe live memory.
         #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(p: fmha_abi::AppendParams) {
+        unsafe extern "ptx-kernel" fn $name(p: AppendParams) {
             crate::small::append::run(&p);
         }
     };

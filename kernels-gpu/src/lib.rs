@@ -14,6 +14,7 @@
 #![feature(abi_ptx, abi_unadjusted, asm_experimental_arch, link_llvm_intrinsics, stdarch_nvptx)]
 #![feature(stmt_expr_attributes)]
 #![allow(internal_features)]
+#![cfg_attr(feature = "sm100", allow(dead_code, reason = "only Hopper has prefill"))]
 
 mod attention;
 mod entry;
@@ -22,6 +23,7 @@ mod pipeline;
 mod ptx;
 mod schedule;
 #[cfg(feature = "sm100")]
+#[warn(dead_code)]
 mod sm100;
 #[cfg(feature = "sm90")]
 mod sm90;

@@ -134,7 +134,8 @@ fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
 
 /// About the most keys that one query sees.
 fn reach(problem: &Checked) -> usize {
-    let window = problem.window_left.map(|left| left + problem.window_right.unwrap_or(0));
+    let right = if problem.causal { Some(0) } else { problem.window_right };
+    let window = problem.window_left.zip(right).map(|(left, right)| left + right);
     let limit = window.into_iter().chain(problem.chunk).min();
     limit.map_or(problem.max_len, |limit| (limit + problem.prefix).min(problem.max_len))
 }

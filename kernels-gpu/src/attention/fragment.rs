@@ -5,6 +5,7 @@
 //! *quartet*. The quartets of a row are numbered by step, and within a step by lane.
 
 use core::array;
+use core::hint::select_unpredictable;
 
 use fmha_abi::{Tiling, WARP_ROWS};
 
@@ -65,16 +66,15 @@ pub fn across_quad(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
 }
 
 /// Trades words within a quad, so that each lane has word number `place` of all four.
-#[cfg(feature = "sm90")]
 #[inline(always)]
 pub fn transpose_quad(mut words: [u32; 4]) -> [u32; 4] {
     let place = place();
     for (distance, low) in [(1, 0), (1, 2), (2, 0), (2, 1)] {
         let (is_upper, high) = (place & distance != 0, low + distance as usize);
-        let given = core::hint::select_unpredictable(is_upper, words[low], words[high]);
+        let given = select_unpredictable(is_upper, words[low], words[high]);
         let taken = warp::from_partner(f32::from_bits(given), distance).to_bits();
-        words[low] = core::hint::select_unpredictable(is_upper, taken, words[low]);
-        words[high] = core::hint::select_unpredictable(is_upper, words[high], taken);
+        words[low] = select_unpredictable(is_upper, taken, words[low]);
+        words[high] = select_unpredictable(is_upper, words[high], taken);
     }
     words
 }
@@ -95,7 +95,6 @@ impl<const STEPS: usize> Fragment<STEPS> {
     }
 
     /// Adds to those values.
-    #[cfg(feature = "sm90")]
     #[inline(always)]
     pub fn add_to_quartet(&mut self, half: usize, step: usize, values: [f32; 4]) {
         for index in 0..4 {

@@ -5,10 +5,11 @@ use core::marker::PhantomData;
 use fmha_abi::{Params, Tensor};
 
 use super::element::Element;
-use super::fragment::{self, QUAD, STEP_COLUMNS};
-use super::rows::Row;
+use super::fragment::{self, Fragment, QUAD, STEP_COLUMNS};
+use super::rows::{Row, Rows};
 use super::softmax::Mass;
-use crate::ptx::global;
+use crate::ptx::{global, math};
+use crate::variant::Variant;
 
 /// A thread's part of an output row whose keys have all been seen.
 pub struct Output<E> {
@@ -44,19 +45,17 @@ impl<E: Element> Output<E> {
 }
 
 /// Writes a warp's rows, which have seen all their keys, 16 bytes from each lane at a time.
-#[cfg(feature = "sm90")]
 #[inline(always)]
-pub fn write_rows<V: crate::variant::Variant, const STEPS: usize>(
+pub fn write_rows<V: Variant, const STEPS: usize>(
     p: &Params,
-    rows: super::rows::Rows,
-    sums: &fragment::Fragment<STEPS>,
+    rows: Rows,
+    sums: &Fragment<STEPS>,
     masses: [Mass; 2],
 ) {
     for half in 0..2 {
         let (index, column) = (fragment::row(V::TILING, half), fragment::place() * 8);
         let (row, exists) = (rows.get(p, index), index < rows.count(p));
-        let room =
-            crate::ptx::math::opaque(if exists { p.v.dim.saturating_sub(column) } else { 0 });
+        let room = math::opaque(if exists { p.v.dim.saturating_sub(column) } else { 0 });
         let factor = close::<V::Element>(p, row, masses[half], exists & (column == 0));
         let address = row.address(&p.out) + u64::from(column) * 2;
         let pack = |low: f32, high: f32| V::Element::pack(low * factor, high * factor);

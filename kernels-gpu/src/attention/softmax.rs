@@ -4,11 +4,12 @@
 //! tries the maximum that it has, and looks at the sum of the weights, which it needs anyway.
 
 use core::f32::consts::{LN_2, LOG2_E};
+use core::hint::cold_path;
 
 use fmha_abi::{Params, Scores};
 
 use super::element::Element;
-use super::fragment::{Fragment, across_quad};
+use super::fragment::{Fragment, Packed, across_quad};
 use crate::ptx::math::{exp2, fma, log2, max, min, reciprocal};
 use crate::ptx::warp;
 use crate::variant::Variant;
@@ -17,7 +18,6 @@ use crate::variant::Variant;
 pub const HEADROOM_EXPONENT: u32 = 7;
 
 /// Up to this maximum, [`Mass::quick_weight`] is as good as any.
-#[cfg(feature = "sm90")]
 const QUICK_RANGE: f32 = 256.0;
 
 /// What the keys seen so far add up to, for one row.
@@ -113,13 +113,12 @@ impl Softmax {
 
     /// [`Self::step`], but it keeps the maxima unless a weight might then be too large. The scores
     /// must stay for a second try, so the weights are packed at once.
-    #[cfg(feature = "sm90")]
     #[inline(always)]
     pub fn lazy_step<V: Variant, const STEPS: usize>(
         &mut self,
         p: &Params,
         tile: &Fragment<STEPS>,
-    ) -> (super::fragment::Packed<STEPS>, Factors) {
+    ) -> (Packed<STEPS>, Factors) {
         if p.lazy_maximum != 0 {
             let (weights, sums) = weigh(tile, |half, score| {
                 self.0[half].quick_weight::<V::Element>(score, pending_scale::<V>(p))
@@ -133,7 +132,7 @@ impl Softmax {
                 return (weights, None);
             }
         }
-        core::hint::cold_path();
+        cold_path();
         let (weights, factors) = self.step::<V, _>(p, tile);
         (weights.pack::<V::Element>(), factors)
     }

@@ -43,7 +43,6 @@ impl Visible {
     }
 
     /// A smaller set that still has all of these keys that lie in `start..end`.
-    #[cfg(feature = "sm90")]
     #[inline(always)]
     pub fn within(self, [start, end]: [u32; 2]) -> Self {
         Self {

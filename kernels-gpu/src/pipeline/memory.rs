@@ -67,7 +67,6 @@ pub fn key_ring(p: &Params, tiling: Tiling) -> Ring {
 }
 
 /// Carries V tiles in prefill.
-#[cfg(feature = "sm90")]
 #[inline(always)]
 pub fn value_ring(p: &Params, tiling: Tiling) -> Ring {
     let offset = tiling.shared_bytes([query_slots(p, tiling), p.rings.key_slots, 0]);

@@ -13,7 +13,7 @@ use crate::schedule::Piece;
 struct Message {
     piece: Piece,
     present: u32,
-    padding: [u32; 2],
+    _padding: [u32; 2],
 }
 
 type Words = [[f32; 4]; memory::PIECE_BYTES as usize / 16];
@@ -38,7 +38,6 @@ impl Pieces {
     }
 
     /// Waits until there is room to send.
-    #[cfg(feature = "sm90")]
     #[inline(always)]
     pub fn await_demand(&self) {
         self.0.peek_vacancy();
@@ -50,7 +49,7 @@ impl Pieces {
         let message = Message {
             present: u32::from(piece.is_some()),
             piece: piece.unwrap_or_default(),
-            padding: [0; 2],
+            _padding: [0; 2],
         };
         let vacancy = self.0.await_vacancy();
         if warp::lane() == 0 {

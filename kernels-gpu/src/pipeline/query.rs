@@ -1,12 +1,12 @@
 //! Loads Q. Its rows run through tokens and heads, so they are gathered.
 
-use fmha_abi::{Params, Tiling};
+use fmha_abi::{PANEL_COLUMNS, Params, Tiling};
 
 use super::gather;
 use super::ring::Ring;
 use super::tile::Tile;
 use crate::attention::rows::Rows;
-use crate::ptx::{math, warp};
+use crate::ptx::{global, math, warp};
 
 /// Loads a tile of `rows` from `first` on, and zeros below them; again and again if the tile is
 /// taller than a block.
@@ -25,17 +25,14 @@ pub fn load(p: &Params, tiling: Tiling, rows: Rows, first: u32, ring: &mut Ring)
 }
 
 /// Has L2 fetch `rows`, while there is no slot for them yet.
-#[cfg(feature = "sm90")]
 #[inline(always)]
 pub fn prefetch(p: &Params, tiling: Tiling, rows: Rows) {
-    use fmha_abi::PANEL_COLUMNS;
-
     for group in 0..math::opaque(tiling.rows / warp::LANES) {
         let row = rows.get(p, group * warp::LANES + warp::lane()).address(&p.q);
         for panel in 0..tiling.dim / PANEL_COLUMNS {
             let column = (panel * PANEL_COLUMNS).min(p.k.dim - 1);
             // SAFETY: the row has this column.
-            unsafe { crate::ptx::global::prefetch(row + u64::from(column) * 2) };
+            unsafe { global::prefetch(row + u64::from(column) * 2) };
         }
     }
 }

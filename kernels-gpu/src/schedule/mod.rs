@@ -4,7 +4,6 @@
 mod extent;
 mod piece;
 mod place;
-#[cfg(feature = "sm90")]
 mod queue;
 mod shares;
 

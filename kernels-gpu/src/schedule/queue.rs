@@ -48,9 +48,11 @@ impl<'a> Queue<'a> {
         if core::mem::take(&mut self.has_own_item) {
             return block::index();
         }
-        // SAFETY: the counter is in the workspace's header.
-        let taken =
-            if warp::lane() == 0 { unsafe { global::count(self.p.workspace + TAKEN) } } else { 0 };
+        let mut taken = 0;
+        if warp::lane() == 0 {
+            // SAFETY: the counter is in the workspace's header.
+            taken = unsafe { global::count(self.p.workspace + TAKEN) };
+        }
         warp::from_lane(taken, 0) + if self.p.side_by_side == 0 { block::count() } else { 0 }
     }
 

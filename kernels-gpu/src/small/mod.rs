@@ -1,7 +1,6 @@
 //! The small kernels that stand beside attention.
 
 pub mod append;
-#[cfg(feature = "sm90")]
 pub mod bound_mask;
 pub mod merge;
 pub mod pack_mask;

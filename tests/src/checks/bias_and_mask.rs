@@ -24,6 +24,8 @@ checks! { "bias_and_mask":
 }
 
 const BIAS_TYPES: [BiasType; 2] = [BiasType::F32, BiasType::Input];
+/// Each has tiles of its own length, and so its own layout for a staged bias.
+const KERNEL_DIMS: [usize; 4] = [64, 128, 192, 256];
 
 /// Verifies a case as decode with few rows, as decode with many in pieces, and as prefill.
 fn on_each_kernel(
@@ -90,7 +92,13 @@ fn a_bias_of_each_type_and_alignment(harness: &Harness) -> Result<()> {
         for skew in [None, Some(0), Some(1)] {
             let layout = ScoreLayout { skew, ..ScoreLayout::WHOLE };
             let bias = Some(Bias { kind, pattern: BiasPattern::Normal, layout });
-            on_each_kernel(harness, Case { dtype, bias, ..ragged() }, |_| Ok(()))?;
+            for dim in KERNEL_DIMS {
+                on_each_kernel(
+                    harness,
+                    Case { dtype, bias, ..ragged().with_dim(dim) },
+                    |_| Ok(()),
+                )?;
+            }
         }
     }
     Ok(())
@@ -104,9 +112,13 @@ fn a_bias_in_every_broadcast(harness: &Harness) -> Result<()> {
 }
 
 fn a_mask_in_every_broadcast(harness: &Harness) -> Result<()> {
-    every_broadcast().try_for_each(|layout| {
+    every_broadcast().zip(KERNEL_DIMS.into_iter().cycle()).try_for_each(|(layout, dim)| {
         let mask = Some(Mask { pattern: MaskPattern::OneIn(2), layout });
-        on_each_kernel(harness, Case { mask, rules: Rules::causal(), ..ragged() }, |_| Ok(()))
+        on_each_kernel(
+            harness,
+            Case { mask, rules: Rules::causal(), ..ragged().with_dim(dim) },
+            |_| Ok(()),
+        )
     })
 }
 

@@ -1,7 +1,7 @@
 //! A warpgroup that computes 64 rows of each piece.
 //!
 //! In its turn it starts two products: the scores of one tile and the values of the tile before. It
-//! then runs the softmax while the others have their turns, so the tensor cores never wait for one.
+//! then runs the softmax while the others have their turns, so the tensor cores seldom wait for one.
 //! The chain runs on from piece to piece, and a piece is written out during the next one's product.
 
 use fmha_abi::{CONSUMERS, Params};

@@ -137,9 +137,8 @@ impl Tables for Ahead<'_> {
                 self.add_staged::<4, _>(tile, half, |from| unsafe { shared::load_f32x2(from) });
             } else {
                 // SAFETY: likewise.
-                self.add_staged::<2, _>(tile, half, |from| {
-                    E::unpack(unsafe { shared::load(from) })
-                });
+                let load = |from| E::unpack(unsafe { shared::load(from) });
+                self.add_staged::<2, _>(tile, half, load);
             }
         }
         warp::sync();
@@ -203,9 +202,9 @@ unsafe fn copy_values<const BYTES: u32>((to, from): (u32, u64), bytes: u32, live
                 }
             };
         }
-        for (offset, &word) in (own..).step_by(QUAD as usize * 4).zip(&words) {
+        for (offset, &word) in (0..).step_by(QUAD as usize * 4).zip(&words) {
             // SAFETY: likewise.
-            unsafe { shared::store(to ^ offset, word) };
+            unsafe { shared::store(swizzled(to, own + offset), word) };
         }
         first += IN_FLIGHT * QUAD * 4;
     }
