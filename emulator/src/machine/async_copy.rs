@@ -81,7 +81,9 @@ impl Cluster<'_> {
                 return site.fault(format!("a copy of {bytes} bytes cannot read {source_bytes}"));
             }
             if source_bytes != 0 {
-                self.place(site, copy.source, copy.bytes)?;
+                // compute-sanitizer, too, counts a part of a chunk as all of it.
+                let chunk = self.place(site, copy.source, copy.bytes)?;
+                site.blame(self.memory.bytes(chunk, copy.bytes))?;
             }
             self.enqueue(AsyncWork {
                 site,

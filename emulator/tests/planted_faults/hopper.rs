@@ -85,12 +85,13 @@ fn a_copy_that_is_announced_and_never_made() {
     assert_caught(NARROW, remove("cp.async.bulk.tensor"), "deadlock");
 }
 
-/// The kernel gathers in two places: the query, and a tile at the edge of the keys.
+/// The kernel gathers the query in each of two schedulers, and between them a tile at the keys' edge.
 #[test]
 fn a_query_or_a_tile_that_is_announced_before_its_copies_land() {
-    for gather in 0..2 {
-        assert_caught(NARROW, remove_nth("cp.async.mbarrier.arrive", gather), WRONG_ANSWER);
-    }
+    let unannounced = |gather| remove_nth("cp.async.mbarrier.arrive", gather);
+    let (first, last) = (unannounced(0), unannounced(2));
+    assert_caught(NARROW, Box::new(move |ptx| first(&last(ptx))), WRONG_ANSWER);
+    assert_caught(NARROW, unannounced(1), WRONG_ANSWER);
 }
 
 #[test]

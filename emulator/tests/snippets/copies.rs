@@ -94,6 +94,8 @@ fn cp_async_pads_with_zeros_and_reads_nothing_for_size_zero() {
     copy_async("%input", 16, "cp.async.wait_all;").assert_gives(|_| 6);
     copy_async("%input", 8, "cp.async.wait_all;").assert_gives(|_| 0);
     copy_async("3", 0, "cp.async.wait_all;").assert_gives(|_| 0);
+    let short = Snippet { input: vec![0; 6], ..copy_async("%input", 8, "cp.async.wait_all;") };
+    short.assert_faults("out of bounds");
     copy_async("%input", 17, "").assert_faults("cannot read 17");
 }
 

@@ -36,7 +36,7 @@ pub unsafe fn store(address: u32, value: u32) {
 /// Starts filling 16 bytes: the first `bytes` from global memory, and the rest with zeros.
 ///
 /// # Safety
-/// As for [`store`]; and `from` is aligned to 16, with `bytes` of live memory behind it.
+/// As for [`store`]; and `from` is aligned to 16, with 16 live bytes unless `bytes` is zero.
 #[inline(always)]
 pub unsafe fn copy_async(to: u32, from: u64, bytes: u32) {
     asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);

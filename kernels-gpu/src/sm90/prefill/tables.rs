@@ -94,9 +94,10 @@ impl<'a> Ahead<'a> {
             if (p.bias.aligned != 0) & (live_bytes == row_bytes) {
                 copy_chunks(rows[0], row_bytes, |_| CHUNK_BYTES);
                 copy_chunks(rows[1], row_bytes, |_| CHUNK_BYTES);
-            } else if p.bias.aligned != 0 {
+            } else if (p.bias.aligned != 0) & live_bytes.is_multiple_of(CHUNK_BYTES) {
                 cold_path();
-                let live = |offset| live_bytes.saturating_sub(offset).min(CHUNK_BYTES);
+                // A copy of part of a chunk would read all of it, perhaps past the tensor.
+                let live = |offset| if offset < live_bytes { CHUNK_BYTES } else { 0 };
                 copy_chunks(rows[0], row_bytes, live);
                 copy_chunks(rows[1], row_bytes, live);
             } else {
@@ -176,7 +177,7 @@ unsafe fn copy_chunks((to, from): (u32, u64), bytes: u32, live: impl Fn(u32) -> 
     }
 }
 
-/// [`copy_chunks`] for a row that is aligned only to its values. It waits for them, and is slow.
+/// [`copy_chunks`] for a row that starts or ends inside a chunk. It waits for them, and is slow.
 ///
 /// # Safety
 /// The staged row is this quad's to write.
