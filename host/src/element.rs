@@ -16,6 +16,14 @@ pub enum DType {
 }
 
 impl DType {
+    /// Its name in the list of kernels.
+    pub(crate) const fn element(self) -> fmha_abi::Element {
+        match self {
+            Self::Bf16 => fmha_abi::Element::Bf16,
+            Self::F16 => fmha_abi::Element::F16,
+        }
+    }
+
     /// The size of one element.
     pub const fn bytes(self) -> usize {
         self.kind().bytes()

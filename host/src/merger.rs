@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use fmha_abi::{Element, Job, MAX_MERGED_PARTS};
+use fmha_abi::{Job, MAX_MERGED_PARTS};
 use fmha_driver::Kernel;
 
 use crate::element::Kind;
@@ -56,11 +56,7 @@ impl Merger {
 
     pub(crate) fn new(device: &Device, dtype: DType, value_dim: usize) -> Result<Self> {
         check_dim("value_dim", value_dim)?;
-        let element = match dtype {
-            DType::Bf16 => Element::Bf16,
-            DType::F16 => Element::F16,
-        };
-        let kernel = device.load(Job::Merge(element))?;
+        let kernel = device.load(Job::Merge(dtype.element()))?;
         Ok(Self { device: device.clone(), dtype, value_dim, kernel })
     }
 

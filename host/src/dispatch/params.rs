@@ -7,7 +7,7 @@ use super::cache::CacheAccess;
 use super::has_no_rows;
 use super::route::Route;
 use crate::problem::Checked;
-use crate::{Align, BiasType, Cache, Error, HeadValues, Pointers, Result, ScoreStrides, Strides};
+use crate::{Align, Cache, Error, HeadValues, Pointers, Result, ScoreStrides, Strides};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +55,7 @@ fn table(strides: ScoreStrides, element_bytes: usize) -> Tensor {
 
 fn bias(problem: &Checked) -> Bias {
     let Some((kind, strides)) = problem.bias else { return Bias::zeroed() };
-    let bytes = if kind == BiasType::F32 { size_of::<f32>() } else { problem.dtype.bytes() };
+    let bytes = kind.kind(problem.dtype).bytes();
     Bias { tensor: table(strides, bytes), element_bytes: bytes as u32, aligned: 0 }
 }
 
@@ -122,7 +122,7 @@ fn rules(problem: &Checked) -> Rules {
     Rules {
         bottom_right: u32::from(problem.align == Align::BottomRight),
         left: reach(problem.window_left),
-        right: if problem.causal { 0 } else { reach(problem.window_right) },
+        right: reach(problem.right_edge()),
         prefix: problem.prefix as u32,
         chunk: problem.chunk.map_or(Divisor::zeroed(), |size| Divisor::new(size as u32)),
     }

@@ -107,7 +107,7 @@ fn order(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks) -> Order {
         problem.max_len * (problem.head_dim + problem.value_dim) * problem.dtype.bytes();
     let fitting = (device.l2_bytes / L2_SHARE / lane_bytes.max(1)) as u32;
     // Where items differ in length, the last section needs enough short ones to even out the long.
-    let is_uneven = problem.causal || problem.window_right.is_some();
+    let is_uneven = problem.right_edge().is_some();
     let least = if is_uneven { (2 * device.sm_count).div_ceil(blocks.per_head) } else { 1 };
     // Sequences that share a head's bias then read it from L2.
     let by_head = problem.bias.is_some_and(|(_, strides)| strides.batch == 0 && strides.head != 0);

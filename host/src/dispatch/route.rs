@@ -1,11 +1,11 @@
 //! Which kernel serves which sequences, by their number of queries.
 
-use fmha_abi::{Element, GROUP_ROWS, Job, Scores, Tiling, Variant, WARP_ROWS};
+use fmha_abi::{GROUP_ROWS, Job, Scores, Tiling, Variant, WARP_ROWS};
 use fmha_driver::DeviceInfo;
 
 use crate::kernels::{self, Embedded};
 use crate::problem::{Checked, ValueStrides};
-use crate::{DType, Error, Result, Splits};
+use crate::{Error, Result, Splits};
 
 /// Up to so many queries are a decode step, which is right for any score. In batch-invariant mode
 /// they go to a decode kernel whatever else is in the batch.
@@ -134,18 +134,14 @@ fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
 
 /// About the most keys that one query sees.
 fn reach(problem: &Checked) -> usize {
-    let right = if problem.causal { Some(0) } else { problem.window_right };
-    let window = problem.window_left.zip(right).map(|(left, right)| left + right);
+    let window = problem.window_left.zip(problem.right_edge()).map(|(left, right)| left + right);
     let limit = window.into_iter().chain(problem.chunk).min();
     limit.map_or(problem.max_len, |limit| (limit + problem.prefix).min(problem.max_len))
 }
 
 /// The attention kernels that run on the device, and hold the problem's type and widths.
 fn candidates(device: &DeviceInfo, problem: &Checked) -> impl Iterator<Item = Route> {
-    let element = match problem.dtype {
-        DType::Bf16 => Element::Bf16,
-        DType::F16 => Element::F16,
-    };
+    let element = problem.dtype.element();
     let v_transposed = matches!(problem.v_strides, ValueStrides::Transposed(_));
     kernels::ALL.iter().filter(|kernel| kernel.runs_on(device.capability)).filter_map(
         move |kernel| {

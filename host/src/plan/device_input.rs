@@ -142,7 +142,7 @@ fn keys_read(problem: &Checked, q_len: usize, kv_len: usize) -> [Range<usize>; 2
     let Some(last_query) = q_len.checked_sub(1) else { return [0..0, 0..0] };
     let [first, last] = [0, last_query].map(|query| problem.position(query, q_len, kv_len));
 
-    let right = if problem.causal { Some(0) } else { problem.window_right };
+    let right = problem.right_edge();
     let right_edge = right.map_or(i64::MAX, |right| last + right as i64 + 1);
     let mut start = problem.window_left.map_or(0, |left| first - left as i64);
     let mut end = right_edge;

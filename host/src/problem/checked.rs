@@ -122,6 +122,11 @@ impl Checked {
         })
     }
 
+    /// How far past its own position a query sees, if that is bounded.
+    pub(crate) fn right_edge(&self) -> Option<usize> {
+        if self.causal { Some(0) } else { self.window_right }
+    }
+
     /// The position of a query in a sequence of `q_len` queries and `kv_len` keys. It may be negative.
     pub(crate) fn position(&self, query: usize, q_len: usize, kv_len: usize) -> i64 {
         match self.align {
