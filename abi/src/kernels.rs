@@ -107,13 +107,12 @@ impl Variant {
         Self { tiling, ..self }.general()
     }
 
-    /// Keeps an e4m3 cache as it is, in tiles of 16 KiB.
+    /// Keeps an e4m3 cache as it is, in tiles of 16 KiB. Past 64 columns, that takes all the registers.
     pub const fn e4m3_cache(self) -> Self {
-        let keys = 16384 / self.tiling.dim;
-        Self {
-            tiling: Tiling { storage: Storage::Bytes, keys, blocks_per_sm: 1, ..self.tiling },
-            ..self
-        }
+        let tiling = Tiling { storage: Storage::Bytes, ..self.tiling };
+        let (keys, blocks_per_sm) =
+            (8192 / tiling.words(tiling.dim), 1 + (tiling.dim <= 64) as u32);
+        Self { tiling: Tiling { keys, blocks_per_sm, ..tiling }, ..self }
     }
 
     /// Computes SageAttention.

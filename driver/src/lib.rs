@@ -10,4 +10,4 @@ mod tensor_map;
 pub use cuda::Cuda;
 pub use error::{DriverError, OpenError, Result};
 pub use interface::{DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Stream};
-pub use tensor_map::{L2Promotion, Swizzle, TensorMap, TensorMapSpec};
+pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};

@@ -22,15 +22,6 @@ pub enum Swizzle {
     Bytes128,
 }
 
-/// The size to which L2 rounds up TMA's reads from memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum L2Promotion {
-    /// No rounding.
-    None,
-    /// 128 bytes.
-    Bytes128,
-}
-
 /// The arguments of `cuTensorMapEncodeTiled`. Axes run from the innermost out, and elements outside
 /// the tensor read as zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +40,4 @@ pub struct TensorMapSpec {
     pub box_extents: [u32; 5],
     /// The layout of a box in shared memory.
     pub swizzle: Swizzle,
-    /// How far L2 reads ahead.
-    pub promotion: L2Promotion,
 }

@@ -9,9 +9,7 @@ use super::api::call;
 use super::context::{Context, text_before_nul};
 use super::sys::*;
 use super::{from_handle, to_handle};
-use crate::{
-    DriverError, Kernel, L2Promotion, Launch, Result, Stream, Swizzle, TensorMap, TensorMapSpec,
-};
+use crate::{DriverError, Kernel, Launch, Result, Stream, Swizzle, TensorMap, TensorMapSpec};
 
 const ERROR_LOG_BYTES: usize = 8192;
 
@@ -106,10 +104,6 @@ impl Context {
             Swizzle::Bytes64 => CU_TENSOR_MAP_SWIZZLE_64B,
             Swizzle::Bytes128 => CU_TENSOR_MAP_SWIZZLE_128B,
         };
-        let promotion = match spec.promotion {
-            L2Promotion::None => CU_TENSOR_MAP_L2_PROMOTION_NONE,
-            L2Promotion::Bytes128 => CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        };
         let element_steps = [1; 5];
         let mut map = TensorMap::zeroed();
 
@@ -129,7 +123,7 @@ impl Context {
                 element_steps.as_ptr(),
                 CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
-                promotion,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };

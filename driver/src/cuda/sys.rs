@@ -53,7 +53,6 @@ pub const CU_TENSOR_MAP_SWIZZLE_NONE: c_uint = 0;
 pub const CU_TENSOR_MAP_SWIZZLE_32B: c_uint = 1;
 pub const CU_TENSOR_MAP_SWIZZLE_64B: c_uint = 2;
 pub const CU_TENSOR_MAP_SWIZZLE_128B: c_uint = 3;
-pub const CU_TENSOR_MAP_L2_PROMOTION_NONE: c_uint = 0;
 pub const CU_TENSOR_MAP_L2_PROMOTION_L2_128B: c_uint = 2;
 pub const CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE: c_uint = 0;
 

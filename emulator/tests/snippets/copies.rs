@@ -1,6 +1,6 @@
 //! TMA and `cp.async`.
 
-use fmha_driver::{L2Promotion, Swizzle, TensorMapSpec};
+use fmha_driver::{Swizzle, TensorMapSpec};
 
 use crate::harness::Snippet;
 use crate::threads::wait;
@@ -17,7 +17,6 @@ pub const MAP: TensorMapSpec = TensorMapSpec {
     strides: [4 * COLUMNS as u64, 0, 0, 0],
     box_extents: [32, 8, 0, 0, 0],
     swizzle: Swizzle::None,
-    promotion: L2Promotion::None,
 };
 
 /// Each element is its own index plus one. Each thread reads one word of the box.

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use fmha_abi::{MIN_BOX_KEYS, PANEL_COLUMNS, Storage, Tiling};
-use fmha_driver::{Driver, L2Promotion, Swizzle, TensorMap, TensorMapSpec};
+use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
 
 use super::params::tensor;
 use crate::problem::{Checked, ValueStrides};
@@ -103,12 +103,6 @@ impl CacheAccess {
             strides: [strides[0], strides[1], strides[2], 0],
             box_extents: [PANEL_COLUMNS, box_rows, 1, 1, 1],
             swizzle: Swizzle::Bytes128,
-            // A whole line would bring another head's row along, which that head then fetches again.
-            promotion: if words < PANEL_COLUMNS as usize {
-                L2Promotion::None
-            } else {
-                L2Promotion::Bytes128
-            },
         });
         Self { params: fmha_abi::Cache { tensor, words: words as u32, box_keys }, map }
     }

@@ -97,6 +97,13 @@ impl Mass {
 /// If any maximum in the warp was raised, each row's factor for the sums so far.
 pub type Factors = Option<[f32; 2]>;
 
+/// A tile weighed with the maxima as they were.
+struct Attempt<const STEPS: usize> {
+    weights: Packed<STEPS>,
+    sums: [f32; 2],
+    will_do: bool,
+}
+
 /// The running state of a thread's two rows. Each lane of a quad sums its own columns.
 ///
 /// Each step takes `tile * scale` as its scores: plain ones are cheapest scaled here.
@@ -118,8 +125,7 @@ impl Softmax {
     }
 
     /// Weighs a tile with the maxima as they are, and tells whether that will do. If it will not, or
-    /// is not `allowed` in every lane, nothing has changed and a [`Self::step`] must follow. The scores
-    /// must stay for that, so the weights are packed at once.
+    /// is not `allowed` in every lane, nothing has changed and a [`Self::step`] must follow.
     #[inline(always)]
     pub fn try_step<V: Variant, const STEPS: usize>(
         &mut self,
@@ -127,13 +133,7 @@ impl Softmax {
         scale: f32,
         allowed: bool,
     ) -> (Packed<STEPS>, bool) {
-        let (weights, sums) = weigh(tile, |half, product| {
-            self.0[half].quick_weight(product, scale, V::WEIGHT_EXPONENT)
-        });
-        let weights = weights.pack::<V::Element>();
-        let limit = (1 << (V::WEIGHT_EXPONENT + HEADROOM_EXPONENT)) as f32;
-        let too_far = V::SCORES == Scores::Full && self.is_too_far();
-        let will_do = !warp::any(!allowed | too_far | (max(sums[0], sums[1]) > limit));
+        let Attempt { weights, sums, will_do } = self.attempt::<V, _>(tile, scale, allowed);
         self.add(if will_do { sums } else { [0.0; 2] });
         (weights, will_do)
     }
@@ -147,8 +147,11 @@ impl Softmax {
         scale: f32,
     ) -> (Packed<STEPS>, Factors) {
         if p.lazy_maximum != 0
-            && let (weights, true) = self.try_step::<V, _>(tile, scale, true)
+            && let Attempt { weights, sums, will_do: true } =
+                self.attempt::<V, _>(tile, scale, true)
         {
+            // Added before the branch, the sums make ptxas bunch the exponentials up.
+            self.add(sums);
             return (weights, None);
         }
         cold_path();
@@ -194,6 +197,24 @@ impl Softmax {
     #[inline(always)]
     pub fn return_to(&mut self, tops: [f32; 2]) -> [f32; 2] {
         [self.0[0].move_to(tops[0]), self.0[1].move_to(tops[1])]
+    }
+
+    /// The scores must stay for a second try, so the weights are packed at once.
+    #[inline(always)]
+    fn attempt<V: Variant, const STEPS: usize>(
+        &self,
+        tile: &Fragment<STEPS>,
+        scale: f32,
+        allowed: bool,
+    ) -> Attempt<STEPS> {
+        let (weights, sums) = weigh(tile, |half, product| {
+            self.0[half].quick_weight(product, scale, V::WEIGHT_EXPONENT)
+        });
+        let weights = weights.pack::<V::Element>();
+        let limit = (1 << (V::WEIGHT_EXPONENT + HEADROOM_EXPONENT)) as f32;
+        let too_far = V::SCORES == Scores::Full && self.is_too_far();
+        let will_do = !warp::any(!allowed | too_far | (max(sums[0], sums[1]) > limit));
+        Attempt { weights, sums, will_do }
     }
 
     #[inline(always)]

@@ -4,8 +4,7 @@ pub mod decode;
 pub mod eight_bit;
 pub mod few_rows;
 pub mod many_rows;
-
 pub mod prefill;
 mod products;
-
+mod turns;
 pub mod wide;

@@ -1,7 +1,7 @@
 //! A warpgroup that computes 64 rows of each piece.
 //!
 //! The softmax takes longer than these products, so it waits for each, and the other warpgroups fill
-//! the gaps. Scores and values can then share their registers.
+//! the gaps. Scores and values can then share their registers. The turns are at the exponentials.
 
 use core::{array, mem};
 
@@ -23,6 +23,7 @@ use crate::ptx::{e4m3, math, warp};
 use crate::schedule::Piece;
 use crate::sm90::prefill::await_queries;
 use crate::sm90::products::{await_product, finish, start_query_key};
+use crate::sm90::turns::Turns;
 use crate::variant::Variant;
 
 /// A tile's weights in e4m3, and the factors for the sums before them.
@@ -53,6 +54,7 @@ where
     queries.skip(group);
     let (mut keys, mut values) =
         (memory::key_ring(p, V::TILING), memory::transposed_ring(p, V::TILING));
+    let turns = Turns::start(group, V::TILING.groups());
 
     while let (piece, true) = pieces.receive() {
         let mut progress = Progress::new::<V>(p, &piece);
@@ -64,8 +66,12 @@ where
             unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
             let factors = progress.score::<V, _>(&mut tile, k, first_key);
             q.release_if(index + 1 == piece.tile_count());
+            turns.take();
             let weights = progress.weigh::<V, _>(&tile, factors);
-            add_values::<V, _, _>(&mut sums, &mut tile, weights, values.await_stage());
+            // Waiting first keeps ptxas from passing the turn before the exponentials.
+            let v = values.await_stage();
+            turns.pass();
+            add_values::<V, _, _>(&mut sums, &mut tile, weights, v);
         }
         // A piece has at least one tile.
         mem::forget(q);
@@ -73,6 +79,7 @@ where
         // Without this, ptxas cannot tell that the warp is together again.
         warp::sync();
     }
+    turns.end();
 }
 
 impl<'a> Progress<'a> {

@@ -8,7 +8,6 @@ use fmha_abi::Params;
 
 use super::await_queries;
 use super::tables::Ahead;
-use super::turns::Turns;
 use crate::attention::fragment::Fragment;
 use crate::attention::output::write_rows;
 use crate::attention::scales;
@@ -17,11 +16,9 @@ use crate::attention::skip::Skipper;
 use crate::attention::softmax::{Softmax, rescale};
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
-
 use crate::ptx::wgmma::Accumulator;
-
 use crate::sm90::products::{finish, start_query_key, start_values_if};
-
+use crate::sm90::turns::Turns;
 use crate::variant::Variant;
 
 /// Runs consumer number `group`.
@@ -83,10 +80,11 @@ where
             turns.take();
             // SAFETY: as above.
             unsafe { start_values_if::<V, _, _>(kept, &mut sums, &mut weights, &v) };
-            turns.end::<V>();
+            turns.pass();
             finish::<0, _>(&mut sums, v);
             scales::settle::<V, _>(p, rows, &mut sums);
-            return write_rows::<V, _>(p, rows, 0, &sums, softmax.total::<V>());
+            write_rows::<V, _>(p, rows, 0, &sums, softmax.total::<V>());
+            return turns.end();
         };
         (piece, tables) = (next, Ahead::new::<V>(p, &next));
         q = await_queries::<V>(&mut queries);

@@ -3,7 +3,6 @@
 mod consumer;
 pub mod loaders;
 mod tables;
-mod turns;
 
 use fmha_abi::{CONSUMERS, PRODUCERS, Params};
 

@@ -1,11 +1,9 @@
-//! The consumers take turns at the tensor cores.
+//! Prefill's warpgroups take turns at the unit that bounds them. Left alone they fall into step, and all
+//! want the tensor cores at once, and then all want exponentials.
 
-use fmha_abi::CONSUMERS;
+use crate::ptx::block;
 
-use crate::ptx::{block, warp};
-use crate::variant::Variant;
-
-/// The right to start products, which goes round the consumers.
+/// A right that goes round the warpgroups. All take it equally often.
 pub struct Turns {
     group: u32,
     next: u32,
@@ -34,11 +32,11 @@ impl Turns {
         block::give_turn(self.next);
     }
 
-    /// Passes the last turn on, to those that have not had theirs.
+    /// Follows the last turn, which comes back to the first warpgroup. No barrier is then left half full.
     #[inline(always)]
-    pub fn end<V: Variant>(self) {
-        if warp::index() < V::TILING.groups() * CONSUMERS {
-            self.pass();
+    pub fn end(self) {
+        if self.group == 0 {
+            self.take();
         }
     }
 }
