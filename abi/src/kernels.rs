@@ -96,9 +96,14 @@ impl Variant {
         Self { skips: true, ..self }
     }
 
-    /// Can skip tiles, and widen e4m3.
+    /// Can widen e4m3.
+    pub const fn widens(self) -> Self {
+        Self { tiling: Tiling { storage: Storage::Widened, ..self.tiling }, ..self }
+    }
+
+    /// Can do both.
     pub const fn general(self) -> Self {
-        Self { tiling: Tiling { storage: Storage::Widened, ..self.tiling }, ..self.skips() }
+        self.skips().widens()
     }
 
     /// Is general, and reads lists and a compressed pool. Its loaders need the registers of a second block.
@@ -107,12 +112,14 @@ impl Variant {
         Self { tiling, ..self }.general()
     }
 
-    /// Keeps an e4m3 cache as it is, in tiles of 16 KiB. Past 64 columns, that takes all the registers.
+    /// Keeps an e4m3 cache as it is. Past 64 columns, its longer tiles take the registers of a second block.
     pub const fn e4m3_cache(self) -> Self {
-        let tiling = Tiling { storage: Storage::Bytes, ..self.tiling };
-        let (keys, blocks_per_sm) =
-            (8192 / tiling.words(tiling.dim), 1 + (tiling.dim <= 64) as u32);
-        Self { tiling: Tiling { keys, blocks_per_sm, ..tiling }, ..self }
+        let (keys, blocks_per_sm) = match self.tiling.dim {
+            64 => (128, 2),
+            dim => (16384 / dim, 1),
+        };
+        let tiling = Tiling { storage: Storage::Bytes, keys, blocks_per_sm, ..self.tiling };
+        Self { tiling, ..self }
     }
 
     /// Computes SageAttention.

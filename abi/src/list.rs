@@ -75,6 +75,13 @@ macro_rules! with_kernels {
                 "decode_sm100" "_d256_r64_vt": Sm100, Decode, [256, 64], [transposed];
                 "decode_sm100" "_d128_r64_sparse": Sm100, Decode, [128, 64], [sparse];
                 "decode_sm100" "_d256_r64_sparse": Sm100, Decode, [256, 64], [sparse];
+                "prefill_sm100" "_d64": Sm100, Prefill, [64, 64, 256, 128], [plain];
+                "prefill_sm100" "_d128": Sm100, Prefill, [128, 128, 256, 128], [plain];
+                "prefill_sm100" "_d192v128": Sm100, Prefill, [192, 128, 256, 64], [plain];
+                "prefill_sm100" "_d256": Sm100, Prefill, [256, 256, 128, 64], [plain];
+                "prefill_sm100" "_d64_full": Sm100, Prefill, [64, 64, 256, 64], [widens];
+                "prefill_sm100" "_d128_full": Sm100, Prefill, [128, 128, 256, 64], [widens];
+                "prefill_sm100" "_d256_full": Sm100, Prefill, [256, 256, 128, 64], [widens];
                 "wide_sm100" "_d512": Sm100, Wide, [512], [];
                 "wide_sm100" "_d576": Sm100, Wide, [576], [];
                 "wide_sm100" "_d512_vt": Sm100, Wide, [512], [transposed];

@@ -282,8 +282,8 @@ pub struct Params {
     pub compressed_slots: u32,
     /// 1 when the LSE, the maxima or the sums are wanted.
     pub has_statistics: u32,
-    /// Aligns the fields that follow.
-    pub padding: u32,
+    /// Heads in a box of Q's tensor map, or zero when TMA cannot read it. Tokens fill the rest of a tile.
+    pub q_box_heads: u32,
     /// 1 when Q is e4m3.
     pub q_is_e4m3: u32,
     /// 1 when the cache is.

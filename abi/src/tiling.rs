@@ -24,6 +24,9 @@ pub const CONSUMERS: u32 = 4;
 /// Rows that such a warpgroup holds.
 pub const GROUP_ROWS: u32 = CONSUMERS * WARP_ROWS;
 
+/// Rows of Blackwell's largest product: one in each lane of tensor memory.
+const TENSOR_LANES: u32 = 128;
+
 /// The most slots for Q.
 pub const MAX_QUERY_SLOTS: u32 = 6;
 
@@ -120,7 +123,7 @@ impl Tiling {
     #[inline(always)]
     pub const fn words(self, columns: u32) -> u32 {
         match self.storage {
-            Storage::Bytes => (columns / 2).next_multiple_of(PANEL_COLUMNS),
+            Storage::Bytes => columns / 2,
             _ => columns,
         }
     }
@@ -156,21 +159,48 @@ impl Tiling {
         }
     }
 
-    /// Threads in a block: a warpgroup that loads, those that compute, and on Blackwell one more for
-    /// the warp that issues the products.
+    /// Threads in a block: a warpgroup that loads, and those that compute. Blackwell has a warp that
+    /// issues the products, which takes one more unless prefill's loaders have room for it.
     #[inline(always)]
     pub const fn threads(self) -> u32 {
-        match self.chip {
-            Chip::Sm90 => 128 * (1 + self.groups()),
-            Chip::Sm100 => 128 * (2 + self.groups()),
-        }
+        let has_third_kind = matches!(self.chip, Chip::Sm100) && !self.is_prefill();
+        128 * (1 + self.groups() + has_third_kind as u32)
     }
 
-    /// Rows of a Q tile, which serves one warpgroup. Blackwell multiplies no fewer than 64, so a
+    /// Rows of a Q tile, which are those of one product. Blackwell multiplies no fewer than 64, so a
     /// block with fewer repeats its own.
     #[inline(always)]
     pub const fn query_rows(self) -> u32 {
-        if matches!(self.chip, Chip::Sm90) && self.parts() > 1 { self.rows } else { GROUP_ROWS }
+        match self.chip {
+            Chip::Sm90 if self.parts() > 1 => self.rows,
+            Chip::Sm100 if self.is_prefill() => TENSOR_LANES,
+            _ => GROUP_ROWS,
+        }
+    }
+
+    /// Q tiles in a block.
+    #[inline(always)]
+    pub const fn query_tiles(self) -> u32 {
+        self.rows.div_ceil(self.query_rows())
+    }
+
+    /// Whether Q comes by TMA, where its rows make a box.
+    #[inline(always)]
+    pub const fn has_query_map(self) -> bool {
+        matches!(self.family, Family::Prefill) || (matches!(self.chip, Chip::Sm100) && self.sparse)
+    }
+
+    /// The first of the rows that number `warp` of those that compute holds.
+    #[inline(always)]
+    pub const fn first_row(self, warp: u32) -> u32 {
+        let place = match self.family {
+            Family::Wide => warp % CONSUMERS,
+            _ if self.parts() > 1 => 0,
+            // A warp reaches one quarter of tensor memory, which it shares with one of the next warpgroup.
+            _ if self.query_rows() == TENSOR_LANES => warp / 8 * 8 + warp % 4 * 2 + warp / 4 % 2,
+            _ => warp,
+        };
+        place * WARP_ROWS
     }
 
     /// How many warps hold the same rows, each for a part of every tile's keys.
@@ -217,17 +247,21 @@ impl Tiling {
         if matches!(self.family, Family::EightBit) { self.value_dim * PANEL_COLUMNS * 2 } else { 0 }
     }
 
-    /// The size of a row of bias, as prefill stages it: whole periods of the swizzle.
+    /// The size of a row of bias in shared memory: whole periods of the swizzle. Only Hopper's 16-bit
+    /// prefill stages it there.
     #[inline(always)]
     pub const fn bias_row_bytes(self, element_bytes: u32) -> u32 {
-        (self.keys * element_bytes).next_multiple_of(128)
+        match (self.chip, self.family) {
+            (Chip::Sm90, Family::Prefill) => (self.keys * element_bytes).next_multiple_of(128),
+            _ => 0,
+        }
     }
 
     /// The least shared memory that a block can work with.
     pub const fn min_shared_bytes(self) -> u32 {
         match (self.family, self.chip) {
             (Family::Decode, _) => self.shared_bytes([1, self.min_stages(), 0]),
-            (Family::Prefill | Family::EightBit, _) => self.shared_bytes([self.groups(), 2, 2]),
+            (Family::Prefill | Family::EightBit, _) => self.shared_bytes([self.query_tiles(), 2, 2]),
             (Family::Wide, Chip::Sm90) => self.shared_bytes([1, SLAB_SLOTS, 0]) + RELAY_BYTES,
             (Family::Wide, Chip::Sm100) => self.shared_bytes([1, SLAB_SLOTS, 0]),
         }

@@ -29,13 +29,26 @@ def dot(element: str, m: int, n: int, k: int) -> Variant:
 
 
 def rescaled(
-    element: str, n: int, k: int, *, a_store: str, b_k_major: bool, width: int, swizzle: int = 128
+    element: str,
+    n: int,
+    k: int,
+    *,
+    a_store: str,
+    b_k_major: bool,
+    width: int,
+    swizzle: int = 128,
+    m: int = 64,
 ) -> Variant:
     layouts: dict[str, int | str] = {"a_store": a_store, "b_k_major": b_k_major, "swizzle": swizzle}
-    return Variant(programs.rescaled, element, {"n": n, "k": k, "width": width, **layouts})
+    return Variant(programs.rescaled, element, {"m": m, "n": n, "k": k, "width": width, **layouts})
 
 
-# A name says where A is, how B lies, and N.
+def tall(element: str, n: int, k: int, *, a_store: str) -> Variant:
+    """Prefill's products: QK with A in shared memory, and else PV."""
+    return rescaled(element, n, k, a_store=a_store, b_k_major=not a_store, width=64, m=128)
+
+
+# A name says where A is, how B lies, N, and M unless it is 64.
 VARIANTS = {
     "dot_m64": dot("bf16", 64, 64, 64),
     "dot_m128": dot("fp16", 128, 128, 64),
@@ -54,6 +67,11 @@ VARIANTS = {
     "tensor_k_n64": rescaled("fp16", 64, 128, a_store="16x256b", b_k_major=True, width=32),
     "tensor_k_n128": rescaled("bf16", 128, 64, a_store="16x128b", b_k_major=True, width=64),
     "tensor_k_n256": rescaled("fp16", 256, 64, a_store="16x128b", b_k_major=True, width=64),
+    "shared_k_n64_m128": tall("fp16", 64, 128, a_store=""),
+    "shared_k_n128_m128": tall("bf16", 128, 128, a_store=""),
+    "tensor_mn_n64_m128": tall("bf16", 64, 128, a_store="16x128b"),
+    "tensor_mn_n128_m128": tall("fp16", 128, 128, a_store="16x128b"),
+    "tensor_mn_n256_m128": tall("bf16", 256, 64, a_store="16x128b"),
 }
 
 

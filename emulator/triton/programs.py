@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
-ROWS = gl.constexpr(64)
 WARPS = gl.constexpr(4)
 
 
@@ -42,15 +41,15 @@ def to_shared(
 
 @gluon.jit
 def to_tensor_memory(
-    matrix: gl.tensor, columns: gl.constexpr, shape: gl.constexpr
+    matrix: gl.tensor, rows: gl.constexpr, columns: gl.constexpr, shape: gl.constexpr
 ) -> blackwell.tensor_memory_descriptor:
     element: gl.constexpr = matrix.dtype.element_ty
-    packed: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, columns), col_stride=1)
+    packed: gl.constexpr = blackwell.TensorMemoryLayout((rows, columns), col_stride=1)
     layout: gl.constexpr = blackwell.get_tmem_reg_layout(
-        element, (ROWS, columns), packed, WARPS, shape
+        element, (rows, columns), packed, WARPS, shape
     )
-    values = gl.load(matrix + offsets(ROWS, columns, columns, layout))
-    return blackwell.allocate_tensor_memory(element, [ROWS, columns], packed, values)
+    values = gl.load(matrix + offsets(rows, columns, columns, layout))
+    return blackwell.allocate_tensor_memory(element, [rows, columns], packed, values)
 
 
 @gluon.jit
@@ -70,6 +69,7 @@ def rescaled(
     a: gl.tensor,
     b: gl.tensor,
     out: gl.tensor,
+    m: gl.constexpr,
     n: gl.constexpr,
     k: gl.constexpr,
     a_store: gl.constexpr,
@@ -83,16 +83,16 @@ def rescaled(
     A is in shared memory if `a_store` is empty, and else gets to tensor memory in that shape.
     With `b_k_major`, `b` is given transposed. The sums move `width` columns at a time.
     """
-    left = to_shared(a, ROWS, k, swizzle) if a_store == "" else to_tensor_memory(a, k, a_store)
+    left = to_shared(a, m, k, swizzle) if a_store == "" else to_tensor_memory(a, m, k, a_store)
     right = (
         to_shared(b, n, k, swizzle).permute((1, 0)) if b_k_major else to_shared(b, k, n, swizzle)
     )
-    whole: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, n), col_stride=1)
-    part: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, width), col_stride=1)
+    whole: gl.constexpr = blackwell.TensorMemoryLayout((m, n), col_stride=1)
+    part: gl.constexpr = blackwell.TensorMemoryLayout((m, width), col_stride=1)
     layout: gl.constexpr = blackwell.get_tmem_reg_layout(
-        gl.float32, (ROWS, width), part, WARPS, "16x256b"
+        gl.float32, (m, width), part, WARPS, "16x256b"
     )
-    sums = blackwell.allocate_tensor_memory(gl.float32, [ROWS, n], whole)
+    sums = blackwell.allocate_tensor_memory(gl.float32, [m, n], whole)
     done = gl.allocate_shared_memory(gl.int64, [1], blackwell.mbarrier.MBarrierLayout())
     blackwell.mbarrier.init(done, count=1)
     blackwell.fence_async_shared()
@@ -101,11 +101,11 @@ def rescaled(
     multiply(left, right, sums, done, 0)
     for first in gl.static_range(0, n, width):
         columns = sums.slice(first, width)
-        factors = (offsets(ROWS, width, 0, layout) + (1 + first)).to(gl.float32)
+        factors = (offsets(m, width, 0, layout) + (1 + first)).to(gl.float32)
         columns.store(columns.load(layout) * factors)
     gl.thread_barrier()
     multiply(left, right, sums, done, 1)
     for first in gl.static_range(0, n, width):
         gl.store(
-            out + first + offsets(ROWS, width, n, layout), sums.slice(first, width).load(layout)
+            out + first + offsets(m, width, n, layout), sums.slice(first, width).load(layout)
         )

@@ -5,12 +5,11 @@ use fmha_abi::{
 };
 
 use crate::attention::element::{Bf16, F16};
-use crate::attention::fragment::STEP_COLUMNS;
 use crate::merge::join;
 use crate::pipeline::load::TensorMaps;
-use crate::ptx::tma::{TensorMapParam, tensor_map};
-use crate::small;
+use crate::ptx::tma::{TensorMapParam as Map, tensor_map};
 use crate::variant::Variant;
+use crate::{chip, small};
 
 /// Whether `name` contains the filter of `build-ptx`. Other large kernels are left empty.
 const fn is_wanted(name: &str) -> bool {
@@ -22,55 +21,6 @@ const fn is_wanted(name: &str) -> bool {
         (start, matched) = if agrees { (start, matched + 1) } else { (start + 1, 0) };
     }
     matched == filter.len()
-}
-
-/// The body of an attention kernel. An array's length cannot come from a trait's constant, so the
-/// steps of each tile go beside the variant.
-macro_rules! attention {
-    ($v:ty, $p:expr, $maps:expr, Sm90, Prefill, $sizes:tt) => {
-        crate::sm90::prefill::run::<$v, { value_steps::<$v>() }, { key_steps::<$v>() }>($p, $maps)
-    };
-    ($v:ty, $p:expr, $maps:expr, Sm90, EightBit, $sizes:tt) => {
-        crate::sm90::eight_bit::run::<$v, { value_steps::<$v>() }, { key_steps::<$v>() }>($p, $maps)
-    };
-    ($v:ty, $p:expr, $maps:expr, Sm90, Wide, $sizes:tt) => {
-        crate::sm90::wide::run::<$v>($p, $maps)
-    };
-    ($v:ty, $p:expr, $maps:expr, Sm100, $family:ident, $sizes:tt) => {
-        crate::sm100::decode::run::<$v, { key_steps::<$v>() }>($p, $maps)
-    };
-    ($v:ty, $p:expr, $maps:expr, Sm90, Decode, [$dim:tt, 16]) => {
-        attention!($v, $p, $maps, few_rows)
-    };
-    ($v:ty, $p:expr, $maps:expr, Sm90, Decode, [$dim:tt, 64]) => {
-        attention!($v, $p, $maps, many_rows)
-    };
-    ($v:ty, $p:expr, $maps:expr, $consumer:ident) => {
-        crate::sm90::decode::run::<$v, _>(
-            $p,
-            $maps,
-            #[inline(always)]
-            |piece, queries, cache| {
-                use crate::sm90::$consumer::attend;
-                attend::<$v, { value_steps::<$v>() }, { key_steps::<$v>() }>(
-                    $p, piece, queries, cache,
-                )
-            },
-        )
-    };
-}
-
-const fn steps(columns: u32) -> usize {
-    (columns / STEP_COLUMNS) as usize
-}
-
-#[cfg(feature = "sm90")]
-const fn value_steps<V: Variant>() -> usize {
-    steps(V::TILING.value_dim)
-}
-
-const fn key_steps<V: Variant>() -> usize {
-    steps(V::TILING.keys / V::TILING.parts())
 }
 
 /// An entry point with these parameters and this body.
@@ -88,14 +38,6 @@ macro_rules! export {
 }
 
 macro_rules! entry {
-    ($name:tt: Sm90, $($job:tt),*) => {
-        #[cfg(feature = "sm90")]
-        entry!($name on Sm90: $($job),*);
-    };
-    ($name:tt: Sm100, $($job:tt),*) => {
-        #[cfg(feature = "sm100")]
-        entry!($name on Sm100: $($job),*);
-    };
     ($name:tt on $chip:ident: Join, $element:ident) => {
         export!($name, (p: Params, dim: u32, quartets: u32), join::run::<$element>(&p, dim, quartets));
     };
@@ -123,7 +65,7 @@ macro_rules! entry {
         export!($name, (address: u64, bytes: u64), unsafe { small::read::run(address, bytes) });
     };
     ([$($name:tt)*] on $chip:ident: $family:ident, $element:ident, $sizes:tt, $flags:tt) => {
-        export!([$($name)*], (_: TensorMapParam, _: TensorMapParam, _: TensorMapParam, p: Params), {
+        export!([$($name)*], (_: Map, _: Map, _: Map, _: Map, p: Params), {
             struct This;
             impl Variant for This {
                 type Element = $element;
@@ -137,16 +79,17 @@ macro_rules! entry {
                     k: tensor_map!([$($name)*], 0),
                     v: tensor_map!([$($name)*], 1),
                     compressed: tensor_map!([$($name)*], 2),
+                    q: tensor_map!([$($name)*], 3),
                 };
-                attention!(This, &p, maps, $chip, $family, $sizes);
+                chip::attention!(This, &p, maps, $family, $sizes);
             }
         });
     };
 }
 
 macro_rules! entries {
-    ($($name:tt: $($spec:tt),*;)*) => {
-        $(entry!($name: $($spec),*);)*
+    ($($name:tt: $chip:ident, $($job:tt),*;)*) => {
+        $(chip::if_own! { $chip, entry!($name on $chip: $($job),*); })*
     };
 }
 

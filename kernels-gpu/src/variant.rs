@@ -3,6 +3,7 @@
 use fmha_abi::{Family, Scores, Storage, Tiling};
 
 use crate::attention::element::Element;
+use crate::attention::fragment::STEP_COLUMNS;
 use crate::pipeline::tile::Tile;
 
 /// One line of the kernel list, as a type.
@@ -17,6 +18,10 @@ pub trait Variant {
     const V_TRANSPOSED: bool = Self::SPEC.v_transposed;
     /// Which scores it computes.
     const SCORES: Scores = Self::SPEC.scores;
+    /// Steps in a row of sums. Generic code cannot size an array by it, so kernels are given it too.
+    const VALUE_STEPS: usize = (Self::TILING.value_dim / STEP_COLUMNS) as usize;
+    /// Steps in a warp's part of a tile's keys, likewise.
+    const KEY_STEPS: usize = (Self::TILING.keys / Self::TILING.parts() / STEP_COLUMNS) as usize;
 
     /// The weight of a row's maximum is 2 to this power while a piece is summed: as much as the type
     /// of the weights holds, less the headroom of a lazy maximum.

@@ -45,11 +45,12 @@ pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
     Ok(Device::emulator(options)?)
 }
 
-/// Checks that a plan for the case has a prefill kernel, if the chip has any.
+/// Checks that a plan for the case has a prefill kernel. Blackwell skips tiles in its sparse ones.
 pub fn expect_prefill(device: &Device, case: &Case) -> Result<()> {
     let names = kernel_names(&device.plan(&case.problem())?);
-    let found = names.iter().any(|name| name.starts_with("prefill"));
-    ensure!(found || chip(device) != Chip::Sm90, "only {names:?} would run {}", describe(case));
+    let may_be_sparse = chip(device) == Chip::Sm100 && case.skip_softmax.is_some();
+    let serves = |name: &&str| name.starts_with("prefill") || (may_be_sparse && name.ends_with("sparse"));
+    ensure!(names.iter().any(serves), "only {names:?} would run {}", describe(case));
     Ok(())
 }
 

@@ -5,9 +5,10 @@ use fmha_emulator::Chip;
 use crate::edits::{Edit, remove, rewrite};
 use crate::harness::{SEEDS, Victim, WRONG_ANSWER, assert_caught, failures};
 
-const VICTIMS: [Victim; 2] = [
+const VICTIMS: [Victim; 3] = [
     Victim { chip: Chip::Sm100, heads: 4, queries: 1 },
     Victim { chip: Chip::Sm100, heads: 20, queries: 1 },
+    Victim { chip: Chip::Sm100, heads: 1, queries: 140 },
 ];
 
 #[track_caller]

@@ -81,6 +81,20 @@ fn a_from_tensor_memory_and_b_along_k() {
     check("tensor_k_n256", Form { n: 256, ..form }, 64, &transfers);
 }
 
+/// The forms of prefill. Each warp moves its 32 lanes in two halves.
+#[test]
+fn products_of_128_rows() {
+    let (bf16, f16, sums) = (Element::Bf16, Element::F16, ["ld.16x256b.x8", "st.16x256b.x8"]);
+    for (element, n) in [(f16, 64), (bf16, 128)] {
+        check(&format!("shared_k_n{n}_m128"), Form { element, m: 128, n, ..QUERY_KEY }, 128, &sums);
+    }
+    for (element, n, depth) in [(bf16, 64, 128), (f16, 128, 128), (bf16, 256, 64)] {
+        let (form, weights) =
+            (Form { element, m: 128, n, ..WEIGHT_VALUE }, format!("st.16x128b.x{}", depth / 8));
+        check(&format!("tensor_mn_n{n}_m128"), form, depth, &[sums[0], &weights, sums[1]]);
+    }
+}
+
 /// A program with every kind of operand, and with each line that has `word` rewritten.
 fn planted(word: &str, rewrite: impl Fn(&str) -> String) -> Program {
     let program = Program::read("tensor_mn_n256", Form { n: 256, ..WEIGHT_VALUE }, 32);

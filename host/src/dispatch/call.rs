@@ -4,7 +4,7 @@ use bytemuck::bytes_of;
 use fmha_abi::{BoundMaskParams, Params, WORKSPACE_HEADER_BYTES};
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
-use super::cache::CacheAccess;
+use super::access::Access;
 use super::params;
 use crate::kernels::Embedded;
 use crate::{Pointers, Result};
@@ -14,7 +14,7 @@ pub(super) struct Call {
     pub(super) launch: Launch,
     /// With no addresses yet.
     pub(super) params: Params,
-    pub(super) caches: [CacheAccess; 3],
+    pub(super) access: Access,
     pub(super) workspace_bytes: usize,
     pub(super) helper: Option<Helper>,
 }
@@ -44,12 +44,10 @@ impl Call {
         pointers: &Pointers,
     ) -> Result<()> {
         let mut params = params::with_addresses(self.params, pointers);
-        let k_map = self.caches[0].tensor_map(driver, &mut params.k)?;
-        let v_map = self.caches[1].tensor_map(driver, &mut params.v)?;
-        let pool_map = self.caches[2].tensor_map(driver, &mut params.compressed.cache)?;
+        let maps = self.access.tensor_maps(driver, &mut params)?;
         let attend = |params: &Params| {
-            let arguments =
-                [bytes_of(&k_map), bytes_of(&v_map), bytes_of(&pool_map), bytes_of(params)];
+            let [k, v, pool, q] = maps.each_ref().map(bytes_of);
+            let arguments = [k, v, pool, q, bytes_of(params)];
             // SAFETY: every attention kernel takes these, and the caller vouches for memory.
             unsafe { driver.launch(kernel, &self.launch, stream, &arguments) }
         };

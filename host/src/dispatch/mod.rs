@@ -1,12 +1,15 @@
 //! Chooses the kernels for a problem, and launches them.
 
-mod cache;
+mod access;
 mod call;
 mod decode;
+mod layout;
 mod params;
 mod prefill;
+mod questions;
 mod route;
 mod sage;
+mod shared_memory;
 mod small;
 mod sparse;
 #[cfg(test)]
@@ -15,6 +18,7 @@ mod tests;
 use fmha_driver::{DeviceInfo, Driver, Kernel, Stream};
 
 use self::call::Call;
+use self::questions::has_no_rows;
 use self::route::Route;
 use self::sage::Quantising;
 pub(crate) use self::small::{append, merge, pack_mask, read_only};
@@ -44,7 +48,7 @@ impl Dispatch {
         let routes = route::choose(device, problem)?;
         let decode_sms = route::decode_sms_beside_prefill(device, problem, &routes);
         let call = |route: Route| {
-            let mut call = if route.is_prefill {
+            let mut call = if route.is_queued {
                 prefill::call(device, problem, route)?
             } else {
                 decode::call(device, decode_sms.unwrap_or(device.sm_count), problem, route)?
@@ -108,9 +112,4 @@ impl Dispatch {
             unsafe { call.launch(driver, kernels, stream, pointers) }
         })
     }
-}
-
-/// Then nothing runs, and the problem's other extents may be of any size.
-fn has_no_rows(problem: &Checked) -> bool {
-    problem.sizes.out == 0 || problem.batch == 0 || problem.q_len == 0
 }

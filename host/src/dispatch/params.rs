@@ -1,15 +1,15 @@
 //! From a problem to the kernel's parameters. Validation has made every count fit in a `u32`.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Bias, Divisor, Lengths, Paging, Params, PerHead, Rules, Tensor, UNBOUNDED};
+use fmha_abi::{Bias, Divisor, Params, PerHead, Tensor};
 
-use super::cache::CacheAccess;
+use super::access::Access;
+use super::layout::{lengths, paging, rules, tensor};
+use super::questions::{group, has_no_rows, has_options};
 use super::route::Route;
-use super::{has_no_rows, sparse};
+use super::sparse;
 use crate::problem::Checked;
-use crate::{
-    Align, Cache, DType, Error, HeadValues, Pointers, Result, Scale, ScoreStrides, Strides,
-};
+use crate::{Cache, DType, Error, HeadValues, Pointers, Result, Scale, ScoreStrides, Strides};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ impl RowBlocks {
         if has_no_rows(problem) {
             return Ok(Self { rows: 1, per_head: 1, in_batch: 1, per_token: None });
         }
-        let group = (problem.heads / problem.kv_heads) as u32;
+        let group = group(problem) as u32;
         let per_token =
             sparse::has_lists(problem).then(|| group.div_ceil(route.variant.tiling.rows));
         let (rows, per_head) = match per_token {
@@ -45,17 +45,6 @@ impl RowBlocks {
             ));
         }
         Ok(Self { rows, per_head, in_batch: in_batch as u32, per_token })
-    }
-}
-
-/// A tensor that has no address yet.
-pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
-    let bytes = |stride: usize| (stride * element_bytes) as u64;
-    Tensor {
-        address: 0,
-        outer: bytes(strides.outer),
-        row: bytes(strides.token),
-        head: bytes(strides.head),
     }
 }
 
@@ -100,33 +89,12 @@ pub(super) fn check_scale_counts(problem: &Checked) -> Result<()> {
     }
 }
 
-pub(super) fn lengths(packed_tokens: Option<usize>, max: usize) -> Lengths {
-    Lengths { counts: 0, offsets: 0, tokens: packed_tokens.unwrap_or(0) as u32, max: max as u32 }
-}
-
-/// The rows of the page table are `table_stride` entries apart, or else follow one another.
-pub(super) fn paging(cache: Cache, batch: usize, table_stride: Option<usize>) -> Paging {
-    let (pages, page_size, table_stride) = match cache {
-        Cache::Dense { .. } => (batch, 1, 0),
-        Cache::Packed { .. } => (1, 1, 0),
-        Cache::Paged { pages, page_size, table_width } => {
-            (pages, page_size, table_stride.unwrap_or(table_width))
-        }
-    };
-    Paging {
-        table: 0,
-        table_stride: 4 * table_stride as u64,
-        page_size: Divisor::new(page_size as u32),
-        pages: pages as u32,
-    }
-}
-
 /// What stays the same from run to run, and is the same for decode and prefill.
 pub(super) fn without_addresses(
     problem: &Checked,
     route: Route,
     blocks: RowBlocks,
-    [k, v, pool]: &[CacheAccess; 3],
+    Access { caches: [k, v, pool], q_box_heads, .. }: &Access,
 ) -> Params {
     let per_head = |values| {
         let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
@@ -140,6 +108,7 @@ pub(super) fn without_addresses(
     Params {
         q: tensor(problem.q_strides, problem.dtype.bytes()),
         q_words: (problem.head_dim * problem.dtype.bytes() / 2) as u32,
+        q_box_heads: *q_box_heads,
         value_dim: problem.value_dim as u32,
         q_is_e4m3: (problem.dtype == DType::E4m3).into(),
         cache_is_e4m3: (problem.k_dtype == DType::E4m3).into(),
@@ -166,7 +135,7 @@ pub(super) fn without_addresses(
         batch: problem.batch as u32,
         served: route.served,
         kv_heads: problem.kv_heads as u32,
-        group: Divisor::new((problem.heads / problem.kv_heads) as u32),
+        group: Divisor::new(group(problem) as u32),
         block_rows: Divisor::new(blocks.rows),
         row_blocks: blocks.per_head,
         rules: rules(problem),
@@ -174,36 +143,6 @@ pub(super) fn without_addresses(
         softcap: problem.softcap.unwrap_or(0.0),
         has_options: has_options(problem).into(),
         ..Params::zeroed()
-    }
-}
-
-/// Whether scores are anything but `scale * q.k`.
-pub(super) fn has_options(problem: &Checked) -> bool {
-    problem.device_scale
-        || problem.softcap.is_some()
-        || problem.bias.is_some()
-        || problem.alibi_slopes.is_some()
-        || problem.mask.is_some()
-}
-
-/// Whether the scale is one that a single multiply-add can apply together with the maximum.
-pub(super) fn has_tame_scale(problem: &Checked) -> bool {
-    (1e-30..1e30).contains(&problem.scale)
-}
-
-/// Whether a row's maximum may be kept until it proves too low. ALiBi raises it with every tile.
-pub(super) fn may_be_lazy(problem: &Checked) -> bool {
-    problem.alibi_slopes.is_none() && has_tame_scale(problem)
-}
-
-pub(super) fn rules(problem: &Checked) -> Rules {
-    let reach = |edge: Option<usize>| edge.map_or(UNBOUNDED, |keys| keys as u32);
-    Rules {
-        bottom_right: u32::from(problem.align == Align::BottomRight),
-        left: reach(problem.window_left),
-        right: reach(problem.right_edge()),
-        prefix: problem.prefix as u32,
-        chunk: problem.chunk.map_or(Divisor::zeroed(), |size| Divisor::new(size as u32)),
     }
 }
 

@@ -1,15 +1,12 @@
 //! The launch of a kernel that takes its work from a queue: one block for each SM, or fewer if there is less work.
 
-use fmha_abi::{
-    BoundMaskParams, Divisor, Family, Job, MAX_QUERY_SLOTS, MAX_STAGES, Order, Params, Rings,
-    Tensor, Tiling, WORKSPACE_HEADER_BYTES,
-};
+use fmha_abi::{BoundMaskParams, Divisor, Job, Order, Params, Tensor, WORKSPACE_HEADER_BYTES};
 use fmha_driver::{DeviceInfo, Launch};
 
-use super::cache::CacheAccess;
+use super::access::Access;
 use super::call::{Call, Helper, Task};
-use super::decode::SharedMemory;
-use super::has_no_rows;
+use super::shared_memory::SharedMemory;
+use super::questions::{has_no_rows, may_be_lazy};
 use super::params::{self, RowBlocks};
 use super::route::Route;
 use super::small::small_launch;
@@ -21,21 +18,16 @@ use crate::problem::Checked;
 /// pass through it too. So K and V get this fraction of it.
 const L2_SHARE: usize = 6;
 
-/// Four tiles of K and of V cover any latency.
-const WANTED_SLOTS: u32 = 4;
-
-const _: () = assert!(2 * WANTED_SLOTS <= MAX_STAGES);
-
 pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Result<Call> {
     let tiling = route.variant.tiling;
     params::check_scale_counts(problem)?;
     let blocks = RowBlocks::new(problem, route, tiling.rows)?;
-    let caches = CacheAccess::all(problem, tiling);
-    let common = params::without_addresses(problem, route, blocks, &caches);
+    let access = Access::new(problem, tiling);
+    let common = params::without_addresses(problem, route, blocks, &access);
     let memory = if route.has_prefill_kernel() {
-        lay_out(device.max_shared_bytes, tiling, common.bias.element_bytes)
+        SharedMemory::for_prefill(device.max_shared_bytes, tiling, common.bias.element_bytes)
     } else {
-        SharedMemory::lay_out(device.max_shared_bytes, tiling, blocks.rows, 1, true)
+        SharedMemory::for_decode(device.max_shared_bytes, tiling, blocks.rows, 1, true)
     };
     let (helper, bounds_bytes) = bound_mask(device, problem, common.mask).unzip();
     Ok(Call {
@@ -51,10 +43,10 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
             rings: memory.rings,
             queued: 1,
             order: order(device, problem, blocks),
-            lazy_maximum: params::may_be_lazy(problem).into(),
+            lazy_maximum: may_be_lazy(problem).into(),
             ..common
         },
-        caches,
+        access,
         workspace_bytes: WORKSPACE_HEADER_BYTES + bounds_bytes.unwrap_or(0),
         helper,
     })
@@ -85,35 +77,6 @@ fn bound_mask(device: &DeviceInfo, problem: &Checked, mask: Tensor) -> Option<(H
     });
     let kernel = Embedded::find(device.capability, Job::BoundMask)?;
     Some((Helper { kernel, launch: small_launch(rows * 32), task }, (rows * ENTRY_BYTES) as usize))
-}
-
-/// Starts from the least that works, and adds slots in the order of their use while there is room.
-fn lay_out(max_bytes: u32, tiling: Tiling, bias_element_bytes: u32) -> SharedMemory {
-    let is_eight_bit = tiling.family == Family::EightBit;
-    // That kernel reads a bias where it lies.
-    let bias_bytes =
-        if is_eight_bit { 0 } else { tiling.rows * tiling.bias_row_bytes(bias_element_bytes) };
-    let room = max_bytes - bias_bytes;
-    let groups = tiling.groups();
-    let mut slots = [groups, 2, 2];
-    let mut grow = |ring: usize, count: u32| {
-        let mut more = slots;
-        more[ring] = count;
-        if tiling.shared_bytes(more) <= room {
-            slots = more;
-        }
-    };
-    grow(0, (2 * groups).min(MAX_QUERY_SLOTS));
-    for count in 3..=WANTED_SLOTS {
-        grow(1, count);
-        // The 8-bit kernel has two rings for V.
-        grow(2, if is_eight_bit { count.min(MAX_STAGES / 4) } else { count });
-    }
-    let [query_slots, key_slots, value_slots] = slots;
-    let bias = tiling.shared_bytes(slots);
-    let rings =
-        Rings { query_slots, key_slots, value_slots, warp_inbox: 0, cluster_inbox: 0, bias };
-    SharedMemory { rings, bytes: bias + bias_bytes }
 }
 
 fn order(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks) -> Order {

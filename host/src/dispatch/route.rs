@@ -3,6 +3,7 @@
 use fmha_abi::{Family, GROUP_ROWS, Job, Scores, Storage, Tiling, Variant, WARP_ROWS};
 use fmha_driver::DeviceInfo;
 
+use super::questions::{group, has_options, has_tame_scale};
 use super::sparse::{compressed_slots, has_lists};
 use crate::kernels::{self, Embedded};
 use crate::problem::{Checked, ValueStrides};
@@ -30,7 +31,7 @@ pub(super) struct Route {
     /// Their least and most queries.
     pub(super) served: [u32; 2],
     /// Whether blocks take whole blocks of rows from a queue, and do not share out the keys.
-    pub(super) is_prefill: bool,
+    pub(super) is_queued: bool,
 }
 
 impl Route {
@@ -73,7 +74,7 @@ pub(super) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Vec<Route
         };
         (most_short, long)
     };
-    let is_one_route = short.kernel.spec == long.kernel.spec && !long.is_prefill;
+    let is_one_route = short.kernel.spec == long.kernel.spec && !long.is_queued;
     Ok(if most_short > 0 && q_len <= most_short {
         vec![short]
     } else if most_short == 0 || problem.packed_queries.is_none() || is_one_route {
@@ -107,7 +108,7 @@ pub(super) fn decode_sms_beside_prefill(
 /// Query tokens times the heads that share a KV head.
 fn rows(problem: &Checked, tokens: u32) -> u32 {
     // Only an empty batch may have more, and then nothing runs.
-    (tokens as usize).saturating_mul(problem.heads / problem.kv_heads).clamp(1, 1 << 31) as u32
+    (tokens as usize).saturating_mul(group(problem)).clamp(1, 1 << 31) as u32
 }
 
 /// Whether prefill beats decode. It is quicker for each row, but cannot spread one block's keys over
@@ -138,7 +139,7 @@ fn pays(device: &DeviceInfo, problem: &Checked, route: Route, decode: Route) -> 
 
 /// The narrowest decode kernel, with the fewest rows that hold `rows` or else the most.
 fn decode_kernel(device: &DeviceInfo, problem: &Checked, rows: u32) -> Option<Route> {
-    candidates(device, problem).filter(|route| !route.is_prefill).min_by_key(|route| {
+    candidates(device, problem).filter(|route| !route.is_queued).min_by_key(|route| {
         let tiling = route.variant.tiling;
         (tiling.dim, tiling.sparse, rows.div_ceil(tiling.rows), tiling.rows)
     })
@@ -148,10 +149,10 @@ fn decode_kernel(device: &DeviceInfo, problem: &Checked, rows: u32) -> Option<Ro
 fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
     // Sage has no decode to agree with, so its kernel need not follow the bound on queries.
     let is_plain = (problem.q_len > DECODE_TOKENS as usize || problem.sage.is_some())
-        && super::params::has_tame_scale(problem)
-        && !super::params::has_options(problem);
+        && has_tame_scale(problem)
+        && !has_options(problem);
     candidates(device, problem)
-        .filter(|route| route.is_prefill && (is_plain || route.variant.scores == Scores::Full))
+        .filter(|route| route.is_queued && (is_plain || route.variant.scores == Scores::Full))
         .min_by_key(|Route { variant: Variant { tiling, scores, skips, .. }, .. }| {
             (tiling.dim, tiling.value_dim, *scores == Scores::Full, *skips)
         })
@@ -159,7 +160,7 @@ fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
 
 /// That kernel, or else `decode` if it is sparse and so has a queue of its own. Neither splits keys.
 fn prefill_route(device: &DeviceInfo, problem: &Checked, decode: Route) -> Option<Route> {
-    let queued = decode.variant.tiling.sparse.then_some(Route { is_prefill: true, ..decode });
+    let queued = decode.variant.tiling.sparse.then_some(Route { is_queued: true, ..decode });
     prefill_kernel(device, problem)
         .or(queued)
         .filter(|_| !matches!(problem.splits, Splits::Fixed(2..)))
@@ -177,8 +178,8 @@ fn reach(problem: &Checked) -> usize {
 fn candidates(device: &DeviceInfo, problem: &Checked) -> impl Iterator<Item = Route> {
     kernels::ALL.iter().filter(|kernel| kernel.runs_on(device.capability)).filter_map(|kernel| {
         let Job::Attend(variant) = kernel.spec.job else { return None };
-        let (served, is_prefill) = ([1, problem.q_len as u32], variant.tiling.is_prefill());
-        serves(variant, problem).then_some(Route { kernel, variant, served, is_prefill })
+        let (served, is_queued) = ([1, problem.q_len as u32], variant.tiling.is_prefill());
+        serves(variant, problem).then_some(Route { kernel, variant, served, is_queued })
     })
 }
 

@@ -11,7 +11,7 @@ use fmha_abi::{
 };
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
-use super::params::tensor;
+use super::layout::tensor;
 use crate::problem::Checked;
 use crate::{AppendPointers, DType, Result, Scale, Strides};
 

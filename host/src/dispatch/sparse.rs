@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use fmha_abi::{Compressed, Divisor, List, Tiling};
 
-use super::params::{paging, tensor};
+use super::layout::{paging, tensor};
 use crate::Strides;
 use crate::problem::{Checked, CheckedCompressed};
 

@@ -97,9 +97,10 @@ fn a_balanced_workspace_stays_under_64_mib() {
 /// Two on one SM would wait for each other's tensor memory, and in one cluster that never ends.
 #[test]
 fn a_blackwell_block_has_its_sm_to_itself() {
-    for problem in many_problems() {
-        let shared_bytes = choose(BLACKWELL, 148, &problem).calls[0].launch.shared_bytes;
-        assert!(2 * shared_bytes > MAX_SHARED_BYTES, "{problem:?}");
+    for problem in many_problems().chain(long_problems()) {
+        for Call { launch, .. } in choose(BLACKWELL, 148, &problem).calls {
+            assert!(2 * launch.shared_bytes > MAX_SHARED_BYTES, "{problem:?}");
+        }
     }
 }
 

@@ -7,7 +7,7 @@
 use core::array;
 use core::hint::select_unpredictable;
 
-use fmha_abi::{CONSUMERS, Family, Tiling, WARP_ROWS};
+use fmha_abi::Tiling;
 
 use super::element::Element;
 use crate::pipeline::LOADERS;
@@ -29,12 +29,7 @@ pub struct Packed<const STEPS: usize>(pub [[u32; 4]; STEPS]);
 #[inline(always)]
 pub fn row(tiling: Tiling, half: usize) -> u32 {
     let thread = block::thread();
-    let warp = match tiling.family {
-        Family::Wide => thread / warp::LANES % CONSUMERS,
-        _ if tiling.parts() > 1 => 0,
-        _ => thread / warp::LANES - LOADERS,
-    };
-    warp * WARP_ROWS + thread % warp::LANES / QUAD + half as u32 * 8
+    tiling.first_row(thread / warp::LANES - LOADERS) + thread % warp::LANES / QUAD + half as u32 * 8
 }
 
 /// Which part of each tile's keys this warp takes, where the warps share their rows.

@@ -96,6 +96,12 @@ impl Row {
         tensor.at(self.sequence, self.start + self.token, self.head)
     }
 
+    /// Its head, token and sequence in Q's tensor map, where a packed tensor is one sequence.
+    #[inline(always)]
+    pub fn coordinates(self, p: &Params) -> [u32; 3] {
+        [self.head, self.start + self.token, if p.queries.offsets == 0 { self.sequence } else { 0 }]
+    }
+
     /// Its address in the bias or the mask, which are never packed.
     #[inline(always)]
     pub fn table_address(self, table: &Tensor) -> u64 {

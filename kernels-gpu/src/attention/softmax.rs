@@ -1,7 +1,7 @@
 //! The online softmax.
 //!
-//! Finding a tile's maximum takes a third of the time, and soon changes little. So prefill and wide heads
-//! first try the maximum that they have, and look at the sum of the weights, which is needed anyway.
+//! Finding a tile's maximum takes a third of the time, and soon changes little. So on Hopper, prefill and
+//! wide heads first try the maximum that they have, and look at the sum of the weights, which is needed anyway.
 
 use core::f32::consts::{LN_2, LOG2_E};
 use core::hint::cold_path;
@@ -120,7 +120,19 @@ impl Softmax {
         tile: &Fragment<STEPS>,
         scale: f32,
     ) -> (Fragment<STEPS>, Factors) {
-        let factors = self.raise([tile.reduce(0, max) * scale, tile.reduce(1, max) * scale]);
+        self.step_with_slack::<V, _>(tile, scale, 0.0)
+    }
+
+    /// [`Self::step`], but the maxima stay while no score is more than `slack` above them. That spares
+    /// rescaling the sums, and keeps no second copy of the tile.
+    #[inline(always)]
+    pub fn step_with_slack<V: Variant, const STEPS: usize>(
+        &mut self,
+        tile: &Fragment<STEPS>,
+        scale: f32,
+        slack: f32,
+    ) -> (Fragment<STEPS>, Factors) {
+        let factors = self.raise([tile.reduce(0, max) * scale, tile.reduce(1, max) * scale], slack);
         (self.weigh_tile::<V, _>(tile, [scale; 2]), factors)
     }
 
@@ -223,8 +235,9 @@ impl Softmax {
     }
 
     #[inline(always)]
-    fn raise(&mut self, largest: [f32; 2]) -> Factors {
-        if !warp::any((largest[0] > self.0[0].max) | (largest[1] > self.0[1].max)) {
+    fn raise(&mut self, largest: [f32; 2], slack: f32) -> Factors {
+        let is_too_low = |half: usize| largest[half] - slack > self.0[half].max;
+        if !warp::any(is_too_low(0) | is_too_low(1)) {
             return None;
         }
         let largest = [across_quad(largest[0], max), across_quad(largest[1], max)];

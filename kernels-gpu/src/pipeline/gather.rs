@@ -24,7 +24,7 @@ pub unsafe fn fill<V: Variant>(
 ) {
     // Eight lanes to a row ask memory for whole lines. Four take half the shuffles and registers,
     // of which prefill's loaders have few.
-    let row_lanes = if V::TILING.is_prefill() { 4 } else { 8 };
+    let row_lanes = if V::TILING.is_prefill() || tile.columns < PANEL_COLUMNS { 4 } else { 8 };
     // SAFETY: the caller's promise, and the slot is empty.
     unsafe {
         if V::TILING.storage == Storage::Widened && is_e4m3 != 0 {
@@ -67,7 +67,7 @@ unsafe fn copy_rows<V: Variant>(
                 let column = word * spread;
                 let in_first_panel = tile
                     .swizzled(skipped % 8 + own_row, own_word * spread + column % PANEL_COLUMNS)
-                    + first * ROW_BYTES;
+                    + first * tile.row_bytes();
                 let to = in_first_panel
                     + tile.offset(skipped - skipped % 8, column - column % PANEL_COLUMNS);
                 // SAFETY: the caller's promise.

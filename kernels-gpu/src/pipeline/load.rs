@@ -17,7 +17,7 @@ use crate::ptx::{global, math, shared, warp};
 use crate::schedule::Piece;
 use crate::variant::Variant;
 
-/// The tensor maps of the cache.
+/// A kernel's tensor maps.
 #[derive(Clone, Copy)]
 pub struct TensorMaps {
     /// Over column, token, head and page.
@@ -26,10 +26,12 @@ pub struct TensorMaps {
     pub v: TensorMap,
     /// As for K.
     pub compressed: TensorMap,
+    /// Over column, head, token and sequence.
+    pub q: TensorMap,
 }
 
 impl TensorMaps {
-    /// Fetches them ahead of their first use.
+    /// Fetches those of K and V ahead of their first use.
     #[inline(always)]
     pub fn prefetch(self, p: &Params) {
         for (cache, map) in [(&p.k, self.k), (&p.v, self.v)] {
@@ -41,8 +43,9 @@ impl TensorMaps {
     }
 }
 
-/// Waits for decode's next tile, for tensor cores that read it by themselves. Unless all its keys are
-/// visible (`whole`) it may have come by ordinary writes, which they see only after a fence.
+/// Waits for the next tile, for tensor cores that read it by themselves. Unless all its keys are visible
+/// (`whole`) it may have come by ordinary writes, which they see only after a fence. Prefill's loaders
+/// have made that.
 #[inline(always)]
 pub fn await_tile_for_tensor_cores(
     p: &Params,
@@ -53,7 +56,8 @@ pub fn await_tile_for_tensor_cores(
     let stage = ring.await_stage();
     let pool_is_gathered =
         tiling.sparse & (p.compressed_slots != 0) & (p.compressed.cache.box_keys == 0);
-    if !whole | (p.k.box_keys == 0) | (p.v.box_keys == 0) | pool_is_gathered {
+    let is_gathered = !whole | (p.k.box_keys == 0) | (p.v.box_keys == 0) | pool_is_gathered;
+    if !tiling.is_prefill() && is_gathered {
         shared::fence_async_proxy();
     }
     stage
@@ -215,7 +219,7 @@ impl<'a> Load<'a> {
     #[inline(always)]
     pub fn prefetch(mut self) {
         self.is_guess = true;
-        let (lane, panels) = (warp::lane(), self.columns / PANEL_COLUMNS);
+        let (lane, panels) = (warp::lane(), self.columns.div_ceil(PANEL_COLUMNS));
         let (row, column) = (lane / panels * self.cache.box_keys, lane % panels * PANEL_COLUMNS);
         let visible = self.piece.sequence.visible.contains(self.first_slot + row);
         if (self.cache.box_keys != 0) & (row < self.tiling.keys) & visible {

@@ -22,12 +22,8 @@ const INBOX: u32 = 0;
 const QUERY: u32 = INBOX + 2;
 const PIECES: u32 = QUERY + 2 * MAX_QUERY_SLOTS;
 const CACHE: u32 = PIECES + 2 * PIECE_SLOTS;
-const WEIGHTS: u32 = CACHE + 2 * MAX_STAGES;
-const SCORES: u32 = WEIGHTS + 2;
-/// These two are not barriers, but words in the place of one.
-const TENSOR_BASE: u32 = SCORES + 4;
-const KEEPS_TILE: u32 = TENSOR_BASE + 1;
-const END: u32 = KEEPS_TILE + 1;
+const SPARE: u32 = CACHE + 2 * MAX_STAGES;
+const END: u32 = SPARE + 10;
 
 const _: () = assert!(END * Barrier::BYTES <= PIECES_OFFSET);
 const _: () = assert!(VOTES_OFFSET + 3 * VOTES_BYTES <= CONTROL_BYTES);
@@ -36,6 +32,12 @@ const _: () = assert!(VOTES_OFFSET + 3 * VOTES_BYTES <= CONTROL_BYTES);
 fn barrier(index: u32) -> Barrier {
     // SAFETY: the start of shared memory is kept for barriers, and each has an index of its own.
     unsafe { Barrier::at(shared::base()).add(index) }
+}
+
+/// One of ten barriers that are left for a chip's kernels to use as they like.
+#[inline(always)]
+pub fn spare_barrier(index: u32) -> Barrier {
+    barrier(SPARE + index)
 }
 
 #[inline(always)]
@@ -65,7 +67,7 @@ fn query_slots(p: &Params, tiling: Tiling) -> u32 {
     if tiling.is_prefill() { p.rings.query_slots } else { 1 }
 }
 
-/// Carries each piece's Q, as a tile for each consumer in turn.
+/// Carries each piece's Q, one tile after another.
 #[inline(always)]
 pub fn query_ring(p: &Params, tiling: Tiling) -> Ring {
     ring(QUERY, CONTROL_BYTES, tiling.query_bytes(), query_slots(p, tiling))
@@ -85,29 +87,12 @@ pub fn value_ring(p: &Params, tiling: Tiling) -> Ring {
     ring(CACHE + MAX_STAGES, offset, tiling.value_bytes(), p.rings.value_slots)
 }
 
-/// Carries the 8-bit kernel's V tiles once they are transposed.
-#[cfg(feature = "sm90")]
-#[inline(always)]
-pub fn transposed_ring(p: &Params, tiling: Tiling) -> Ring {
-    let fmha_abi::Rings { query_slots, key_slots, value_slots, .. } = p.rings;
-    let offset =
-        tiling.shared_bytes([query_slots, key_slots, 0]) + value_slots * tiling.value_bytes();
-    ring(CACHE + MAX_STAGES + MAX_STAGES / 2, offset, tiling.transposed_bytes(), value_slots)
-}
-
 /// Carries one slab of a wide head's K tiles, and that of V in turn with it unless V lies in K.
 #[inline(always)]
 pub fn slab_ring(tiling: Tiling, slab: u32) -> Ring {
     let bytes = |columns: u32| tiling.keys * columns * 2;
     let offset = tiling.shared_bytes([1, 0, 0]) + SLAB_SLOTS * bytes(slab * SLAB_COLUMNS);
     ring(CACHE + slab * MAX_STAGES, offset, bytes(tiling.slab_columns(slab)), SLAB_SLOTS)
-}
-
-/// Carries a wide head's weights from one warpgroup to the other.
-#[cfg(feature = "sm90")]
-#[inline(always)]
-pub fn relay_ring(tiling: Tiling) -> Ring {
-    ring(WEIGHTS, tiling.shared_bytes([1, SLAB_SLOTS, 0]), 0, 1)
 }
 
 /// A word for each warp of consumer number `group`, for votes on skipping.
@@ -138,32 +123,4 @@ pub fn inboxes_open() -> Barrier {
 #[inline(always)]
 pub fn inbox_filled() -> Barrier {
     barrier(INBOX + 1)
-}
-
-/// Carries tiles of scores in tensor memory, in up to two slots from `column` on.
-#[cfg(feature = "sm100")]
-#[inline(always)]
-pub fn score_ring(column: u32, slot_columns: u32, slots: u32) -> Ring {
-    Ring::new(Shape { barriers: barrier(SCORES), address: column, slot_size: slot_columns, slots })
-}
-
-/// Carries tiles of weights in tensor memory, in one slot at `column`.
-#[cfg(feature = "sm100")]
-#[inline(always)]
-pub fn weight_ring(column: u32) -> Ring {
-    Ring::new(Shape { barriers: barrier(WEIGHTS), address: column, slot_size: 0, slots: 1 })
-}
-
-/// Where the address of the block's tensor memory is kept.
-#[cfg(feature = "sm100")]
-#[inline(always)]
-pub fn tensor_base() -> u32 {
-    barrier(TENSOR_BASE).address()
-}
-
-/// Where the softmax tells the products, with each tile's weights, whether it has skipped the tile.
-#[cfg(feature = "sm100")]
-#[inline(always)]
-pub fn keeps_tile() -> u32 {
-    barrier(KEEPS_TILE).address()
 }

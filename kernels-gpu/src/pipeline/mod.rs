@@ -1,53 +1,21 @@
 //! What flows between the warps of a block: pieces of work, and tiles of Q, K and V.
 //!
 //! ```text
-//! scheduler ──pieces──► producers ──K and V──► consumer
-//!     └─────────────pieces, and Q────────────────►┘
+//! scheduler ──pieces──► loaders ──Q, K and V──► consumers
+//!     └────────────────pieces─────────────────────►┘
 //! ```
+//!
+//! [`decode`] and [`prefill`] give the first four warps these roles, the same on every chip.
 
+pub mod decode;
 mod gather;
 pub mod load;
 pub mod memory;
 pub mod pieces;
-mod producer;
-pub mod query;
+pub mod prefill;
+mod query;
 pub mod ring;
-mod scheduler;
 pub mod tile;
 
-use fmha_abi::{Family, PRODUCERS, Params, Tiling};
-
-use self::load::TensorMaps;
-use self::producer::Round;
-use crate::variant::Variant;
-
-/// The first warps of a block are the producers and the scheduler.
-pub const LOADERS: u32 = PRODUCERS + 1;
-
-/// Sets up decode's rings, for so many warps beside the producers that read pieces, and for so many
-/// that free a tile. Every warp calls this, and then the block synchronises.
-#[inline(always)]
-pub fn init(p: &Params, tiling: Tiling, warp: u32, piece_readers: u32, tile_readers: u32) {
-    match warp {
-        0 => memory::piece_ring(tiling).init(1, PRODUCERS + piece_readers),
-        1 => memory::query_ring(p, tiling).init(1, tile_readers),
-        2 if tiling.family == Family::Wide => {
-            memory::slab_ring(tiling, 0).init(1, tile_readers);
-            memory::slab_ring(tiling, 1).init(1, tile_readers);
-        }
-        2 => memory::key_ring(p, tiling).init(1, tile_readers),
-        _ => {}
-    }
-}
-
-/// Runs one of decode's [`LOADERS`].
-#[inline(always)]
-pub fn load<V: Variant>(p: &Params, maps: TensorMaps, warp: u32) {
-    match (V::TILING.family, warp) {
-        (_, PRODUCERS) => scheduler::schedule::<V>(p),
-        (Family::Wide, 0) => producer::produce::<V>(p, maps, Round::of_slab(p, V::TILING, 0)),
-        (Family::Wide, 1) => producer::produce::<V>(p, maps, Round::of_slab(p, V::TILING, 1)),
-        (Family::Wide, _) => producer::produce_queries::<V>(p),
-        _ => producer::produce::<V>(p, maps, Round::in_turns(p, V::TILING, warp)),
-    }
-}
+/// The first warps of a block, which schedule and load.
+pub const LOADERS: u32 = fmha_abi::PRODUCERS + 1;

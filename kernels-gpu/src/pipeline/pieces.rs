@@ -28,12 +28,14 @@ impl Pieces {
         Self(memory::piece_ring(tiling))
     }
 
-    /// For decode's consumers. They pass over the guess, and wait for the previous kernel.
+    /// For consumers. In decode they pass over the guess, and wait for the previous kernel.
     #[inline(always)]
     pub fn of_consumer(tiling: Tiling) -> Self {
         let mut pieces = Self::new(tiling);
-        drop(pieces.0.await_stage());
-        block::await_earlier_kernels();
+        if !tiling.is_prefill() {
+            drop(pieces.0.await_stage());
+            block::await_earlier_kernels();
+        }
         pieces
     }
 
@@ -77,8 +79,9 @@ impl Pieces {
         let stage = self.0.await_stage();
         // SAFETY: the slot holds a message.
         let message = unsafe {
-            let words =
-                core::array::from_fn(|index| shared::load_f32x4(stage.address + index as u32 * 16));
+            let words = core::array::from_fn(|index| {
+                shared::load_f32x4(stage.address() + index as u32 * 16)
+            });
             transmute::<Words, Message>(words)
         };
         warp::sync();

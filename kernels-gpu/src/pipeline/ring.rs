@@ -1,5 +1,7 @@
 //! A ring of slots in shared or tensor memory, through which one role hands things to others.
 
+use core::mem::ManuallyDrop;
+
 use fmha_abi::Tiling;
 
 use crate::ptx::mbarrier::Barrier;
@@ -13,6 +15,8 @@ pub struct Ring {
     slot: u32,
     /// Flips with every lap.
     parity: u32,
+    /// From one of this warp's slots to the next.
+    step: u32,
 }
 
 /// Where a ring lies.
@@ -36,31 +40,44 @@ pub struct Vacancy {
     pub filled: Barrier,
 }
 
-/// A filled slot. It is empty again when every reading warp has dropped it.
-pub struct Stage {
-    /// Where the slot lies.
+/// A filled slot that its reader must free by itself: under a condition, or through the tensor cores.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    /// Where it lies.
     pub address: u32,
-    emptied: Barrier,
+    /// It is empty again when every reading warp has arrived here, once.
+    pub emptied: Barrier,
 }
+
+impl Slot {
+    /// Frees it if `chosen`, without a branch.
+    #[inline(always)]
+    pub fn release_if(self, chosen: bool) {
+        self.emptied.arrive_if(warp::elect() & chosen);
+    }
+}
+
+/// A filled slot that is freed when it is dropped.
+pub struct Stage(Slot);
 
 impl Drop for Stage {
     #[inline(always)]
     fn drop(&mut self) {
-        self.emptied.arrive_if(warp::elect());
+        self.0.release_if(true);
     }
 }
 
 impl Stage {
-    /// Frees the slot if `chosen`, without a branch. The stage must then never be dropped.
+    /// Where the slot lies.
     #[inline(always)]
-    pub fn release_if(&self, chosen: bool) {
-        self.emptied.arrive_if(warp::elect() & chosen);
+    pub fn address(&self) -> u32 {
+        self.0.address
     }
 
-    /// Leaves it to the caller to arrive on the barrier that frees the slot.
+    /// Leaves it to the caller to free the slot.
     #[inline(always)]
-    pub fn into_release(self) -> Barrier {
-        core::mem::ManuallyDrop::new(self).emptied
+    pub fn unguarded(self) -> Slot {
+        ManuallyDrop::new(self).0
     }
 }
 
@@ -92,7 +109,13 @@ impl Ring {
     /// The start of a ring.
     #[inline(always)]
     pub fn new(shape: Shape) -> Self {
-        Self { shape, slot: 0, parity: 0 }
+        Self { shape, slot: 0, parity: 0, step: 1 }
+    }
+
+    /// The start for number `turn` of `count` who take its slots in turn, and pass over the others'.
+    #[inline(always)]
+    pub fn in_turns(self, turn: u32, count: u32) -> Self {
+        Self { slot: turn, step: count, ..self }
     }
 
     /// Sets up the barriers, for so many warps that fill each slot and that read it. One warp calls
@@ -120,7 +143,7 @@ impl Ring {
     #[inline(always)]
     pub fn await_vacancy(&mut self) -> Vacancy {
         let vacancy = self.peek_vacancy();
-        self.skip(1);
+        self.skip(self.step);
         vacancy
     }
 
@@ -137,8 +160,8 @@ impl Ring {
     pub fn await_stage(&mut self) -> Stage {
         self.filled().wait(self.parity);
         warp::sync();
-        let stage = Stage { address: self.address(), emptied: self.emptied() };
-        self.skip(1);
+        let stage = Stage(Slot { address: self.address(), emptied: self.emptied() });
+        self.skip(self.step);
         stage
     }
 

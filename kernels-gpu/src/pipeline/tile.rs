@@ -2,12 +2,13 @@
 //!
 //! A tile is a run of panels, each 64 columns (128 bytes) wide and as tall as the tile. Within a row
 //! of a panel the 16-byte chunks are swizzled by the row number, which spreads them over the banks.
+//! A tile of 32 columns has one panel of half that width, with two rows to each step of the swizzle.
 
 use fmha_abi::PANEL_COLUMNS;
 
 use crate::ptx::descriptor::Descriptor;
 
-/// Bytes in one row of a panel.
+/// Bytes in one row of a whole panel.
 pub const ROW_BYTES: u32 = PANEL_COLUMNS * 2;
 
 /// Columns in a 16-byte chunk.
@@ -20,7 +21,7 @@ pub struct Tile {
     pub address: u32,
     /// Its height, a multiple of 8.
     pub rows: u32,
-    /// Its width, a multiple of [`PANEL_COLUMNS`].
+    /// Its width, a multiple of [`PANEL_COLUMNS`] or half of that.
     pub columns: u32,
 }
 
@@ -34,19 +35,27 @@ impl Tile {
     /// How many panels it has.
     #[inline(always)]
     pub fn panels(self) -> u32 {
-        self.columns / PANEL_COLUMNS
+        self.columns.div_ceil(PANEL_COLUMNS)
+    }
+
+    /// Bytes in one row of a panel.
+    #[inline(always)]
+    pub fn row_bytes(self) -> u32 {
+        ROW_BYTES.min(self.columns * 2)
     }
 
     /// The size of a panel.
     #[inline(always)]
     pub fn panel_bytes(self) -> u32 {
-        self.rows * ROW_BYTES
+        self.rows * self.row_bytes()
     }
 
     /// The offset of an element before swizzling, which is how TMA and descriptors name places.
     #[inline(always)]
     pub fn offset(self, row: u32, column: u32) -> u32 {
-        column / PANEL_COLUMNS * self.panel_bytes() + row * ROW_BYTES + column % PANEL_COLUMNS * 2
+        column / PANEL_COLUMNS * self.panel_bytes()
+            + row * self.row_bytes()
+            + column % PANEL_COLUMNS * 2
     }
 
     /// The tensor cores' name for the operand whose corner is `row`, `column`.
@@ -58,7 +67,11 @@ impl Tile {
     /// Where an element really lies.
     #[inline(always)]
     pub fn swizzled(self, row: u32, column: u32) -> u32 {
-        let within_row = (column % PANEL_COLUMNS * 2) ^ (row % 8 * 16);
-        self.address + row * ROW_BYTES + within_row + column / PANEL_COLUMNS * self.panel_bytes()
+        let within_row =
+            (column % PANEL_COLUMNS * 2) ^ (row % 8 / (ROW_BYTES / self.row_bytes()) * 16);
+        self.address
+            + row * self.row_bytes()
+            + within_row
+            + column / PANEL_COLUMNS * self.panel_bytes()
     }
 }

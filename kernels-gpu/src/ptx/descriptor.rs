@@ -17,12 +17,11 @@ impl Descriptor {
         Self(self.0 + (bytes >> 4))
     }
 
-    /// As an instruction takes it.
+    /// As an instruction takes it, on tensor cores that want this `version`.
     #[inline(always)]
-    pub(super) fn bits(self) -> u64 {
+    pub fn bits(self, version: u64) -> u64 {
         const EIGHT_ROWS: u64 = 1024;
-        const VERSION: u64 = if cfg!(feature = "sm100") { 1 } else { 0 };
         const SWIZZLE_128: u64 = 1 << 62;
-        u64::from(self.0) | ((EIGHT_ROWS >> 4) << 32) | (VERSION << 46) | SWIZZLE_128
+        u64::from(self.0) | ((EIGHT_ROWS >> 4) << 32) | (version << 46) | SWIZZLE_128
     }
 }

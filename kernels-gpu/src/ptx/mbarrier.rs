@@ -80,10 +80,12 @@ impl Barrier {
     }
 
     /// Waits for the end of the phase with this parity. Parity 1 of a new barrier has ended.
-    #[cfg(feature = "sm90")]
     #[inline(always)]
     #[allow(named_asm_labels, reason = "the braces give the label a scope of its own")]
     pub fn wait(self, parity: u32) {
+        if !crate::chip::CHIP.has_run_on_hardware() {
+            return self.wait_or_trap(parity);
+        }
         // SAFETY: the barrier owns its address.
         unsafe {
             asm!(
@@ -93,14 +95,11 @@ impl Barrier {
         }
     }
 
-    /// Waits for the end of the phase with this parity. Parity 1 of a new barrier has ended.
-    ///
-    /// These kernels have not run on hardware, so a fault must not hang a GPU: after 30 s the wait
+    /// A fault in kernels that have not run on hardware must not hang a GPU, so after 30 s their wait
     /// traps. No wait spans another kernel's run, and one block gets through a terabyte in that time.
-    #[cfg(feature = "sm100")]
     #[inline(always)]
     #[allow(named_asm_labels, reason = "the braces give the labels a scope of their own")]
-    pub fn wait(self, parity: u32) {
+    fn wait_or_trap(self, parity: u32) {
         const LIMIT_NANOSECONDS: u64 = 30_000_000_000;
         // SAFETY: the barrier owns its address.
         unsafe {

@@ -1,4 +1,4 @@
-//! Thin wrappers, one file for each family of instructions.
+//! Thin wrappers, one file for each family of instructions. The tensor cores' are with their chip.
 //!
 //! What a whole warp or block does together calls an LLVM intrinsic. LLVM knows that those are
 //! convergent. It does not know that of `asm!`, and may copy an `asm!` collective into both arms of
@@ -14,16 +14,10 @@ pub mod e4m3;
 pub mod global;
 pub mod math;
 pub mod mbarrier;
-#[cfg(feature = "sm90")]
-pub mod mma;
 pub mod narrow;
 pub mod shared;
-#[cfg(feature = "sm100")]
-pub mod tcgen05;
 pub mod tma;
 pub mod warp;
-#[cfg(feature = "sm90")]
-pub mod wgmma;
 
 /// The text for eight more registers in a list of operands, once for each `$step`.
 macro_rules! eight_more {
@@ -31,4 +25,4 @@ macro_rules! eight_more {
         ", {}, {}, {}, {}, {}, {}, {}, {}"
     };
 }
-use eight_more;
+pub(crate) use eight_more;

@@ -1,4 +1,4 @@
-//! Rounding to 8 bits, and the accesses of the kernels that do it. A predicate in place of a branch
+//! Rounding to int8, and the accesses of the kernels that quantise. A predicate in place of a branch
 //! keeps the warp together.
 //!
 //! # Safety
@@ -8,25 +8,7 @@ use core::arch::asm;
 
 use super::math::fma;
 
-/// Rounds four values to e4m3 within ±448, the first in the lowest byte.
-#[inline(always)]
-pub fn to_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
-    let word;
-    // SAFETY: touches only its operands.
-    unsafe {
-        asm!(
-            "{{ .reg .b16 low, high;",
-            "cvt.rn.satfinite.e4m3x2.f32 low, {2}, {1};",
-            "cvt.rn.satfinite.e4m3x2.f32 high, {4}, {3};",
-            "mov.b32 {0}, {{low, high}}; }}",
-            out(reg32) word, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
-            options(pure, nomem),
-        );
-    }
-    word
-}
-
-/// Rounds four values times `factor`, which must lie within ±127, to int8 likewise.
+/// Rounds four values times `factor`, which must lie within ±127, to int8, the first in the lowest byte.
 #[inline(always)]
 pub fn to_int8(values: [f32; 4], factor: f32) -> u32 {
     /// Adding this leaves the nearest integer in the low bits. `cvt` has an eighth of the rate.

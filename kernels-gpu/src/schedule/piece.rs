@@ -66,6 +66,12 @@ impl Piece {
     pub fn first_key(&self, tiling: Tiling, index: u32) -> u32 {
         self.sequence.tiles.position(self.tiles[0] + index) * tiling.keys
     }
+
+    /// Whether the sequence sees every key of that tile.
+    #[inline(always)]
+    pub fn is_whole(&self, tiling: Tiling, index: u32) -> bool {
+        self.sequence.visible.covers(self.first_key(tiling, index), tiling.keys)
+    }
 }
 
 /// Where the pieces of a pass meet.

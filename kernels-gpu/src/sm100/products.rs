@@ -2,40 +2,40 @@
 
 use fmha_abi::{Family, Params, SLAB_COLUMNS};
 
-use super::columns::{Columns, PACKED_STEP};
+use super::columns::{self, Columns, PACKED_STEP};
+use super::tcgen05::{self, InstructionDescriptor, Major};
 use crate::attention::element::Element;
 use crate::attention::fragment::STEP_COLUMNS;
 use crate::pipeline::load::await_tile_for_tensor_cores;
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::ring::{Ring, Stage};
-use crate::ptx::mbarrier::Barrier;
-use crate::ptx::tcgen05::{self, InstructionDescriptor, Major};
+use crate::pipeline::ring::{Ring, Slot};
 use crate::ptx::{shared, warp};
 use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// Runs the role.
 #[inline(always)]
-pub fn multiply<V: Variant>(p: &Params, columns: Columns) {
+pub fn multiply<V: Variant>(p: &Params) {
     let mut queries = memory::query_ring(p, V::TILING);
     let rings = match V::TILING.family {
         Family::Wide => [memory::slab_ring(V::TILING, 0), memory::slab_ring(V::TILING, 1)],
-        _ => [memory::key_ring(p, V::TILING); 2],
+        _ => [memory::key_ring(p, V::TILING), memory::value_ring(p, V::TILING)],
     };
-    let mut products = Products { p, columns, rings };
+    let mut products = Products { p, columns: Columns::of_products(V::TILING), rings };
     let mut pieces = Pieces::of_consumer(V::TILING);
     while let (piece, true) = pieces.receive() {
-        let q = queries.await_stage();
-        if piece.tile_count() == 0 {
+        let q = queries.await_stage().unguarded();
+        if V::TILING.query_tiles() == 2 {
+            products.scores_a_tile_ahead::<V, _>(&piece, [q, queries.await_stage().unguarded()]);
             continue;
         }
-        let q = Operand::new(q);
-        // Q came by ordinary writes.
+        // Q may have come by ordinary writes.
         shared::fence_async_proxy();
         match V::TILING.family {
+            _ if piece.tile_count() == 0 => q.release_if(true),
             Family::Wide => products.one_tile_at_a_time::<V>(&piece, q),
-            _ => products.scores_a_tile_ahead::<V>(&piece, q),
+            _ => products.scores_a_tile_ahead::<V, _>(&piece, [q]),
         }
     }
 }
@@ -43,69 +43,82 @@ pub fn multiply<V: Variant>(p: &Params, columns: Columns) {
 struct Products<'a> {
     p: &'a Params,
     columns: Columns,
-    /// One for each slab.
+    /// One for each slab; or K's and, in prefill, V's.
     rings: [Ring; 2],
 }
 
 impl Products<'_> {
     /// Starts each tile's scores before the values of the tile before are added, so the tensor cores
-    /// work on them while the softmax is busy.
+    /// work on them while the softmax is busy. The tiles of Q take turns at that.
     #[inline(always)]
-    fn scores_a_tile_ahead<V: Variant>(&mut self, piece: &Piece, q: Operand) {
-        let last = piece.tile_count() - 1;
-        let k = self.await_slab::<V>(piece, 0, 0);
-        self.start_scores::<V, _>(q, [k]);
-        k.release_when_read();
-        for index in 0..last {
-            let v = self.await_slab::<V>(piece, index, 0);
-            let k = self.await_slab::<V>(piece, index + 1, 0);
-            self.start_scores::<V, _>(q, [k]);
-            k.release_when_read();
-            self.start_values::<V, _>([v], index > 0);
+    fn scores_a_tile_ahead<V: Variant, const TILES: usize>(
+        &mut self,
+        piece: &Piece,
+        queries: [Slot; TILES],
+    ) {
+        let (last, value_ring) = (piece.tile_count() - 1, usize::from(V::TILING.is_prefill()));
+        let k = self.await_tile::<V>(piece, 0, 0);
+        for tile in 0..TILES {
+            self.start_scores::<V, _>(queries[tile], [k]);
         }
-        q.release_when_read();
-        let v = self.await_slab::<V>(piece, last, 0);
-        self.start_values::<V, _>([v], last > 0);
+        release_when_read(k);
+        for index in 0..last {
+            let v = self.await_tile::<V>(piece, index, value_ring);
+            let k = self.await_tile::<V>(piece, index + 1, 0);
+            for tile in 0..TILES {
+                self.start_scores::<V, _>(queries[tile], [k]);
+                if tile + 1 == TILES {
+                    release_when_read(k);
+                }
+                self.start_values::<V, _>(tile as u32, [v], index > 0);
+            }
+        }
+        for tile in 0..TILES {
+            release_when_read(queries[tile]);
+        }
+        let v = self.await_tile::<V>(piece, last, value_ring);
+        for tile in 0..TILES {
+            self.start_values::<V, _>(tile as u32, [v], last > 0);
+        }
     }
 
     /// Only two tiles of a wide head fit in shared memory, so each is freed as soon as it can be.
     #[inline(always)]
-    fn one_tile_at_a_time<V: Variant>(&mut self, piece: &Piece, q: Operand) {
+    fn one_tile_at_a_time<V: Variant>(&mut self, piece: &Piece, q: Slot) {
         for index in 0..piece.tile_count() {
-            let mut slabs =
-                [self.await_slab::<V>(piece, index, 0), self.await_slab::<V>(piece, index, 1)];
+            let mut slabs = self.await_slabs::<V>(piece, index);
             self.start_scores::<V, _>(q, slabs);
             if index + 1 == piece.tile_count() {
-                q.release_when_read();
+                release_when_read(q);
             }
             if self.p.values_in_keys == 0 {
-                slabs[0].release_when_read();
-                slabs[1].release_when_read();
-                slabs =
-                    [self.await_slab::<V>(piece, index, 0), self.await_slab::<V>(piece, index, 1)];
+                release_when_read(slabs[0]);
+                release_when_read(slabs[1]);
+                slabs = self.await_slabs::<V>(piece, index);
             }
-            self.start_values::<V, _>(slabs, index > 0);
+            self.start_values::<V, _>(0, slabs, index > 0);
         }
     }
 
-    /// Waits for a slab of K or V of tile `index`, whichever is next.
+    /// Waits for K or V of tile `index`, whichever is next in a `ring`.
     #[inline(always)]
-    fn await_slab<V: Variant>(&mut self, piece: &Piece, index: u32, slab: usize) -> Operand {
-        let whole =
-            piece.sequence.visible.covers(piece.first_key(V::TILING, index), V::TILING.keys);
-        Operand::new(await_tile_for_tensor_cores(self.p, V::TILING, &mut self.rings[slab], whole))
+    fn await_tile<V: Variant>(&mut self, piece: &Piece, index: u32, ring: usize) -> Slot {
+        let whole = piece.is_whole(V::TILING, index);
+        await_tile_for_tensor_cores(self.p, V::TILING, &mut self.rings[ring], whole).unguarded()
+    }
+
+    #[inline(always)]
+    fn await_slabs<V: Variant>(&mut self, piece: &Piece, index: u32) -> [Slot; 2] {
+        [self.await_tile::<V>(piece, index, 0), self.await_tile::<V>(piece, index, 1)]
     }
 
     /// Starts `q * k^T`.
     #[inline(always)]
-    fn start_scores<V: Variant, const SLABS: usize>(
-        &mut self,
-        q: Operand,
-        slabs: [Operand; SLABS],
-    ) {
-        let scores = self.columns.scores.await_vacancy();
+    fn start_scores<V: Variant, const SLABS: usize>(&mut self, q: Slot, slabs: [Slot; SLABS]) {
+        let scores = self.columns.await_room_for_scores();
         tcgen05::fence_after_sync();
-        let shape = InstructionDescriptor::new(V::Element::KIND, V::TILING.keys, Major::K);
+        let size = [V::TILING.query_rows(), V::TILING.keys];
+        let shape = InstructionDescriptor::new(V::Element::KIND, size, Major::K);
         let (q, result) = (V::queries(q.address), self.columns.base.column(scores.address));
         for slab in 0..SLABS as u32 {
             let k = V::keys(slabs[slab as usize].address, slab);
@@ -120,20 +133,25 @@ impl Products<'_> {
         unsafe { tcgen05::commit(scores.filled) };
     }
 
-    /// Starts `weights * v`, added to the sums or in their place.
+    /// Starts `weights * v` for a `tile` of Q, added to its sums or in their place. The last frees V.
     #[inline(always)]
-    fn start_values<V: Variant, const SLABS: usize>(&mut self, slabs: [Operand; SLABS], add: bool) {
-        let weights = Operand::new(self.columns.weights.await_stage());
+    fn start_values<V: Variant, const SLABS: usize>(
+        &mut self,
+        tile: u32,
+        slabs: [Slot; SLABS],
+        add: bool,
+    ) {
+        let weights = self.columns.weights.await_stage().unguarded();
         tcgen05::fence_after_sync();
         // SAFETY: the softmax wrote it before it filled the slot.
-        let kept = !V::SPEC.skips || warp::any(unsafe { shared::load(memory::keeps_tile()) } != 0);
+        let kept = !V::SPEC.skips || warp::any(unsafe { shared::load(columns::keeps_tile()) } != 0);
         let major = if V::V_TRANSPOSED { Major::K } else { Major::N };
-        let shape =
-            InstructionDescriptor::new(V::Element::KIND, V::TILING.value_dim / SLABS as u32, major);
+        let size = [V::TILING.query_rows(), V::TILING.value_dim / SLABS as u32];
+        let shape = InstructionDescriptor::new(V::Element::KIND, size, major);
         for slab in 0..SLABS as u32 {
             let v = slabs[slab as usize];
             let (sums, first) =
-                (self.columns.sums(slab * SLAB_COLUMNS), self.columns.base.half(slab));
+                (self.columns.sums(tile, slab * SLAB_COLUMNS), self.columns.base.half(slab));
             if kept {
                 for step in 0..V::TILING.keys / STEP_COLUMNS {
                     let key = step * STEP_COLUMNS;
@@ -146,29 +164,17 @@ impl Products<'_> {
                     };
                 }
             }
-            v.release_when_read();
+            if tile + 1 == V::TILING.query_tiles() {
+                release_when_read(v);
+            }
         }
-        weights.release_when_read();
+        release_when_read(weights);
     }
 }
 
-/// A filled slot that products read. Only a commit can free it.
-#[derive(Clone, Copy)]
-struct Operand {
-    address: u32,
-    emptied: Barrier,
-}
-
-impl Operand {
-    #[inline(always)]
-    fn new(stage: Stage) -> Self {
-        Self { address: stage.address, emptied: stage.into_release() }
-    }
-
-    /// Frees the slot once the products started so far are done with it.
-    #[inline(always)]
-    fn release_when_read(self) {
-        // SAFETY: a piece's last commit frees the weights, and the softmax waits for that.
-        unsafe { tcgen05::commit(self.emptied) };
-    }
+/// Frees a slot once the products started so far are done with it.
+#[inline(always)]
+fn release_when_read(slot: Slot) {
+    // SAFETY: a piece's last commit frees weights, and the softmax waits for that.
+    unsafe { tcgen05::commit(slot.emptied) };
 }

@@ -8,7 +8,7 @@ use crate::merge::Merger;
 use crate::pipeline::load::TensorMaps;
 use crate::pipeline::pieces::Pieces;
 use crate::pipeline::ring::Ring;
-use crate::pipeline::{self, LOADERS, memory};
+use crate::pipeline::{LOADERS, decode, memory};
 use crate::ptx::{block, warp};
 use crate::schedule::Piece;
 use crate::variant::Variant;
@@ -25,14 +25,14 @@ pub fn run<V: Variant, const DIM_STEPS: usize>(
     attend: impl Fn(&Piece, &mut Ring, &mut Ring) -> (Fragment<DIM_STEPS>, [Mass; 2]),
 ) {
     let warp = warp::index();
-    pipeline::init(p, V::TILING, warp, CONSUMERS, CONSUMERS);
+    decode::init(p, V::TILING, warp, CONSUMERS, CONSUMERS);
     let mut merger = Merger::new(p, V::TILING);
 
     if warp < LOADERS {
         if V::TILING.blocks_per_sm > 1 {
             block::release_registers::<LOADER_REGISTERS>();
         }
-        return pipeline::load::<V>(p, maps, warp);
+        return decode::load::<V>(p, maps, warp);
     }
     if V::TILING.blocks_per_sm > 1 {
         block::claim_registers::<CONSUMER_REGISTERS>();

@@ -12,8 +12,8 @@ use crate::attention::softmax::{Mass, Softmax, rescale};
 use crate::pipeline::load::await_tile_for_tensor_cores;
 use crate::pipeline::ring::Ring;
 use crate::ptx::shared;
-use crate::ptx::wgmma::{self, Accumulator};
 use crate::schedule::Piece;
+use crate::sm90::wgmma::{self, Accumulator};
 use crate::variant::Variant;
 
 /// This warp's sums and masses over a piece.
@@ -44,7 +44,7 @@ where
 
     let k = await_tile(0);
     // SAFETY: here and below, a product is finished before its registers or its stage are touched.
-    unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
+    unsafe { start_query_key::<V, _>(&mut tile, q.address(), k.address()) };
     finish::<0, _>(&mut tile, k);
     let first_key = piece.first_key(V::TILING, 0);
     scorer.apply::<V, _>(&mut tile, first_key, &mut scorer.tables(first_key));
@@ -55,8 +55,8 @@ where
         let k = await_tile(index);
         // SAFETY: as above.
         unsafe {
-            start_query_key::<V, _>(&mut tile, &q, &k);
-            start_values::<V, _, _>(&mut sums, &mut weights, &v);
+            start_query_key::<V, _>(&mut tile, q.address(), k.address());
+            start_values::<V, _, _>(&mut sums, &mut weights, v.address());
         }
         finish::<1, _>(&mut tile, k);
         let first_key = piece.first_key(V::TILING, index);
@@ -73,7 +73,7 @@ where
 
     drop(q);
     // SAFETY: as above.
-    unsafe { start_values::<V, _, _>(&mut sums, &mut weights, &v) };
+    unsafe { start_values::<V, _, _>(&mut sums, &mut weights, v.address()) };
     finish::<0, _>(&mut sums, v);
     (sums, softmax.total::<V>())
 }

@@ -1,4 +1,6 @@
 //! Attention's two products on wgmma. Each is started, runs by itself, and is then finished.
+//!
+//! `q`, `k` and `v` are the addresses of slots that the caller holds.
 
 use fmha_abi::{Family, SLAB_COLUMNS};
 
@@ -6,7 +8,7 @@ use crate::attention::element::Element;
 use crate::attention::fragment::{Fragment, Packed, STEP_COLUMNS};
 use crate::pipeline::ring::Stage;
 use crate::ptx::math;
-use crate::ptx::wgmma::{self, Accumulator, Operands};
+use crate::sm90::wgmma::{self, Accumulator, Operands};
 use crate::variant::Variant;
 
 /// Starts `products = q * k^T`.
@@ -16,8 +18,8 @@ use crate::variant::Variant;
 #[inline(always)]
 pub unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
     products: &mut Fragment<KEY_STEPS>,
-    q: &Stage,
-    k: &Stage,
+    q: u32,
+    k: u32,
 ) where
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
@@ -32,13 +34,13 @@ pub unsafe fn start_query_key<V: Variant, const KEY_STEPS: usize>(
 #[inline(always)]
 pub unsafe fn start_slab<V: Variant, const KEY_STEPS: usize>(
     products: &mut Fragment<KEY_STEPS>,
-    q: &Stage,
-    k: &Stage,
+    q: u32,
+    k: u32,
     slab: u32,
 ) where
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
-    let (q, k) = (V::queries(math::opaque(q.address)), V::keys(k.address, slab));
+    let (q, k) = (V::queries(math::opaque(q)), V::keys(k, slab));
     let of = match V::TILING.family {
         Family::EightBit if V::SPEC.sage => Operands::Int8,
         Family::EightBit => Operands::E4m3,
@@ -72,11 +74,11 @@ pub unsafe fn start_slab<V: Variant, const KEY_STEPS: usize>(
 pub unsafe fn start_values<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
     sums: &mut Fragment<VALUE_STEPS>,
     weights: &mut Packed<KEY_STEPS>,
-    v: &Stage,
+    v: u32,
 ) where
     [[f32; 8]; VALUE_STEPS]: Accumulator,
 {
-    let v = V::values(v.address);
+    let v = V::values(v);
     wgmma::pin(sums.0.as_flattened_mut());
     wgmma::pin_packed(weights.0.as_flattened_mut());
     wgmma::fence();
@@ -103,7 +105,7 @@ pub unsafe fn start_values_if<V: Variant, const VALUE_STEPS: usize, const KEY_ST
     kept: bool,
     sums: &mut Fragment<VALUE_STEPS>,
     weights: &mut Packed<KEY_STEPS>,
-    v: &Stage,
+    v: u32,
 ) where
     [[f32; 8]; VALUE_STEPS]: Accumulator,
 {

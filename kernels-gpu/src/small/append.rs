@@ -3,7 +3,7 @@
 use fmha_abi::{AppendParams, SMALL_THREADS};
 
 use crate::attention::element::{Bf16, Element, F16};
-use crate::ptx::{block, global, narrow, warp};
+use crate::ptx::{block, e4m3, global, narrow, warp};
 
 /// The kernel. Each warp has one head of one token, and each lane 16 bytes of its K and of its V at a time.
 #[inline(always)]
@@ -55,7 +55,7 @@ fn quantise(p: &AppendParams, chunk: [u32; 4], scale: f32) -> [u32; 2] {
     let [a, b, c, d] =
         if p.from_f16 != 0 { chunk.map(F16::unpack) } else { chunk.map(Bf16::unpack) };
     let word = |[a, b]: [f32; 2], [c, d]: [f32; 2]| {
-        narrow::to_e4m3([a / scale, b / scale, c / scale, d / scale])
+        e4m3::pack([a / scale, b / scale, c / scale, d / scale])
     };
     [word(a, b), word(c, d)]
 }

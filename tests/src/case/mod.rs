@@ -136,8 +136,8 @@ impl Case {
         Self { head_dim: dim, value_dim: dim, ..Self::default() }
     }
 
-    /// One head that attends from `queries` to `keys`. With more than 64 queries, Hopper runs it on
-    /// a prefill kernel however many SMs it has.
+    /// One head that attends from `queries` to `keys`. With more than 64 queries, it runs on a
+    /// prefill kernel however many SMs there are.
     pub fn prefill(queries: usize, keys: usize) -> Self {
         let splits = Splits::Fixed(1);
         Self { q_len: queries, group: 1, splits, lengths: vec![keys], ..Self::default() }

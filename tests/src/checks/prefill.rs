@@ -1,5 +1,4 @@
-//! Long queries, in fixed shapes, the simplest first. On Hopper each case must launch a prefill
-//! kernel. Blackwell gives the same cases to its decode kernels.
+//! Long queries, in fixed shapes, the simplest first. Each case must launch a prefill kernel.
 
 use std::collections::BTreeSet;
 
@@ -8,6 +7,7 @@ use fmha::internal::{kernel_name, kernels};
 use fmha::{Align, DType, HeadValues, Splits, Tensors};
 
 use super::kernels::serves_a_mode;
+use super::mixed::step;
 use crate::case::{Case, Rules, Scores, Sinks, Statistics, Storage, Values};
 use crate::harness::{Harness, describe, expect_prefill};
 use crate::run::Run;
@@ -17,18 +17,19 @@ checks! { "prefill":
     one_block_and_one_tile,
     many_blocks_and_many_tiles,
     causal_in_both_alignments,
-    each_kernel_runs: Hopper,
+    each_kernel_runs,
     each_kind_of_cache,
     each_rule,
-    keys_round_the_edges_of_tiles: Hopper,
-    rows_round_the_edges_of_blocks: Hopper,
+    keys_round_the_edges_of_tiles,
+    rows_round_the_edges_of_blocks,
     value_dims_that_differ,
     any_group,
+    queries_in_boxes,
     blocks_take_many_pieces_in_a_row,
     sequences_that_see_nothing,
     row_max_and_row_sum,
     stacked_qkv_in_one_buffer,
-    the_library_picks_it_for_long_queries: Hopper,
+    the_library_picks_it_for_long_queries,
 }
 
 /// The dims of Q and V that have a kernel of their own.
@@ -74,7 +75,8 @@ fn causal_in_both_alignments(harness: &Harness) -> Result<()> {
 
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let device = harness.device();
-    let names = kernels().into_iter().map(|kernel| kernel.name);
+    let own = kernels().into_iter().filter(|it| it.capabilities.contains(&device.info().capability));
+    let names = own.map(|kernel| kernel.name);
     let mut unused: BTreeSet<_> =
         names.filter(|name| name.starts_with("prefill") && !serves_a_mode(name)).collect();
     for dtype in [DType::Bf16, DType::F16] {
@@ -125,7 +127,7 @@ fn keys_round_the_edges_of_tiles(harness: &Harness) -> Result<()> {
     verify_each(harness, cases)
 }
 
-/// A warpgroup has 64 rows, and a block two or three warpgroups.
+/// A warpgroup has 64 rows, and a block two to four warpgroups.
 fn rows_round_the_edges_of_blocks(harness: &Harness) -> Result<()> {
     for queries in [128, 192, 256, 384].into_iter().flat_map(|edge| [edge - 1, edge, edge + 1]) {
         let case = Case { lengths: vec![20, 30], ..Case::prefill(queries, 0) };
@@ -152,6 +154,16 @@ fn any_group(harness: &Harness) -> Result<()> {
         Case { group, kv_heads, sinks, ..causal(queries, 90) }
     });
     verify_each(harness, cases)
+}
+
+/// TMA loads a whole tile of Q that holds whole groups or lies within one, and the others are gathered.
+fn queries_in_boxes(harness: &Harness) -> Result<()> {
+    for (group, queries) in [(1, 300), (4, 70), (64, 17), (192, 17), (256, 17)] {
+        let case = Case { group, kv_heads: 2, lengths: vec![40, 30], ..causal(queries, 0) };
+        verify_each(harness, [case.with_dim(72)])?;
+    }
+    let packed = Case { group: 4, kv_heads: 2, ..step(&[(33, 40), (1, 20), (70, 70), (64, 64)]) };
+    verify_each(harness, [Case { splits: Splits::Fixed(1), ..packed }])
 }
 
 /// Each piece follows one of another length, or one with no keys, through the same barriers.

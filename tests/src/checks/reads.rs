@@ -16,13 +16,13 @@ checks! { "reads":
     no_hidden_pages: Emulator,
     no_hidden_pages_when_wide_or_sparse: Emulator,
     no_hidden_tiles_of_a_dense_cache: Emulator,
-    each_block_of_rows_skips_its_hidden_tiles: Hopper,
+    each_block_of_rows_skips_its_hidden_tiles,
 }
 
 /// The largest tile. A kernel may read the hidden keys that share a tile with visible ones.
 const TILE_KEYS: usize = 192;
 /// The most rows in a block.
-const BLOCK_ROWS: usize = 192;
+const BLOCK_ROWS: usize = 256;
 const KEYS: usize = 3000;
 /// A page this far into the pool lies in no allocation.
 const MISSING_PAGE: i32 = 1 << 20;

@@ -59,7 +59,7 @@ pub fn cases(layers: &[Layer]) -> Cases {
     layers.iter().fold(shapes::decode(), |cases, layer| layer(cases))
 }
 
-/// Random shapes that Hopper gives to a prefill kernel, under the given layers.
+/// Random shapes that go to a prefill kernel, under the given layers.
 pub fn prefill_cases(layers: &[Layer]) -> Cases {
     layers.iter().fold(shapes::prefill(), |cases, layer| layer(cases))
 }

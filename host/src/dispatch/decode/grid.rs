@@ -5,7 +5,8 @@ use fmha_abi::{Divisor, Family, Sharing, Tiling};
 
 use crate::dispatch::params::RowBlocks;
 use crate::dispatch::route::Route;
-use crate::dispatch::{has_no_rows, sparse};
+use crate::dispatch::questions::{group, has_no_rows};
+use crate::dispatch::sparse;
 use crate::problem::Checked;
 use crate::{Error, Result, Splits};
 
@@ -49,7 +50,7 @@ impl Work {
             return Ok(Self { blocks, units: 1, tiles: 1, is_packed: false });
         }
         let is_packed = problem.packed_queries.is_some();
-        let group = (problem.heads / problem.kv_heads) as u32;
+        let group = group(problem) as u32;
         let per_token = if group.is_multiple_of(blocks.rows) { group / blocks.rows } else { 1 };
         let per_head =
             if is_packed { blocks.per_token.unwrap_or(per_token) } else { blocks.per_head };

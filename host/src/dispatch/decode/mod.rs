@@ -1,17 +1,18 @@
 //! The launch of a decode kernel.
 
 mod grid;
-mod memory;
+mod workspace;
 
 use fmha_abi::{Job, Params, SMALL_THREADS};
 use fmha_driver::{DeviceInfo, Launch};
 
 use self::grid::{Grid, Work};
-pub(super) use self::memory::SharedMemory;
-use self::memory::WorkspaceLayout;
-use super::cache::CacheAccess;
+use self::workspace::WorkspaceLayout;
+use super::access::Access;
 use super::call::{Call, Helper, Task};
 use super::params;
+use super::questions::may_be_lazy;
+use super::shared_memory::SharedMemory;
 use super::route::Route;
 use super::small::small_launch;
 use crate::kernels::Embedded;
@@ -26,7 +27,7 @@ pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Rout
     let tiling = route.variant.tiling;
     let work = Work::of(problem, route)?;
     let grid = Grid::choose(sms, work, tiling, problem.splits)?;
-    let shared = SharedMemory::lay_out(
+    let shared = SharedMemory::for_decode(
         device.max_shared_bytes,
         tiling,
         work.blocks.rows,
@@ -34,8 +35,8 @@ pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Rout
         grid.exclusive,
     );
     let workspace = WorkspaceLayout::lay_out(tiling, work, &grid);
-    let caches = CacheAccess::all(problem, tiling);
-    let common = params::without_addresses(problem, route, work.blocks, &caches);
+    let access = Access::new(problem, tiling);
+    let common = params::without_addresses(problem, route, work.blocks, &access);
 
     let join_kernel = Embedded::find(device.capability, Job::Join(route.variant.element));
     let helper = join_kernel.zip(workspace.split_table).map(|(kernel, split_table)| {
@@ -45,7 +46,7 @@ pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Rout
         Helper { kernel, launch: small_launch((all / quartets).into()), task }
     });
     // A lazy maximum depends on the other rows of a warp, and so on how rows are cut into blocks.
-    let is_lazy = params::may_be_lazy(problem) && problem.splits != Splits::BatchInvariant;
+    let is_lazy = may_be_lazy(problem) && problem.splits != Splits::BatchInvariant;
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
@@ -61,7 +62,7 @@ pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Rout
             lazy_maximum: is_lazy.into(),
             ..common
         },
-        caches,
+        access,
         workspace_bytes: workspace.bytes,
         helper,
     })

@@ -10,8 +10,8 @@ use fmha_abi::{
 };
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Stream};
 
-use super::has_no_rows;
-use super::params::{lengths, paging, rules, tensor};
+use super::questions::{group, has_no_rows};
+use super::layout::{lengths, paging, rules, tensor};
 use crate::element::Kind;
 use crate::kernels::{self, Embedded};
 use crate::problem::{Checked, Sizes, ValueStrides, span};
@@ -162,7 +162,7 @@ impl Quantising {
             queries: lengths(q.packed, q.length),
             keys: lengths(k.packed, k.length),
             rules: rules(problem),
-            group: Divisor::new((problem.heads / problem.kv_heads) as u32),
+            group: Divisor::new(group(problem) as u32),
             summers: k.crew_of(shares)?,
             paging: paging(problem.cache, problem.batch, Some(problem.page_table_stride)),
             shares: place(means.strides(), size_of::<f32>(), means.bytes()?),

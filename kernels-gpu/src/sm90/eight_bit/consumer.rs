@@ -3,12 +3,12 @@
 //! The softmax takes longer than these products, so it waits for each, and the other warpgroups fill
 //! the gaps. Scores and values can then share their registers. The turns are at the exponentials.
 
-use core::{array, mem};
+use core::array;
 
 use fmha_abi::Params;
 
 use super::sage::{self, Unit};
-use super::transpose::transposed;
+use super::transpose::{self, transposed};
 use crate::attention::fragment::{Fragment, STEP_COLUMNS};
 use crate::attention::output::write_rows;
 use crate::attention::rows::OwnRows;
@@ -17,13 +17,12 @@ use crate::attention::score::Scorer;
 use crate::attention::softmax::{Softmax, rescale};
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::ring::Stage;
-use crate::ptx::wgmma::{self, Accumulator};
+use crate::pipeline::ring::{Slot, Stage};
 use crate::ptx::{e4m3, math, warp};
 use crate::schedule::Piece;
-use crate::sm90::prefill::await_queries;
 use crate::sm90::products::{await_product, finish, start_query_key};
 use crate::sm90::turns::Turns;
+use crate::sm90::wgmma::{self, Accumulator};
 use crate::variant::Variant;
 
 /// A tile's weights in e4m3, and the factors for the sums before them.
@@ -50,31 +49,31 @@ pub fn run<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(p: &Par
 where
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
-    let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
-    queries.skip(group);
-    let (mut keys, mut values) =
-        (memory::key_ring(p, V::TILING), memory::transposed_ring(p, V::TILING));
+    let (mut pieces, mut queries) = (
+        Pieces::new(V::TILING),
+        memory::query_ring(p, V::TILING).in_turns(group, V::TILING.groups()),
+    );
+    let (mut keys, mut values) = (memory::key_ring(p, V::TILING), transpose::ring::<V>(p));
     let turns = Turns::start(group, V::TILING.groups());
 
     while let (piece, true) = pieces.receive() {
         let mut progress = Progress::new::<V>(p, &piece);
         let (mut tile, mut sums) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<VALUE_STEPS>::ZERO);
-        let q = await_queries::<V>(&mut queries);
+        let q = queries.await_stage().unguarded();
         for index in 0..piece.tile_count() {
             let (k, first_key) = (keys.await_stage(), piece.first_key(V::TILING, index));
             // SAFETY: `score` finishes it.
-            unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
+            unsafe { start_query_key::<V, _>(&mut tile, q.address, k.address()) };
             let factors = progress.score::<V, _>(&mut tile, k, first_key);
+            // A piece has at least one tile.
             q.release_if(index + 1 == piece.tile_count());
             turns.take();
             let weights = progress.weigh::<V, _>(&tile, factors);
             // Waiting first keeps ptxas from passing the turn before the exponentials.
-            let v = values.await_stage();
+            let v = values.await_stage().unguarded();
             turns.pass();
             add_values::<V, _, _>(&mut sums, &mut tile, weights, v);
         }
-        // A piece has at least one tile.
-        mem::forget(q);
         progress.write::<V, _>(sums);
         // Without this, ptxas cannot tell that the warp is together again.
         warp::sync();
@@ -156,20 +155,19 @@ fn add_values<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
     sums: &mut Fragment<VALUE_STEPS>,
     part: &mut Fragment<KEY_STEPS>,
     mut weights: Weights<KEY_STEPS>,
-    v: Stage,
+    v: Slot,
 ) where
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
     for first in (0..VALUE_STEPS).step_by(KEY_STEPS) {
         // SAFETY: it is finished at once.
-        unsafe { start_part::<V, _>(part, &mut weights, &v, first) };
+        unsafe { start_part::<V, _>(part, &mut weights, v, first) };
         await_product::<0, _>(part);
         if first + KEY_STEPS == VALUE_STEPS {
             v.release_if(true);
         }
         add_part(sums, part, first, weights.factors);
     }
-    mem::forget(v);
 }
 
 /// Starts `part = weights * v`, for the steps of V from `first` on.
@@ -180,7 +178,7 @@ fn add_values<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
 unsafe fn start_part<V: Variant, const KEY_STEPS: usize>(
     part: &mut Fragment<KEY_STEPS>,
     weights: &mut Weights<KEY_STEPS>,
-    v: &Stage,
+    v: Slot,
     first: usize,
 ) where
     [[f32; 8]; KEY_STEPS]: Accumulator,

@@ -1,6 +1,6 @@
 //! Prefill on the 8-bit tensor cores, for e4m3 queries and for SageAttention.
 //!
-//! It is [`prefill`] with two differences. These tensor cores cannot transpose, so two warps do that to
+//! It is [`super::prefill`] with two differences. These tensor cores cannot transpose, so two warps do that to
 //! V, and one loads everything. And they keep few bits of a sum, so each tile's product with V starts
 //! from zero and is added up in f32.
 
@@ -10,11 +10,12 @@ mod transpose;
 
 use fmha_abi::{CONSUMERS, Params};
 
-use super::prefill::{self, loaders};
+use super::prefill::{claim_registers, release_registers};
 use crate::pipeline::load::TensorMaps;
+use crate::pipeline::prefill::{self, Readers};
 use crate::pipeline::{LOADERS, memory};
 use crate::ptx::warp;
-use crate::ptx::wgmma::Accumulator;
+use crate::sm90::wgmma::Accumulator;
 use crate::variant::Variant;
 
 /// The kernel.
@@ -26,19 +27,19 @@ pub fn run<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
     let warp = warp::index();
+    let consumers = V::TILING.groups() * CONSUMERS;
     if warp == LOADERS {
-        memory::transposed_ring(p, V::TILING)
-            .init(transpose::WARPS, V::TILING.groups() * CONSUMERS);
+        transpose::ring::<V>(p).init(transpose::WARPS, consumers);
     }
-
-    prefill::start::<V>(p, warp, transpose::WARPS);
+    let readers = Readers { queries: CONSUMERS, keys: consumers, values: transpose::WARPS };
+    prefill::start::<V>(p, warp, readers);
     if warp >= LOADERS {
-        prefill::claim_registers::<V>();
+        claim_registers::<V>();
         return consumer::run::<V, VALUE_STEPS, KEY_STEPS>(p, (warp - LOADERS) / CONSUMERS);
     }
-    prefill::release_registers::<V>();
+    release_registers::<V>();
     match warp {
-        0 => loaders::schedule::<V>(p),
+        0 => prefill::schedule::<V>(p, |_| {}),
         1 => load::<V>(p, maps),
         _ => transpose::run::<V>(p, warp % transpose::WARPS),
     }
@@ -48,15 +49,15 @@ pub fn run<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
 fn load<V: Variant>(p: &Params, maps: TensorMaps) {
     let (mut queries, mut values) =
         (memory::query_ring(p, V::TILING), memory::value_ring(p, V::TILING));
-    loaders::load_keys::<V>(
+    prefill::load_keys::<V>(
         p,
         maps,
         #[inline(always)]
         |piece, index| {
-            loaders::load_values::<V>(p, maps, piece, index, &mut values);
+            prefill::load_value_tile::<V>(p, maps, piece, index, &mut values);
             // The slots for Q are the last to come free.
             if index == 0 {
-                loaders::load_queries::<V>(p, piece.rows, &mut queries);
+                prefill::load_query_tiles::<V>(p, maps, piece.rows, &mut queries);
             }
         },
     );

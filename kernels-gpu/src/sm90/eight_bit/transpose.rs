@@ -5,13 +5,15 @@
 
 use core::array;
 
-use fmha_abi::{PANEL_COLUMNS, Params};
+use fmha_abi::{PANEL_COLUMNS, Params, Rings};
 
 use crate::attention::fragment::STEP_COLUMNS;
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
+use crate::pipeline::ring::{Ring, Shape};
 use crate::pipeline::tile::{CHUNK_COLUMNS, ROW_BYTES, Tile};
-use crate::ptx::{e4m3, math, mma, shared, warp};
+use crate::ptx::{e4m3, math, shared, warp};
+use crate::sm90::mma;
 
 use crate::variant::Variant;
 
@@ -30,16 +32,25 @@ pub fn transposed<V: Variant>(address: u32) -> Tile {
     Tile { address, rows: V::TILING.value_dim, columns: PANEL_COLUMNS }
 }
 
+/// Carries the transposed tiles, which lie behind those that were loaded.
+#[inline(always)]
+pub fn ring<V: Variant>(p: &Params) -> Ring {
+    let Rings { query_slots, key_slots, value_slots: slots, .. } = p.rings;
+    let offset =
+        V::TILING.shared_bytes([query_slots, key_slots, 0]) + slots * V::TILING.value_bytes();
+    let (address, slot_size) = (shared::base() + offset, V::TILING.transposed_bytes());
+    Ring::new(Shape { barriers: memory::spare_barrier(0), address, slot_size, slots })
+}
+
 /// Runs warp number `share`.
 #[inline(always)]
 pub fn run<V: Variant>(p: &Params, share: u32) {
-    let (mut loaded, mut ready) =
-        (memory::value_ring(p, V::TILING), memory::transposed_ring(p, V::TILING));
+    let (mut loaded, mut ready) = (memory::value_ring(p, V::TILING), ring::<V>(p));
     let mut pieces = Pieces::new(V::TILING);
     while let (piece, true) = pieces.receive() {
         for _ in 0..piece.tile_count() {
             let (v, vacancy) = (loaded.await_stage(), ready.await_vacancy());
-            transpose(V::values(v.address), transposed::<V>(vacancy.address), share);
+            transpose(V::values(v.address()), transposed::<V>(vacancy.address), share);
             // For the tensor cores, which read the one, and for TMA, which refills the other.
             shared::fence_async_proxy();
             vacancy.hand_over();

@@ -15,7 +15,8 @@ use crate::attention::fragment::{self, Fragment, QUAD, STEP_COLUMNS, across_quad
 use crate::pipeline::ring::Stage;
 use crate::pipeline::tile::Tile;
 use crate::ptx::math::max;
-use crate::ptx::{self, e4m3, mma, shared, warp};
+use crate::ptx::{self, e4m3, shared, warp};
+use crate::sm90::mma;
 use crate::variant::Variant;
 
 /// Q, rewritten in its slot.
@@ -56,7 +57,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
     /// Each warp rewrites every fourth step.
     #[inline(always)]
     fn new(stage: Stage) -> Self {
-        let q = V::queries(stage.address);
+        let q = V::queries(stage.address());
         let factors = [range_factors::<V>(q, 0), range_factors::<V>(q, 1)];
         ptx::block::sync_warpgroups(1);
         for nth in 0..DIM_STEPS as u32 / CONSUMERS {
@@ -91,7 +92,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
         for pair in 0..DIM_STEPS / 2 {
             let queries = |side| {
                 block(
-                    V::queries(self.q.address),
+                    V::queries(self.q.address()),
                     lane,
                     0,
                     (2 * pair as u32 + side) * STEP_COLUMNS,
@@ -151,9 +152,9 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
         // Two rounds, in each of which every lane gives one value and takes one.
         let trade = #[inline(always)]
         |left: f32, right: f32| {
-            let take = |given: f32, giver| f32::from_bits(warp::from_lane(given.to_bits(), giver));
-            let first = take(select_unpredictable(is_upper, right, left), giver);
-            let second = take(select_unpredictable(is_upper, left, right), giver ^ 2);
+            let first = warp::f32_from_lane(select_unpredictable(is_upper, right, left), giver);
+            let second =
+                warp::f32_from_lane(select_unpredictable(is_upper, left, right), giver ^ 2);
             [
                 select_unpredictable(is_odd, second, first),
                 select_unpredictable(is_odd, first, second),

@@ -2,7 +2,8 @@
 
 use crate::pipeline::ring::Stage;
 use crate::pipeline::tile::Tile;
-use crate::ptx::{mma, shared, warp};
+use crate::ptx::{shared, warp};
+use crate::sm90::mma;
 
 /// The order in which the four 8 x 8 quarters of a 16 x 16 block are loaded.
 #[derive(Clone, Copy)]

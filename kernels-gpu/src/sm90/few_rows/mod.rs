@@ -82,7 +82,7 @@ fn attend_with<
         let first_key = piece.first_key(V::TILING, index) + own_keys;
         let mut tables = scorer.tables(first_key);
         let k = cache.await_stage();
-        let mut tile = products.query_key::<KEY_STEPS>(V::keys(k.address, 0), lane, own_keys);
+        let mut tile = products.query_key::<KEY_STEPS>(V::keys(k.address(), 0), lane, own_keys);
         release(k);
         scorer.apply::<V, _>(&mut tile, first_key, &mut tables);
         if !skipper.keeps::<V, _>(p, &tile, 1.0) {
@@ -92,7 +92,7 @@ fn attend_with<
         let (weights, factors) = softmax.step::<V, _>(&tile, 1.0);
         rescale(&mut sums, factors);
         let v = cache.await_stage();
-        P::add_values(&mut sums, &weights, V::values(v.address), lane, own_keys);
+        P::add_values(&mut sums, &weights, V::values(v.address()), lane, own_keys);
         release(v);
     }
     drop(products);

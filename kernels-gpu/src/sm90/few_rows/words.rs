@@ -6,7 +6,7 @@ use crate::attention::element::Element;
 use crate::attention::fragment::{Fragment, STEP_COLUMNS};
 use crate::pipeline::ring::Stage;
 use crate::pipeline::tile::Tile;
-use crate::ptx::mma;
+use crate::sm90::mma;
 use crate::variant::Variant;
 
 /// Q stays in its slot, and is read again for each tile.
@@ -25,7 +25,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Words {
         lane: u32,
         first: u32,
     ) -> Fragment<KEY_STEPS> {
-        let q = V::queries(self.0.address);
+        let q = V::queries(self.0.address());
         // Two sets of sums halve the chain of products that wait for each other.
         let (mut even, mut odd) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<KEY_STEPS>::ZERO);
         for dim_step in 0..DIM_STEPS as u32 {

@@ -6,7 +6,6 @@
 
 use fmha_abi::Params;
 
-use super::await_queries;
 use super::tables::Ahead;
 use crate::attention::fragment::Fragment;
 use crate::attention::output::write_rows;
@@ -16,9 +15,9 @@ use crate::attention::skip::Skipper;
 use crate::attention::softmax::{Softmax, rescale};
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
-use crate::ptx::wgmma::Accumulator;
 use crate::sm90::products::{finish, start_query_key, start_values_if};
 use crate::sm90::turns::Turns;
+use crate::sm90::wgmma::Accumulator;
 use crate::variant::Variant;
 
 /// Runs consumer number `group`.
@@ -30,17 +29,16 @@ where
 {
     let mut pieces = Pieces::new(V::TILING);
     let (mut piece, true) = pieces.receive() else { return };
-    let mut queries = memory::query_ring(p, V::TILING);
-    queries.skip(group);
+    let mut queries = memory::query_ring(p, V::TILING).in_turns(group, V::TILING.groups());
     let (mut keys, mut values) = (memory::key_ring(p, V::TILING), memory::value_ring(p, V::TILING));
     let turns = Turns::start(group, V::TILING.groups());
     let (mut tile, mut sums) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<VALUE_STEPS>::ZERO);
 
     let mut tables = Ahead::new::<V>(p, &piece);
-    let (mut q, k) = (await_queries::<V>(&mut queries), keys.await_stage());
+    let (mut q, k) = (queries.await_stage(), keys.await_stage());
     turns.take();
     // SAFETY: here and below, a product is finished before its registers or its stage are touched.
-    unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
+    unsafe { start_query_key::<V, _>(&mut tile, q.address(), k.address()) };
     turns.pass();
     finish::<0, _>(&mut tile, k);
 
@@ -57,10 +55,10 @@ where
             let k = keys.await_stage();
             turns.take();
             // SAFETY: as above.
-            unsafe { start_query_key::<V, _>(&mut tile, &q, &k) };
+            unsafe { start_query_key::<V, _>(&mut tile, q.address(), k.address()) };
             let v = values.await_stage();
             // SAFETY: as above.
-            unsafe { start_values_if::<V, _, _>(kept, &mut sums, &mut weights, &v) };
+            unsafe { start_values_if::<V, _, _>(kept, &mut sums, &mut weights, v.address()) };
             turns.pass();
             finish::<1, _>(&mut tile, k);
             scorer.apply::<V, _>(&mut tile, piece.first_key(V::TILING, index), &mut tables);
@@ -79,7 +77,7 @@ where
         let (next, true) = pieces.receive() else {
             turns.take();
             // SAFETY: as above.
-            unsafe { start_values_if::<V, _, _>(kept, &mut sums, &mut weights, &v) };
+            unsafe { start_values_if::<V, _, _>(kept, &mut sums, &mut weights, v.address()) };
             turns.pass();
             finish::<0, _>(&mut sums, v);
             scales::settle::<V, _>(p, rows, &mut sums);
@@ -87,13 +85,13 @@ where
             return turns.end();
         };
         (piece, tables) = (next, Ahead::new::<V>(p, &next));
-        q = await_queries::<V>(&mut queries);
+        q = queries.await_stage();
         let k = keys.await_stage();
         turns.take();
         // SAFETY: as above.
         unsafe {
-            start_values_if::<V, _, _>(kept, &mut sums, &mut weights, &v);
-            start_query_key::<V, _>(&mut tile, &q, &k);
+            start_values_if::<V, _, _>(kept, &mut sums, &mut weights, v.address());
+            start_query_key::<V, _>(&mut tile, q.address(), k.address());
         }
         turns.pass();
         finish::<1, _>(&mut sums, v);

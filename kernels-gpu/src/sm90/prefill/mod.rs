@@ -1,16 +1,17 @@
 //! Prefill: one warpgroup schedules and loads, and two or three take turns at the tensor cores.
 
 mod consumer;
-pub mod loaders;
 mod tables;
 
-use fmha_abi::{CONSUMERS, PRODUCERS, Params};
+use fmha_abi::{CONSUMERS, Params};
 
 use crate::pipeline::load::TensorMaps;
-use crate::pipeline::ring::{Ring, Stage};
+use crate::pipeline::pieces::Pieces;
+use crate::pipeline::prefill::{self, Readers};
 use crate::pipeline::{LOADERS, memory};
-use crate::ptx::wgmma::Accumulator;
-use crate::ptx::{block, global, mbarrier, warp};
+use crate::ptx::{block, warp};
+use crate::schedule::Piece;
+use crate::sm90::wgmma::Accumulator;
 use crate::variant::Variant;
 
 /// The kernel.
@@ -23,34 +24,31 @@ pub fn run<V: Variant, const VALUE_STEPS: usize, const KEY_STEPS: usize>(
     [[f32; 8]; KEY_STEPS]: Accumulator,
 {
     let warp = warp::index();
-    start::<V>(p, warp, V::TILING.groups() * CONSUMERS);
+    let consumers = V::TILING.groups() * CONSUMERS;
+    prefill::start::<V>(
+        p,
+        warp,
+        Readers { queries: CONSUMERS, keys: consumers, values: consumers },
+    );
     if warp < LOADERS {
         release_registers::<V>();
-        loaders::run::<V>(p, maps, warp);
+        match warp {
+            0 => prefill::schedule::<V>(p, |_| {}),
+            1 => prefill::load_keys::<V>(p, maps, |_, _| {}),
+            2 => prefill::load_values::<V>(p, maps),
+            _ => load_queries::<V>(p, maps),
+        }
     } else {
         claim_registers::<V>();
         consumer::run::<V, VALUE_STEPS, KEY_STEPS>(p, (warp - LOADERS) / CONSUMERS);
     }
 }
 
-/// Sets up the rings, V's for so many warps that read it, and waits until memory may be used.
 #[inline(always)]
-pub fn start<V: Variant>(p: &Params, warp: u32, value_readers: u32) {
-    let consumers = V::TILING.groups() * CONSUMERS;
-    match warp {
-        0 => memory::piece_ring(V::TILING).init(1, PRODUCERS + consumers),
-        1 => memory::query_ring(p, V::TILING).init(1, CONSUMERS),
-        2 => memory::key_ring(p, V::TILING).init(1, consumers),
-        3 => memory::value_ring(p, V::TILING).init(1, value_readers),
-        _ => {}
-    }
-    mbarrier::publish_init();
-    block::sync();
-    if p.side_by_side == 0 {
-        block::await_earlier_kernels();
-    } else {
-        // Decode has done that wait, and only then let this kernel start.
-        global::acquire();
+fn load_queries<V: Variant>(p: &Params, maps: TensorMaps) {
+    let (mut pieces, mut ring) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
+    while let (Piece { rows, .. }, true) = pieces.receive() {
+        prefill::load_query_tiles::<V>(p, maps, rows, &mut ring);
     }
 }
 
@@ -70,12 +68,4 @@ pub fn claim_registers<V: Variant>() {
         2 => block::claim_registers::<232>(),
         _ => block::claim_registers::<160>(),
     }
-}
-
-/// Waits for this consumer's next Q, and steps over those of the others.
-#[inline(always)]
-pub fn await_queries<V: Variant>(queries: &mut Ring) -> Stage {
-    let q = queries.await_stage();
-    queries.skip(V::TILING.groups() - 1);
-    q
 }

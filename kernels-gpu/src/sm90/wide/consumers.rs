@@ -4,7 +4,6 @@
 //! its successor has the time of a whole tile to arrive.
 
 use core::hint::cold_path;
-use core::mem;
 
 use fmha_abi::{Params, SLAB_COLUMNS};
 
@@ -14,8 +13,8 @@ use crate::attention::score::Scorer;
 use crate::attention::skip::{self, Skipper};
 use crate::attention::softmax::{Mass, Softmax, rescale};
 use crate::pipeline::load::await_tile_for_tensor_cores;
-use crate::pipeline::ring::{Ring, Stage};
-use crate::ptx::{shared, warp};
+use crate::pipeline::ring::{Ring, Slot};
+use crate::ptx::shared;
 use crate::schedule::Piece;
 use crate::sm90::products::{await_product, start_slab, start_values};
 use crate::variant::Variant;
@@ -31,9 +30,8 @@ pub const FOLLOWER_SLAB: u32 = 0;
 
 /// Waits for the next slab of tile `index` in a ring.
 #[inline(always)]
-fn await_slab<V: Variant>(p: &Params, piece: &Piece, ring: &mut Ring, index: u32) -> Stage {
-    let whole = piece.sequence.visible.covers(piece.first_key(V::TILING, index), V::TILING.keys);
-    await_tile_for_tensor_cores(p, V::TILING, ring, whole)
+fn await_slab<V: Variant>(p: &Params, piece: &Piece, ring: &mut Ring, index: u32) -> Slot {
+    await_tile_for_tensor_cores(p, V::TILING, ring, piece.is_whole(V::TILING, index)).unguarded()
 }
 
 /// The leader's sums and masses over a piece.
@@ -48,16 +46,16 @@ pub fn lead<V: Variant>(
     let (scorer, mut softmax, mut skipper) =
         (Scorer::new::<V>(p, piece), Softmax::START, Skipper::new::<V>(piece));
     let (mut tile, mut sums) = (Fragment::<KEY_STEPS>::ZERO, Fragment::ZERO);
-    let (q, count) = (queries.await_stage(), piece.tile_count());
+    let (q, count) = (queries.await_stage().unguarded(), piece.tile_count());
     // Q came by ordinary writes.
     shared::fence_async_proxy();
     for index in 0..count {
         let mut own = await_slab::<V>(p, piece, own_ring, index);
         // SAFETY: here and below, a product is finished before its registers or its stage are touched.
-        unsafe { start_slab::<V, _>(&mut tile, &q, &own, LEADER_SLAB) };
+        unsafe { start_slab::<V, _>(&mut tile, q.address, own.address, LEADER_SLAB) };
         let other = await_slab::<V>(p, piece, other_ring, index);
         // SAFETY: as above.
-        unsafe { start_slab::<V, _>(&mut tile, &q, &other, FOLLOWER_SLAB) };
+        unsafe { start_slab::<V, _>(&mut tile, q.address, other.address, FOLLOWER_SLAB) };
         let first_key = piece.first_key(V::TILING, index);
         let mut tables = scorer.tables(first_key);
         let is_plain =
@@ -67,7 +65,6 @@ pub fn lead<V: Variant>(
         // Where V lies in K, the follower frees its slab.
         other.release_if(p.values_in_keys == 0);
         own.release_if(p.values_in_keys == 0);
-        mem::forget(other);
 
         // The tensor cores are idle now, so one branch passes over all that most tiles do not need.
         let (mut weights, is_done) = softmax.try_step::<V, _>(&tile, scorer.scale, is_plain);
@@ -85,11 +82,11 @@ pub fn lead<V: Variant>(
         relay.send_weights(&weights, factors, kept);
         if p.values_in_keys == 0 {
             other_ring.skip(1);
-            mem::forget(mem::replace(&mut own, await_slab::<V>(p, piece, own_ring, index)));
+            own = await_slab::<V>(p, piece, own_ring, index);
         }
         add_values::<V>(kept, &mut sums, weights, own);
     }
-    q.into_release().arrive_if(warp::elect() & (count == 0));
+    q.release_if(count == 0);
     let masses = softmax.total::<V>();
     relay.send_masses(masses);
     skipper.report::<V>(p, piece);
@@ -102,14 +99,14 @@ fn add_values<V: Variant>(
     kept: bool,
     sums: &mut Fragment<SLAB_STEPS>,
     mut weights: Packed<KEY_STEPS>,
-    v: Stage,
+    v: Slot,
 ) {
     if kept {
         // SAFETY: it is finished at once.
-        unsafe { start_values::<V, _, _>(sums, &mut weights, &v) };
+        unsafe { start_values::<V, _, _>(sums, &mut weights, v.address) };
         await_product::<0, _>(sums);
     }
-    drop(v);
+    v.release_if(true);
 }
 
 /// The follower's.

@@ -11,7 +11,7 @@ use self::relay::Relay;
 use crate::merge::Merger;
 use crate::pipeline::load::TensorMaps;
 use crate::pipeline::pieces::Pieces;
-use crate::pipeline::{self, LOADERS, memory};
+use crate::pipeline::{LOADERS, decode, memory};
 use crate::ptx::{block, warp};
 use crate::variant::Variant;
 
@@ -24,16 +24,16 @@ const LEADER_REGISTERS: u32 = 3 * 168 - LOADER_REGISTERS - FOLLOWER_REGISTERS;
 #[inline(always)]
 pub fn run<V: Variant>(p: &Params, maps: TensorMaps) {
     let warp = warp::index();
-    pipeline::init(p, V::TILING, warp, 2 * CONSUMERS, CONSUMERS);
+    decode::init(p, V::TILING, warp, 2 * CONSUMERS, CONSUMERS);
     if warp == LOADERS {
-        memory::relay_ring(V::TILING).init(CONSUMERS, CONSUMERS);
+        relay::ring(V::TILING).init(CONSUMERS, CONSUMERS);
     }
     let mut merger = Merger::new(p, V::TILING);
     let mut relay = Relay::new(V::TILING);
 
     if warp < LOADERS {
         block::release_registers::<LOADER_REGISTERS>();
-        pipeline::load::<V>(p, maps, warp);
+        decode::load::<V>(p, maps, warp);
     } else if warp < LOADERS + CONSUMERS {
         block::claim_registers::<LEADER_REGISTERS>();
         let mut queries = memory::query_ring(p, V::TILING);

@@ -4,13 +4,13 @@
 
 use core::array;
 
-use fmha_abi::Tiling;
+use fmha_abi::{SLAB_SLOTS, Tiling};
 
 use super::consumers::KEY_STEPS;
 use crate::attention::fragment::Packed;
 use crate::attention::softmax::{Factors, Mass};
 use crate::pipeline::memory;
-use crate::pipeline::ring::Ring;
+use crate::pipeline::ring::{Ring, Shape};
 use crate::ptx::block::{self, WARPGROUP};
 use crate::ptx::{shared, warp};
 
@@ -19,6 +19,13 @@ const SKIPPED: f32 = -1.0;
 
 /// One warp's end of the relay. Each piece is a message for each tile, and then its masses.
 pub struct Relay(Ring);
+
+/// Its one slot, behind the tiles.
+#[inline(always)]
+pub fn ring(tiling: Tiling) -> Ring {
+    let address = shared::base() + tiling.shared_bytes([1, SLAB_SLOTS, 0]);
+    Ring::new(Shape { barriers: memory::spare_barrier(0), address, slot_size: 0, slots: 1 })
+}
 
 /// Where this thread's entry of `bytes` lies, after `rows` rows of 16 bytes for each thread.
 #[inline(always)]
@@ -30,7 +37,7 @@ impl Relay {
     /// Before the first message.
     #[inline(always)]
     pub fn new(tiling: Tiling) -> Self {
-        Self(memory::relay_ring(tiling))
+        Self(ring(tiling))
     }
 
     /// Sends a tile's weights, the factors that come before them, and whether it was kept.
@@ -52,8 +59,9 @@ impl Relay {
         let stage = self.0.await_stage();
         // SAFETY: the slot is held.
         let (weights, factors) = unsafe {
-            let load = |step| shared::load_f32x4(entry(stage.address, step, 16)).map(f32::to_bits);
-            (array::from_fn(load), shared::load_f32x2(entry(stage.address, KEY_STEPS, 8)))
+            let load =
+                |step| shared::load_f32x4(entry(stage.address(), step, 16)).map(f32::to_bits);
+            (array::from_fn(load), shared::load_f32x2(entry(stage.address(), KEY_STEPS, 8)))
         };
         warp::sync();
         drop(stage);
@@ -76,7 +84,7 @@ impl Relay {
     pub fn receive_masses(&mut self) -> [Mass; 2] {
         let stage = self.0.await_stage();
         // SAFETY: the slot is held.
-        let values = unsafe { shared::load_f32x4(entry(stage.address, 0, 16)) };
+        let values = unsafe { shared::load_f32x4(entry(stage.address(), 0, 16)) };
         warp::sync();
         [0, 2].map(|first| Mass { max: values[first], sum: values[first + 1] })
     }

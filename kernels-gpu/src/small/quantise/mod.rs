@@ -14,7 +14,7 @@ use self::head::{Head, Role};
 use self::tile::{LANE_COLUMNS, LANE_ROWS, Tile};
 use crate::attention::element::Element;
 use crate::ptx::math::{self, max};
-use crate::ptx::{block, narrow};
+use crate::ptx::{block, e4m3, narrow};
 
 /// The kernel, for rows of up to `PANELS` panels.
 #[inline(always)]
@@ -152,7 +152,7 @@ fn store_rows<E: Element, const PANELS: usize>(
 #[inline(always)]
 fn to_bytes(head: &Head, [a, b, c, d]: [f32; 4], factor: f32) -> u32 {
     match head.role {
-        Role::Values => narrow::to_e4m3([a * factor, b * factor, c * factor, d * factor]),
+        Role::Values => e4m3::pack([a * factor, b * factor, c * factor, d * factor]),
         Role::Queries | Role::Keys => narrow::to_int8([a, b, c, d], factor),
     }
 }

@@ -5,11 +5,11 @@ use core::mem;
 
 use fmha_abi::{Family, PRODUCERS, Params, Tiling};
 
-use super::load::{Load, TensorMaps};
-use super::pieces::Pieces;
-use super::ring::Ring;
-use super::{memory, query};
-use crate::ptx::tma::CachePolicy;
+use crate::pipeline::load::{Load, TensorMaps};
+use crate::pipeline::pieces::Pieces;
+use crate::pipeline::ring::Ring;
+use crate::pipeline::{memory, query};
+use crate::ptx::tma::{CachePolicy, TensorMap};
 use crate::ptx::{block, shared};
 use crate::schedule::Piece;
 use crate::variant::Variant;
@@ -24,36 +24,27 @@ pub struct Round {
     slab: u32,
     first: u32,
     step: u32,
-    /// Slots that others fill between two of its own.
-    gap: u32,
 }
 
 impl Round {
     /// For producer number `turn`.
     #[inline(always)]
     pub fn in_turns(p: &Params, tiling: Tiling, turn: u32) -> Self {
-        let mut ring = memory::key_ring(p, tiling);
-        ring.skip(turn);
-        Self { ring, slab: 0, first: turn, step: PRODUCERS, gap: PRODUCERS - 1 }
+        let ring = memory::key_ring(p, tiling).in_turns(turn, PRODUCERS);
+        Self { ring, slab: 0, first: turn, step: PRODUCERS }
     }
 
     /// For the producer of a `slab`. It passes over a V that lies in K.
     #[inline(always)]
     pub fn of_slab(p: &Params, tiling: Tiling, slab: u32) -> Self {
-        Self {
-            ring: memory::slab_ring(tiling, slab),
-            slab,
-            first: 0,
-            step: 1 + p.values_in_keys,
-            gap: 0,
-        }
+        Self { ring: memory::slab_ring(tiling, slab), slab, first: 0, step: 1 + p.values_in_keys }
     }
 }
 
 /// Runs a producer.
 #[inline(always)]
 pub fn produce<V: Variant>(p: &Params, maps: TensorMaps, round: Round) {
-    let Round { mut ring, slab, first, step, gap } = round;
+    let Round { mut ring, slab, first, step } = round;
     let mut pieces = Pieces::new(V::TILING);
     maps.prefetch(p);
     // While the kernel before this one ends, memory is idle, so have L2 fetch the first tiles. If
@@ -87,7 +78,6 @@ pub fn produce<V: Variant>(p: &Params, maps: TensorMaps, round: Round) {
             } else {
                 load.start::<V>(&mut ring, policy);
             }
-            ring.skip(gap);
             number += step;
         }
         number -= 2 * piece.tile_count();
@@ -121,7 +111,7 @@ fn load<'a>(
 
 /// Runs the third producer of a wide head, which loads Q. Its slot is seldom free, so L2 fetches it first.
 #[inline(always)]
-pub fn produce_queries<V: Variant>(p: &Params) {
+pub fn produce_queries<V: Variant>(p: &Params, map: TensorMap) {
     let tiling = V::TILING;
     let (mut pieces, mut ring) = (Pieces::new(tiling), memory::query_ring(p, tiling));
     // Lengths that change under a guess can lead it past the last head.
@@ -136,7 +126,7 @@ pub fn produce_queries<V: Variant>(p: &Params) {
         if !mem::take(&mut is_first) {
             query::prefetch(p, tiling, rows);
         }
-        query::load::<V>(p, rows, 0, &mut ring);
+        query::load::<V>(p, map, rows, 0, &mut ring);
     }
     shared::await_copies();
 }

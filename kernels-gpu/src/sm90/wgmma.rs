@@ -1,10 +1,14 @@
 //! Hopper's tensor cores: asynchronous products of 64 rows by 16 columns, by a whole warpgroup.
 
+#![allow(unsafe_op_in_unsafe_fn, reason = "each body is one instruction")]
+
 use core::arch::asm;
 
 use fmha_abi::Element;
 
-use super::descriptor::Descriptor;
+use crate::ptx::descriptor::Descriptor;
+
+const DESCRIPTOR_VERSION: u64 = 0;
 
 unsafe extern "unadjusted" {
     /// Orders earlier register accesses before the products that follow.
@@ -89,7 +93,7 @@ macro_rules! product {
         asm!(
             concat!(
                 "wgmma.mma_async.sync.aligned.m64n", $n, $form,
-                " {{{}, {}, {}, {}, {}, {}, {}, {}", $(super::eight_more!($step),)* "}}, ", $tail,
+                " {{{}, {}, {}, {}, {}, {}, {}, {}", $(crate::ptx::eight_more!($step),)* "}}, ", $tail,
             ),
             inout(reg32) $d[0][0], inout(reg32) $d[0][1], inout(reg32) $d[0][2], inout(reg32) $d[0][3],
             inout(reg32) $d[0][4], inout(reg32) $d[0][5], inout(reg32) $d[0][6], inout(reg32) $d[0][7],
@@ -108,7 +112,7 @@ macro_rules! accumulator {
         impl Accumulator for [[f32; 8]; $n / 16] {
             #[inline(always)]
             unsafe fn multiply_shared<const KEEP: u32>(&mut self, of: Operands, a: Descriptor, b: Descriptor) {
-                let (a, b) = (a.bits(), b.bits());
+                let (a, b) = (a.bits(DESCRIPTOR_VERSION), b.bits(DESCRIPTOR_VERSION));
                 match of {
                     Operands::Half(of) => product!(of, self, $n, $later_steps, "{}, {}, {}, 1, 1, 0, 0;",
                         in(reg64) a, in(reg64) b, const KEEP),
@@ -122,13 +126,13 @@ macro_rules! accumulator {
             #[inline(always)]
             unsafe fn multiply_e4m3_registers<const KEEP: u32>(&mut self, a: [u32; 4], b: Descriptor) {
                 product!(@ "k32.f32.e4m3.e4m3", self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, {}, 1, 1;",
-                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(), const KEEP)
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(DESCRIPTOR_VERSION), const KEEP)
             }
 
             #[inline(always)]
             unsafe fn multiply_registers<const PLAIN_B: u32>(&mut self, of: Element, a: [u32; 4], b: Descriptor) {
                 product!(of, self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, {};",
-                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(), const PLAIN_B)
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(DESCRIPTOR_VERSION), const PLAIN_B)
             }
         }
     };

@@ -1,17 +1,17 @@
-//! The sizes of shared memory and of the workspace.
+//! How many slots each ring gets, and so the size of a block's shared memory.
 
 use bytemuck::Zeroable;
-use fmha_abi::{
-    Chip, Family, Rings, SPLIT_ENTRY_BYTES, Tiling, WORKSPACE_HEADER_BYTES, partial_row_bytes,
-    slot_row_bytes,
-};
+use fmha_abi::{Chip, Family, MAX_QUERY_SLOTS, MAX_STAGES, Rings, Tiling, partial_row_bytes};
 
-use super::grid::{Grid, Work};
+/// In prefill, four tiles of K and of V cover any latency.
+const WANTED_SLOTS: u32 = 4;
+
+const _: () = assert!(2 * WANTED_SLOTS <= MAX_STAGES);
 
 /// Shared memory that the system takes for each block.
 const RESERVED_BYTES: u32 = 1024;
 
-/// The slots that the ring should have, if there is room.
+/// The slots that decode's ring should have, if there is room.
 fn wanted_stages(chip: Chip) -> u32 {
     match chip {
         // Three tiles of K and V cover the latency of DRAM. With more in flight it serves them worse.
@@ -23,14 +23,14 @@ fn wanted_stages(chip: Chip) -> u32 {
 
 /// A block's shared memory.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::dispatch) struct SharedMemory {
-    pub(in crate::dispatch) rings: Rings,
-    pub(in crate::dispatch) bytes: u32,
+pub(super) struct SharedMemory {
+    pub(super) rings: Rings,
+    pub(super) bytes: u32,
 }
 
 impl SharedMemory {
-    /// For blocks of `rows` rows in clusters of `cluster`, which may be `exclusive` as a [`Grid`] is.
-    pub(in crate::dispatch) fn lay_out(
+    /// For blocks of `rows` rows in clusters of `cluster`, which may be `exclusive` of their SM.
+    pub(super) fn for_decode(
         max_bytes: u32,
         tiling: Tiling,
         rows: u32,
@@ -63,23 +63,27 @@ impl SharedMemory {
             bytes: if exclusive { needed.max(half_an_sm + RESERVED_BYTES) } else { needed },
         }
     }
-}
 
-/// The workspace: the header, the slots, and the split table if a join kernel follows.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct WorkspaceLayout {
-    pub(super) split_table: Option<usize>,
-    pub(super) bytes: usize,
-}
-
-impl WorkspaceLayout {
-    pub(super) fn lay_out(tiling: Tiling, work: Work, grid: &Grid) -> Self {
-        let slot_bytes = (work.blocks.rows * slot_row_bytes(tiling.value_dim)) as usize;
-        let slots_end = WORKSPACE_HEADER_BYTES + grid.slots(work) * slot_bytes;
-        let entries = if grid.joined_later { work.blocks.in_batch as usize } else { 0 };
-        Self {
-            split_table: grid.joined_later.then_some(slots_end),
-            bytes: slots_end + entries * SPLIT_ENTRY_BYTES as usize,
+    /// Starts from the least that works, and adds slots in the order of their use while there is room.
+    pub(super) fn for_prefill(max_bytes: u32, tiling: Tiling, bias_element_bytes: u32) -> Self {
+        let bias_bytes = tiling.rows * tiling.bias_row_bytes(bias_element_bytes);
+        let mut slots = [tiling.query_tiles(), 2, 2];
+        let mut grow = |ring: usize, count: u32| {
+            let mut more = slots;
+            more[ring] = count;
+            if tiling.shared_bytes(more) + bias_bytes <= max_bytes {
+                slots = more;
+            }
+        };
+        grow(0, (2 * tiling.query_tiles()).min(MAX_QUERY_SLOTS));
+        for count in 3..=WANTED_SLOTS {
+            grow(1, count);
+            // The 8-bit kernel has two rings for V.
+            grow(2, if tiling.family == Family::EightBit { 3 } else { count });
         }
+        let [query_slots, key_slots, value_slots] = slots;
+        let bias = tiling.shared_bytes(slots);
+        let rings = Rings { query_slots, key_slots, value_slots, bias, ..Rings::zeroed() };
+        Self { rings, bytes: bias + bias_bytes }
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! They are `asm!`, so callers keep them in a straight line with a `warp::sync`.
 
+#![allow(unsafe_op_in_unsafe_fn, reason = "each body is one instruction")]
+
 use core::arch::asm;
 
 use fmha_abi::Element;

@@ -3,34 +3,38 @@
 
 use fmha_abi::{Family, Lengths, Params};
 
-use super::pieces::Pieces;
-use super::ring::Ring;
-use super::{memory, query};
 use crate::merge::join;
+use crate::pipeline::pieces::Pieces;
+use crate::pipeline::ring::Ring;
+use crate::pipeline::{memory, query};
+use crate::ptx::tma::TensorMap;
 use crate::ptx::{block, math, shared};
 use crate::schedule::{Piece, Queue, Shares};
 use crate::variant::Variant;
 
 /// Runs the scheduler.
 #[inline(always)]
-pub fn schedule<V: Variant>(p: &Params) {
+pub fn schedule<V: Variant>(p: &Params, q: TensorMap) {
     if V::TILING.sparse && p.queued != 0 {
-        return hand_out_queue::<V>(p);
+        return hand_out_queue::<V>(p, q);
     }
     if p.queries.offsets | p.keys.offsets != 0 {
-        return hand_out_shares::<V, 1>(p);
+        return hand_out_shares::<V, 1>(p, q);
     }
     // Every instruction here delays the block's first load, and this copy sheds a third of them. It
     // also has the registers to keep more lengths.
     let unpacked = |lengths| Lengths { offsets: 0, ..lengths };
-    hand_out_shares::<V, 4>(&Params { queries: unpacked(p.queries), keys: unpacked(p.keys), ..*p })
+    hand_out_shares::<V, 4>(
+        &Params { queries: unpacked(p.queries), keys: unpacked(p.keys), ..*p },
+        q,
+    )
 }
 
 /// Finding the first piece takes a microsecond or two, so it is done while the kernel before this
 /// one may still be running, and sent out as a guess. That kernel may yet change the lengths: the
 /// guess stands only if they are seen to be the same afterwards.
 #[inline(always)]
-fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params) {
+fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params, q: TensorMap) {
     let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
     let mut guessing = true;
     'restart: loop {
@@ -47,7 +51,7 @@ fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params) {
             }
             pieces.send(piece);
             let Some(piece) = piece else { break 'restart };
-            load_queries::<V>(p, &piece, &mut queries);
+            load_queries::<V>(p, q, &piece, &mut queries);
             join::record(p, V::TILING, &piece);
         }
     }
@@ -56,7 +60,7 @@ fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params) {
 
 /// For prefill. The queue is in the workspace, so there can be no guess.
 #[inline(always)]
-fn hand_out_queue<V: Variant>(p: &Params) {
+fn hand_out_queue<V: Variant>(p: &Params, q: TensorMap) {
     let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
     pieces.send(None);
     block::await_earlier_kernels();
@@ -66,14 +70,14 @@ fn hand_out_queue<V: Variant>(p: &Params) {
         let piece = queue.next();
         pieces.send(piece);
         let Some(piece) = piece else { break };
-        load_queries::<V>(p, &piece, &mut queries);
+        load_queries::<V>(p, q, &piece, &mut queries);
     }
     shared::await_copies();
 }
 
 #[inline(always)]
-fn load_queries<V: Variant>(p: &Params, piece: &Piece, ring: &mut Ring) {
+fn load_queries<V: Variant>(p: &Params, q: TensorMap, piece: &Piece, ring: &mut Ring) {
     if V::TILING.family != Family::Wide {
-        query::load::<V>(p, piece.rows, 0, ring);
+        query::load::<V>(p, q, piece.rows, 0, ring);
     }
 }

@@ -3,13 +3,17 @@
 //! A whole warp makes each call here. One elected lane, always the same, issues products and commits.
 //! The loads and stores are `asm!`, so each is tied to an intrinsic that LLVM knows to be convergent.
 
+#![allow(unsafe_op_in_unsafe_fn, reason = "each body is one instruction")]
+
 use core::arch::asm;
 
 use fmha_abi::Element;
 
-use super::descriptor::Descriptor;
-use super::mbarrier::Barrier;
-use super::warp;
+use crate::ptx::descriptor::Descriptor;
+use crate::ptx::mbarrier::Barrier;
+use crate::ptx::warp;
+
+const DESCRIPTOR_VERSION: u64 = 1;
 
 unsafe extern "unadjusted" {
     /// Orders this thread's use of tensor memory before its next arrival on a barrier.
@@ -37,7 +41,8 @@ impl TensorAddress {
         Self(self.0 + columns)
     }
 
-    /// The same column in one `half` of each warp's 32 lanes. A matrix of 64 rows takes only one.
+    /// The same column in one `half` of each warp's 32 lanes. A matrix of 64 rows takes only one,
+    /// and a load or a store reaches only one.
     #[inline(always)]
     pub fn half(self, half: u32) -> Self {
         Self(self.0 + ((half * warp::LANES / 2) << 16))
@@ -80,16 +85,15 @@ pub enum Major {
     N,
 }
 
-/// Describes a product of 64 rows, 16 deep, summed in f32.
+/// Describes a product 16 deep, summed in f32.
 #[derive(Clone, Copy)]
 pub struct InstructionDescriptor(u32);
 
 impl InstructionDescriptor {
-    /// For operands of one type, and a result with `columns` columns.
+    /// For operands of one type, and a result of 64 or 128 `rows` by `columns`.
     #[inline(always)]
-    pub const fn new(of: Element, columns: u32, b: Major) -> Self {
+    pub const fn new(of: Element, [rows, columns]: [u32; 2], b: Major) -> Self {
         const F32_RESULT: u32 = 1;
-        const ROWS: u32 = 64;
         let format = match of {
             Element::F16 => 0,
             Element::Bf16 => 1,
@@ -99,7 +103,7 @@ impl InstructionDescriptor {
             Major::N => 1,
         };
         let types = (F32_RESULT << 4) | (format << 7) | (format << 10);
-        Self(types | (b_major << 16) | ((columns / 8) << 17) | ((ROWS / 16) << 24))
+        Self(types | (b_major << 16) | ((columns / 8) << 17) | ((rows / 16) << 24))
     }
 }
 
@@ -127,7 +131,7 @@ pub unsafe fn multiply_shared(
     b: Descriptor,
     add: bool,
 ) {
-    multiply!("{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.bits(), in(reg64) b.bits(), in(reg32) shape.0);
+    multiply!("{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.bits(DESCRIPTOR_VERSION), in(reg64) b.bits(DESCRIPTOR_VERSION), in(reg32) shape.0);
 }
 
 /// [`multiply_shared`], with the left operand in tensor memory, two values to a column.
@@ -142,7 +146,7 @@ pub unsafe fn multiply_tensor(
     b: Descriptor,
     add: bool,
 ) {
-    multiply!("[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.bits(), in(reg32) shape.0);
+    multiply!("[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.bits(DESCRIPTOR_VERSION), in(reg32) shape.0);
 }
 
 /// Arrives on `barrier` when all products started so far are done.
@@ -172,7 +176,7 @@ pub unsafe fn load<const STEPS: usize>(from: TensorAddress) -> [[f32; 8]; STEPS]
             asm!(
                 concat!(
                     "tcgen05.ld.sync.aligned.16x256b.", $repeat, ".b32 {{{}, {}, {}, {}, {}, {}, {}, {}",
-                    $(super::eight_more!($step),)* "}}, [{}]; tcgen05.wait::ld.sync.aligned;",
+                    $(crate::ptx::eight_more!($step),)* "}}, [{}]; tcgen05.wait::ld.sync.aligned;",
                 ),
                 out(reg32) values[$first][0], out(reg32) values[$first][1], out(reg32) values[$first][2],
                 out(reg32) values[$first][3], out(reg32) values[$first][4], out(reg32) values[$first][5],

@@ -1,0 +1,171 @@
+//! How the kernel reads Q, K and V: by TMA where a tensor map can describe them, else by gathering.
+
+use bytemuck::Zeroable;
+use fmha_abi::{MIN_BOX_KEYS, PANEL_COLUMNS, Params, Storage, Tiling};
+use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
+
+use super::layout::tensor;
+use super::questions::group;
+use crate::problem::{Checked, ValueStrides};
+use crate::{Cache, Result, Strides};
+
+/// TMA's alignment for addresses and strides.
+const ALIGNMENT: u64 = 16;
+
+/// TMA's strides are below this.
+const STRIDE_LIMIT: u64 = 1 << 40;
+
+/// The tensors that come in tiles, without their addresses.
+pub(super) struct Access {
+    /// K, V and the pool.
+    pub(super) caches: [CacheAccess; 3],
+    pub(super) q_box_heads: u32,
+    q_map: Option<TensorMapSpec>,
+}
+
+impl Access {
+    pub(super) fn new(problem: &Checked, tiling: Tiling) -> Self {
+        let (caches, q_map) = (CacheAccess::all(problem, tiling), query_map(problem, tiling));
+        Self { caches, q_box_heads: q_map.map_or(0, |map| map.box_extents[1]), q_map }
+    }
+
+    /// The maps in the order of a kernel's parameters, for the addresses in `params`. Where there is none,
+    /// tells the kernel to gather.
+    pub(super) fn tensor_maps(
+        &self,
+        driver: &dyn Driver,
+        params: &mut Params,
+    ) -> Result<[TensorMap; 4]> {
+        let encode = |map: Option<TensorMapSpec>, address: u64, box_size: &mut u32| match map {
+            Some(map) if address.is_multiple_of(ALIGNMENT) => {
+                driver.encode_tensor_map(&TensorMapSpec { address, ..map })
+            }
+            _ => {
+                *box_size = 0;
+                Ok(TensorMap::zeroed())
+            }
+        };
+        let of_cache = |index: usize, cache: &mut fmha_abi::Cache| {
+            encode(self.caches[index].map, cache.tensor.address, &mut cache.box_keys)
+        };
+        Ok([
+            of_cache(0, &mut params.k)?,
+            of_cache(1, &mut params.v)?,
+            of_cache(2, &mut params.compressed.cache)?,
+            encode(self.q_map, params.q.address, &mut params.q_box_heads)?,
+        ])
+    }
+}
+
+/// A box is a panel of a Q tile: whole groups of heads, token by token, or a part of one group.
+fn query_map(problem: &Checked, tiling: Tiling) -> Option<TensorMapSpec> {
+    let rows = tiling.query_rows();
+    let heads = group(problem).min(rows as usize) as u32;
+    if !tiling.has_query_map() || problem.dtype.is_8_bit() || !rows.is_multiple_of(heads) {
+        return None;
+    }
+    let (tokens, batch) =
+        problem.packed_queries.map_or((problem.q_len, problem.batch), |tokens| (tokens, 1));
+    let q = tensor(problem.q_strides, problem.dtype.bytes());
+    let extents = [problem.head_dim, problem.heads, tokens, batch];
+    describe(extents, [q.head, q.row, q.outer], [PANEL_COLUMNS, heads, rows / heads])
+}
+
+/// The map over 16-bit words with these `extents`, from the contiguous axis out, if TMA can have one.
+fn describe(extents: [usize; 4], strides: [u64; 3], in_box: [u32; 3]) -> Option<TensorMapSpec> {
+    let [a, b, c, d] = extents.map(|extent| extent as u64);
+    // The stride of an axis with one element means nothing, but the driver checks it.
+    let stride = |axis: usize| if extents[axis + 1] == 1 { ALIGNMENT } else { strides[axis] };
+    let is_allowed = |stride: u64| (1..STRIDE_LIMIT).contains(&stride) && stride.is_multiple_of(ALIGNMENT);
+    (!extents.contains(&0) && (0..3).map(stride).all(is_allowed)).then(|| TensorMapSpec {
+        address: 0,
+        element_bytes: 2,
+        rank: 4,
+        extents: [a, b, c, d, 1],
+        strides: [stride(0), stride(1), stride(2), 0],
+        box_extents: [in_box[0], in_box[1], in_box[2], 1, 1],
+        swizzle: if in_box[0] == PANEL_COLUMNS { Swizzle::Bytes128 } else { Swizzle::Bytes64 },
+    })
+}
+
+/// K, V or the compressed pool, without its address.
+pub(super) struct CacheAccess {
+    pub(super) params: fmha_abi::Cache,
+    map: Option<TensorMapSpec>,
+}
+
+/// A tensor with a row for each key.
+struct Rows {
+    cache: Cache,
+    strides: Strides,
+    dim: usize,
+    is_listed: bool,
+}
+
+impl CacheAccess {
+    fn all(problem: &Checked, tiling: Tiling) -> [Self; 3] {
+        let &Checked { cache, k_strides, head_dim, value_dim, .. } = problem;
+        let keys =
+            Rows { cache, strides: k_strides, dim: head_dim, is_listed: problem.indices.is_some() };
+        let values = match problem.v_strides {
+            ValueStrides::Rows(strides) => {
+                Self::rows(problem, tiling, Rows { strides, dim: value_dim, ..keys })
+            }
+            ValueStrides::Transposed(strides) => {
+                let strides = Strides::new(strides.batch, strides.dim, strides.head);
+                let extents = [problem.max_len, value_dim, problem.kv_heads, problem.batch];
+                let panel = [PANEL_COLUMNS, tiling.value_dim / tiling.slabs()];
+                Self::new(problem, strides, value_dim, extents, panel, PANEL_COLUMNS)
+            }
+        };
+        let pool =
+            problem.compressed.map_or(Self { params: Zeroable::zeroed(), map: None }, |pool| {
+                let (cache, strides, is_listed) =
+                    (pool.cache, pool.strides, pool.indices.is_some());
+                Self::rows(problem, tiling, Rows { cache, strides, dim: head_dim, is_listed })
+            });
+        [Self::rows(problem, tiling, keys), values, pool]
+    }
+
+    fn rows(
+        problem: &Checked,
+        tiling: Tiling,
+        Rows { cache, strides, dim, is_listed }: Rows,
+    ) -> Self {
+        // The kernel counts 16-bit words, whatever they hold.
+        let words = dim * problem.k_dtype.bytes() / 2;
+        let is_widened = problem.k_dtype.is_8_bit() && tiling.storage == Storage::Widened;
+        // A box crosses neither a page nor a tile.
+        let box_keys = match cache {
+            _ if is_listed || is_widened => 1,
+            Cache::Dense { .. } | Cache::Packed { .. } => tiling.keys,
+            Cache::Paged { page_size, .. } => {
+                1 << (page_size | tiling.keys as usize).trailing_zeros()
+            }
+        };
+        let (outer, tokens) = cache.extents(problem.batch);
+        Self::new(
+            problem,
+            strides,
+            words,
+            [words, tokens, problem.kv_heads, outer],
+            [tiling.words(tiling.dim).min(PANEL_COLUMNS), box_keys],
+            box_keys,
+        )
+    }
+
+    /// `extents` run from the contiguous axis out, and a box is a panel of so many `columns` and `rows`.
+    fn new(
+        problem: &Checked,
+        strides: Strides,
+        words: usize,
+        extents: [usize; 4],
+        [columns, rows]: [u32; 2],
+        box_keys: u32,
+    ) -> Self {
+        let tensor = tensor(strides, problem.k_dtype.bytes());
+        let map = describe(extents, [tensor.row, tensor.head, tensor.outer], [columns, rows, 1])
+            .filter(|_| box_keys >= MIN_BOX_KEYS);
+        Self { params: fmha_abi::Cache { tensor, words: words as u32, box_keys }, map }
+    }
+}
