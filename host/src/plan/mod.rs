@@ -1,6 +1,7 @@
 //! Plans, and running them.
 
 mod device_input;
+mod index_input;
 mod pointers;
 mod scale_input;
 mod tensors;
@@ -8,7 +9,7 @@ mod tensors;
 use std::ffi::c_void;
 use std::fmt;
 
-pub use device_input::Indices;
+pub use index_input::Indices;
 pub use pointers::Pointers;
 pub use tensors::Tensors;
 

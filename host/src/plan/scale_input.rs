@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::device_input::{Sequence, keys_read};
+use super::index_input::{Sequence, keys_read};
 use crate::problem::Checked;
 use crate::{Error, Result};
 
