@@ -9,13 +9,12 @@ use fmha_driver::{
     TensorMapSpec,
 };
 
-use crate::decode::decode;
 use crate::limits::{MAX_SHARED_BYTES, check_launch};
 use crate::machine::{Job, Machine};
 use crate::memory::GlobalMemory;
 use crate::program::Program;
 use crate::tensor_map::Tensor;
-use crate::{Chip, Config};
+use crate::{Chip, Config, program_cache};
 
 /// An emulated GPU.
 ///
@@ -137,11 +136,11 @@ impl Driver for Emulator {
     }
 
     fn load(&self, ptx: &str, entry: &str) -> Result<Kernel> {
-        let program = decode(ptx, entry, self.chip).map_err(|refusal| {
+        let program = program_cache::load(ptx, entry, self.chip).map_err(|refusal| {
             refused("cuModuleLoadData", format!("PTX line {}: {}", refusal.line, refusal.reason))
         })?;
         let programs = &mut self.state().programs;
-        programs.push(Arc::new(program));
+        programs.push(program);
         Ok(Kernel { handle: programs.len(), registers: 0, local_bytes: 0 })
     }
 

@@ -14,6 +14,7 @@ mod machine;
 mod memory;
 mod numeric;
 mod program;
+mod program_cache;
 mod random;
 mod registers;
 mod simd;
