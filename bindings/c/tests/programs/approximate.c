@@ -1,6 +1,7 @@
 // A quantising append and an e4m3 cache, Skip-Softmax, and SageAttention on int8 input.
 #include "reference.h"
 #include "setup.h"
+#include "step.h"
 
 enum { K_BLOCK = 32, K_BLOCKS = KEYS / K_BLOCK, ELEMENTS = KEYS * KV_HEADS * DIM };
 
@@ -9,13 +10,6 @@ static const fmha_problem PLAIN = {
     .size = sizeof(fmha_problem), .dtype = FMHA_DTYPE_BF16, .batch = 1, .q_len = 1,
     .heads = HEADS, .kv_heads = KV_HEADS, .head_dim = DIM, .max_len = KEYS,
 };
-
-typedef struct {
-  fmha_appender *appender;
-  fmha_append append;
-  fmha_plan *plan;
-  fmha_tensors tensors;
-} Step;
 
 static bf16 out[HEADS][DIM];
 static float lse[HEADS];
@@ -31,12 +25,6 @@ static float from_e4m3(uint8_t bits) {
   int exponent = bits >> 3 & 15, mantissa = bits & 7;
   float magnitude = exponent == 0 ? ldexpf(mantissa, -9) : ldexpf(8 + mantissa, exponent - 10);
   return bits & 0x80 ? -magnitude : magnitude;
-}
-
-static void launch_step(void *stream, const void *arguments) {
-  const Step *step = arguments;
-  if (step->appender) OK(fmha_appender_run(step->appender, stream, &step->append));
-  OK(fmha_plan_run(step->plan, stream, &step->tensors));
 }
 
 // Plans and runs a step, and reads its results into `out` and `lse`.
@@ -101,8 +89,7 @@ static void e4m3_cache(fmha_device *device) {
         "k_scale is absent");
   step.tensors.v_scale = device_zeros(sizeof(float));
   FAILS(fmha_plan_check(step.plan, &step.tensors), FMHA_ERROR_INVALID_ARGUMENT, "v_scale is 0");
-  fmha_appender_destroy(step.appender);
-  fmha_plan_destroy(step.plan);
+  destroy_step(&step);
 }
 
 // With the query at the first key, ALiBi leaves the later keys next to no weight.
@@ -127,7 +114,7 @@ static void skip_softmax(fmha_device *device) {
   expect_rows(rows, HEADS, out, lse);
   to_host(counts, step.tensors.skip_counts, sizeof counts);
   EXPECT(0 < counts[0] && counts[0] < counts[1]);
-  fmha_plan_destroy(step.plan);
+  destroy_step(&step);
 }
 
 static void sage(fmha_device *device) {
@@ -177,7 +164,7 @@ static void sage(fmha_device *device) {
     }
     EXPECT(fabs(lse[head] - rows[head].lse - offsets[head] / sqrt(DIM)) <= 8 * 2e-3);
   }
-  fmha_plan_destroy(step.plan);
+  destroy_step(&step);
 }
 
 int main(int argc, char **argv) {

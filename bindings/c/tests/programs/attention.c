@@ -1,6 +1,7 @@
 // Runs decode, prefill and the small kernels, and compares the results with the reference.
 #include "reference.h"
 #include "setup.h"
+#include "step.h"
 
 enum { BATCH = 2, PAGES = 7, PAGE_SIZE = 16, TABLE_WIDTH = 3, MAX_LEN = KEYS / BATCH };
 
@@ -10,23 +11,6 @@ static const int32_t page_table[BATCH][TABLE_WIDTH] = {{5, 0, 3}, {6, 1, 4}};
 static const float scale[1] = {0.2f}, sinks[HEADS] = {-INFINITY, 0, 2, 5};
 static float slopes[HEADS], bias[BATCH][MAX_LEN];
 static uint8_t visible[BATCH][MAX_LEN];
-
-typedef struct {
-  fmha_appender *appender;
-  fmha_append append;
-  fmha_mask_packer *packer;
-  uint8_t *bools;
-  uint32_t *words;
-  fmha_plan *plan;
-  fmha_tensors tensors;
-} Step;
-
-static void launch_step(void *stream, const void *arguments) {
-  const Step *step = arguments;
-  OK(fmha_appender_run(step->appender, stream, &step->append));
-  OK(fmha_mask_packer_run(step->packer, stream, step->bools, step->words, BATCH, MAX_LEN));
-  OK(fmha_plan_run(step->plan, stream, &step->tensors));
-}
 
 static void expect_step(const fmha_tensors *tensors, const int32_t lens[BATCH]) {
   bf16 out[BATCH * HEADS][DIM];
@@ -63,7 +47,10 @@ static Step prepare_step(fmha_device *device, const int32_t *slots, const int32_
   fmha_sizes sizes = {.size = sizeof sizes};
   OK(fmha_problem_sizes(&problem, &sizes));
 
-  Step step = {.bools = UPLOAD(visible), .words = device_zeros(sizes.mask * sizeof(uint32_t))};
+  Step step = {.mask = {
+      .bools = UPLOAD(visible), .words = device_zeros(sizes.mask * sizeof(uint32_t)),
+      .rows = BATCH, .keys = MAX_LEN,
+  }};
   step.append = (fmha_append){
       .size = sizeof(fmha_append), .tokens = KEYS,
       .new_k = UPLOAD(k), .new_v = UPLOAD(v), .slots = slots,
@@ -78,7 +65,7 @@ static Step prepare_step(fmha_device *device, const int32_t *slots, const int32_
       .row_max = device_zeros(sizes.lse * sizeof(float)),
       .row_sum = device_zeros(sizes.lse * sizeof(float)),
       .kv_lens = kv_lens, .page_table = UPLOAD(page_table),
-      .bias = UPLOAD(bias), .mask = step.words, .scale = UPLOAD(scale),
+      .bias = UPLOAD(bias), .mask = step.mask.words, .scale = UPLOAD(scale),
       .sinks = UPLOAD(sinks), .alibi_slopes = UPLOAD(slopes),
   };
   step.plan = plan_with_workspace(device, &problem, &step.tensors);
@@ -118,9 +105,7 @@ static void decode_steps(fmha_device *device) {
   to_device(kv_lens, too_long, sizeof too_long);
   FAILS(fmha_plan_check(step.plan, &step.tensors), FMHA_ERROR_BAD_INDEX, "kv_lens[1] is 49");
 
-  fmha_plan_destroy(step.plan);
-  fmha_appender_destroy(step.appender);
-  fmha_mask_packer_destroy(step.packer);
+  destroy_step(&step);
 }
 
 // Prefill: packed queries attend to two parts of the packed keys, and the results are merged.

@@ -1,6 +1,7 @@
 // A decode step with wide heads, values in keys, lists of keys and a compressed pool.
 #include "numbers.h"
 #include "setup.h"
+#include "step.h"
 
 enum { BATCH = 2, HEADS = 4, DIM = 576, VALUE_DIM = 512, MAX_LEN = 40, LISTED = 5 };
 enum { RATIO = 4, PAGES = 5, PAGE_SIZE = 8, TABLE_WIDTH = 2, LISTED_ENTRIES = 3 };
@@ -12,19 +13,6 @@ static const int32_t pool_table[BATCH][TABLE_WIDTH] = {{4, 1}, {2, 0}};
 // Among them are a duplicate, -1, a key past the length and entries that are not complete.
 static const int32_t indices[BATCH][LISTED] = {{38, 3, 3, -1, 20}, {17, 18, 0, 5, 1000}};
 static const int32_t entries[BATCH][LISTED_ENTRIES] = {{8, 9, 2}, {4, -1, 3}};
-
-typedef struct {
-  fmha_appender *appender;
-  fmha_append append;
-  fmha_plan *plan;
-  fmha_tensors tensors;
-} Step;
-
-static void launch_step(void *stream, const void *arguments) {
-  const Step *step = arguments;
-  OK(fmha_appender_run(step->appender, stream, &step->append));
-  OK(fmha_plan_run(step->plan, stream, &step->tensors));
-}
 
 static Step prepare_step(fmha_device *device) {
   const fmha_problem problem = {
@@ -127,8 +115,7 @@ int main(int argc, char **argv) {
   to_host(lse, step.tensors.lse, sizeof lse);
   for (int i = 0; i < BATCH * HEADS; i++) expect_row(i / HEADS, i % HEADS, out[i], lse[i]);
 
-  fmha_plan_destroy(step.plan);
-  fmha_appender_destroy(step.appender);
+  destroy_step(&step);
   backend_close();
   printf("lists and a compressed pool are right (%s)\n", argv[1]);
   return 0;
