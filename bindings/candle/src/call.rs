@@ -4,7 +4,7 @@ use candle_core::{DType, Error, Result, Tensor, bail};
 use fmha::{Cache, HeadValues, Problem};
 
 use crate::arguments::Argument;
-use crate::op::{FlashAttn, Pages, Varlen};
+use crate::options::{FlashAttn, Pages, Varlen};
 use crate::prefix_mask::PrefixMask;
 
 /// V is as wide as Q and K here, so the library's limit on V is the one that binds.

@@ -30,6 +30,7 @@ mod call;
 mod cuda;
 mod dense;
 mod op;
+mod options;
 mod prefix_mask;
 mod recent;
 #[cfg(test)]
@@ -40,7 +41,7 @@ pub use dense::{
     flash_attn, flash_attn_alibi, flash_attn_alibi_windowed, flash_attn_alibi_windowed_softcap,
     flash_attn_windowed,
 };
-pub use op::FlashAttn;
+pub use options::FlashAttn;
 pub use varlen::{
     flash_attn_varlen, flash_attn_varlen_alibi, flash_attn_varlen_alibi_windowed,
     flash_attn_varlen_alibi_windowed_softcap, flash_attn_varlen_paged_windowed,

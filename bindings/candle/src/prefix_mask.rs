@@ -8,7 +8,7 @@ use std::ops::Range;
 use candle_core::{Error, Result, Tensor};
 use fmha::{Problem, ScoreStrides};
 
-use crate::op::{FlashAttn, Varlen};
+use crate::options::{FlashAttn, Varlen};
 
 const WORD_BITS: usize = u32::BITS as usize;
 

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::op::{FlashAttn, Pages, Varlen};
+use crate::options::{FlashAttn, Pages, Varlen};
 
 /// Attention of `q`, `(total_q, heads, head_size)`, over `k` and `v`, `(total_kv, kv_heads, head_size)`.
 /// The [crate's page](crate) explains every argument. Output rows of no sequence may hold anything.
