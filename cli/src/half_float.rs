@@ -13,9 +13,9 @@ pub fn round(dtype: DType, value: f64) -> u16 {
     }
 }
 
-pub fn is_finite(dtype: DType, bits: u16) -> bool {
+pub fn widen(dtype: DType, bits: u16) -> f32 {
     match dtype {
-        DType::F16 => f16::from_bits(bits).is_finite(),
-        _ => bf16::from_bits(bits).is_finite(),
+        DType::F16 => f16::from_bits(bits).to_f32(),
+        _ => bf16::from_bits(bits).to_f32(),
     }
 }

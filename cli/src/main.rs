@@ -1,7 +1,6 @@
 //! The `fmha` command line. `docs/cli.md` is its manual.
 
 mod bench;
-mod builder;
 mod check;
 mod decode;
 mod device;
@@ -14,6 +13,7 @@ mod options;
 mod progress;
 mod run;
 mod skipped;
+mod support;
 mod workload;
 
 use std::process::ExitCode;

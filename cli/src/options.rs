@@ -46,6 +46,11 @@ impl Layout {
             Self::Bhsd => [batch, head, token, dim],
         }
     }
+
+    /// Writes the names of those axes as a shape, in this layout's order.
+    pub fn shape_text(self, axes: [&str; 4]) -> String {
+        format!("[{}]", self.arrange(axes).join(","))
+    }
 }
 
 impl From<Layout> for fmha::Layout {

@@ -13,7 +13,6 @@ mod buffers;
 mod case;
 mod checks;
 mod harness;
-mod optional;
 mod outputs;
 mod run;
 mod sample;

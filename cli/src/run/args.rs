@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use fmha::internal::SetIfSome;
 use fmha::{Problem, Sage, Splits};
 
-use crate::builder::Builder;
 use crate::device::Choice;
 use crate::options::{Layout, Window};
 
@@ -135,10 +135,10 @@ impl Args {
             .with_window(left, right)
             .with_prefix(self.prefix)
             .with_splits(splits)
-            .optional(Problem::with_scale, self.scale)
-            .optional(Problem::with_chunk, self.chunk)
-            .optional(Problem::with_softcap, self.softcap)
-            .optional(Problem::with_skip_softmax, self.skip_softmax)
-            .optional(Problem::with_sage, self.sage_blocks.or(self.sage.then(Sage::new)))
+            .set(self.scale, Problem::with_scale)
+            .set(self.chunk, Problem::with_chunk)
+            .set(self.softcap, Problem::with_softcap)
+            .set(self.skip_softmax, Problem::with_skip_softmax)
+            .set(self.sage_blocks.or(self.sage.then(Sage::new)), Problem::with_sage)
     }
 }

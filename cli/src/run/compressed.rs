@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fmha::{Compressed, Problem};
 
 use super::entries::Entries;
-use super::{Args, lists, shapes};
+use super::{Args, caches, lists};
 
 /// The file's pool, if it has one. `problem` has the shapes of `q` and `k`.
 pub fn pool(entries: &Entries<'_>, args: &Args, problem: &Problem) -> Result<Option<Compressed>> {
@@ -26,10 +26,10 @@ pub fn pool(entries: &Entries<'_>, args: &Args, problem: &Problem) -> Result<Opt
     );
 
     let (cache, kv_heads) = match &entries.compressed_page_table {
-        Some(table) => shapes::pages(pool, table, args, problem.batch())?,
+        Some(table) => caches::pages(pool, table, args, problem.batch())?,
         None => {
             let other_form = "pages with `compressed_page_table`";
-            shapes::dense_cache(pool, other_form, args, problem.batch())?
+            caches::dense(pool, other_form, args, problem.batch())?
         }
     };
     let (k_heads, dim) = (problem.kv_heads(), problem.head_dim());

@@ -1,10 +1,10 @@
 //! Attention over the tensors of `fmha run`.
 
 use anyhow::Result;
+use fmha::internal::SetIfSome;
 use fmha::{Buffer, DType, Device, Element, Problem, Tensors, reference};
 
 use super::inputs::Inputs;
-use crate::builder::Builder;
 use crate::elements::{self, DeviceElements, Elements};
 use crate::skipped::Skipped;
 use crate::{half_float, limits};
@@ -29,23 +29,23 @@ pub fn by_reference(problem: &Problem, inputs: &Inputs, row_stats: bool) -> Resu
     let Inputs { q, k, v, lengths, .. } = inputs;
     let [q_scale, k_scale, v_scale] = inputs.scales.each_ref().map(Option::as_deref);
     let slices = elements::reference_inputs([q, k], v.as_ref(), inputs.compressed_k.as_ref())
-        .optional(Slices::q_scale, q_scale)
-        .optional(Slices::k_scale, k_scale)
-        .optional(Slices::v_scale, v_scale)
-        .optional(Slices::score_offsets, inputs.score_offsets.as_deref())
-        .optional(Slices::cu_seqlens_q, lengths.cu_seqlens_q.as_deref())
-        .optional(Slices::cu_seqlens_k, lengths.cu_seqlens_k.as_deref())
-        .optional(Slices::kv_lens, lengths.kv_lens.as_deref())
-        .optional(Slices::page_table, inputs.page_table.as_deref())
-        .optional(Slices::sinks, inputs.sinks.as_deref())
-        .optional(Slices::alibi_slopes, inputs.alibi_slopes.as_deref())
-        .optional(Slices::bias, inputs.f32_bias.as_deref())
-        .optional(Slices::bias, inputs.half_bias.as_deref())
-        .optional(Slices::mask, inputs.mask.as_deref())
-        .optional(Slices::scale, inputs.scale.as_deref())
-        .optional(Slices::indices, inputs.indices.as_deref())
-        .optional(Slices::compressed_page_table, inputs.compressed_page_table.as_deref())
-        .optional(Slices::compressed_indices, inputs.compressed_indices.as_deref());
+        .set(q_scale, Slices::q_scale)
+        .set(k_scale, Slices::k_scale)
+        .set(v_scale, Slices::v_scale)
+        .set(inputs.score_offsets.as_deref(), Slices::score_offsets)
+        .set(lengths.cu_seqlens_q.as_deref(), Slices::cu_seqlens_q)
+        .set(lengths.cu_seqlens_k.as_deref(), Slices::cu_seqlens_k)
+        .set(lengths.kv_lens.as_deref(), Slices::kv_lens)
+        .set(inputs.page_table.as_deref(), Slices::page_table)
+        .set(inputs.sinks.as_deref(), Slices::sinks)
+        .set(inputs.alibi_slopes.as_deref(), Slices::alibi_slopes)
+        .set(inputs.f32_bias.as_deref(), Slices::bias)
+        .set(inputs.half_bias.as_deref(), Slices::bias)
+        .set(inputs.mask.as_deref(), Slices::mask)
+        .set(inputs.scale.as_deref(), Slices::scale)
+        .set(inputs.indices.as_deref(), Slices::indices)
+        .set(inputs.compressed_page_table.as_deref(), Slices::compressed_page_table)
+        .set(inputs.compressed_indices.as_deref(), Slices::compressed_indices);
     let exact = reference::attention(problem, &slices)?;
 
     let to_half = |&value| half_float::round(problem.out_dtype(), value);
@@ -103,27 +103,27 @@ pub fn on_device(
         None => Tensors::without_v(q.view(), k.view(), &mut out),
     };
     let tensors = tensors
-        .optional(Tensors::q_scale, q_scale.as_ref())
-        .optional(Tensors::k_scale, k_scale.as_ref())
-        .optional(Tensors::v_scale, v_scale.as_ref())
-        .optional(Tensors::score_offsets, score_offsets.as_ref())
-        .optional(Tensors::cu_seqlens_q, cu_seqlens_q.as_ref())
-        .optional(Tensors::cu_seqlens_k, cu_seqlens_k.as_ref())
-        .optional(Tensors::kv_lens, kv_lens.as_ref())
-        .optional(Tensors::page_table, page_table.as_ref())
-        .optional(Tensors::sinks, sinks.as_ref())
-        .optional(Tensors::alibi_slopes, alibi_slopes.as_ref())
-        .optional(Tensors::bias, f32_bias.as_ref())
-        .optional(Tensors::bias, half_bias.as_ref())
-        .optional(Tensors::mask, mask.as_ref())
-        .optional(Tensors::scale, scale.as_ref())
-        .optional(Tensors::indices, indices.as_ref())
-        .optional(Tensors::compressed_k, compressed_k.as_ref().map(DeviceElements::view))
-        .optional(Tensors::compressed_page_table, compressed_page_table.as_ref())
-        .optional(Tensors::compressed_indices, compressed_indices.as_ref())
-        .optional(Tensors::row_max, row_max.as_mut())
-        .optional(Tensors::row_sum, row_sum.as_mut())
-        .optional(Tensors::skip_counts, skip_counts.as_mut())
+        .set(q_scale.as_ref(), Tensors::q_scale)
+        .set(k_scale.as_ref(), Tensors::k_scale)
+        .set(v_scale.as_ref(), Tensors::v_scale)
+        .set(score_offsets.as_ref(), Tensors::score_offsets)
+        .set(cu_seqlens_q.as_ref(), Tensors::cu_seqlens_q)
+        .set(cu_seqlens_k.as_ref(), Tensors::cu_seqlens_k)
+        .set(kv_lens.as_ref(), Tensors::kv_lens)
+        .set(page_table.as_ref(), Tensors::page_table)
+        .set(sinks.as_ref(), Tensors::sinks)
+        .set(alibi_slopes.as_ref(), Tensors::alibi_slopes)
+        .set(f32_bias.as_ref(), Tensors::bias)
+        .set(half_bias.as_ref(), Tensors::bias)
+        .set(mask.as_ref(), Tensors::mask)
+        .set(scale.as_ref(), Tensors::scale)
+        .set(indices.as_ref(), Tensors::indices)
+        .set(compressed_k.as_ref().map(DeviceElements::view), Tensors::compressed_k)
+        .set(compressed_page_table.as_ref(), Tensors::compressed_page_table)
+        .set(compressed_indices.as_ref(), Tensors::compressed_indices)
+        .set(row_max.as_mut(), Tensors::row_max)
+        .set(row_sum.as_mut(), Tensors::row_sum)
+        .set(skip_counts.as_mut(), Tensors::skip_counts)
         .lse(&mut lse);
     if problem.dtype() == DType::Int8 {
         // Only the library knows which blocks hold a visible key, and so need a sound scale.

@@ -1,6 +1,7 @@
 //! `fmha run`: attention from one safetensors file to another.
 
 mod args;
+mod caches;
 mod compressed;
 mod compute;
 mod entries;

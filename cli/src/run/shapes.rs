@@ -1,12 +1,12 @@
 //! The problem that a file's header and the options describe.
 
 use anyhow::{Result, bail, ensure};
-use fmha::{Cache, DType, HeadValues, Problem};
+use fmha::{DType, HeadValues, Problem};
 use safetensors::Dtype;
 
 use super::entries::Entries;
 use super::input_file::Entry;
-use super::{Args, compressed, lists};
+use super::{Args, caches, compressed, lists};
 
 /// Checks the types and shapes against each other and the options. The bounds on lengths, the
 /// bias, the mask and the scales are left out: they depend on the values of the lengths.
@@ -14,9 +14,9 @@ pub fn problem(entries: &Entries<'_>, args: &Args) -> Result<Problem> {
     let [dtype, cache_dtype] = dtypes(entries, args)?;
     let [batch, tokens, heads, dim] = query_extents(entries, args)?;
     let (cache, kv_heads) = match (&entries.cu_seqlens_k, &entries.page_table) {
-        (Some(cu_seqlens), _) => packed_cache(entries, args, cu_seqlens, batch)?,
-        (None, Some(table)) => paged_cache(entries, args, table, batch)?,
-        (None, None) => dense_cache(&entries.k, "[Tk,Hkv,D] with `cu_seqlens_k`", args, batch)?,
+        (Some(cu_seqlens), _) => caches::packed(entries, args, cu_seqlens, batch)?,
+        (None, Some(table)) => caches::paged(entries, args, table, batch)?,
+        (None, None) => caches::dense(&entries.k, "[Tk,Hkv,D] with `cu_seqlens_k`", args, batch)?,
     };
     let k = &entries.k;
     ensure!(k.shape().last() == Some(&dim), k.wrong_shape(&format!("[..., D] with q's D = {dim}")));
@@ -91,7 +91,7 @@ fn dtypes(entries: &Entries<'_>, args: &Args) -> Result<[DType; 2]> {
 /// Batch, tokens, heads and dim. The tokens of a packed `q` are those of all sequences together.
 fn query_extents(entries: &Entries<'_>, args: &Args) -> Result<[usize; 4]> {
     let Some(cu_seqlens) = &entries.cu_seqlens_q else {
-        let axes = arranged(args, ["B", "Sq", "H", "D"]);
+        let axes = args.layout.shape_text(["B", "Sq", "H", "D"]);
         let extents = entries.q.extents(&format!("{axes}, or [T,H,D] with `cu_seqlens_q`"))?;
         return Ok(args.layout.arrange(extents));
     };
@@ -101,70 +101,6 @@ fn query_extents(entries: &Entries<'_>, args: &Args) -> Result<[usize; 4]> {
         [edges] if edges > 0 => Ok([edges - 1, tokens, heads, dim]),
         _ => bail!(cu_seqlens.wrong_shape("[B+1]")),
     }
-}
-
-// Each kind of cache comes with its number of heads.
-
-/// The error for a wrong rank also offers `other_form`.
-pub fn dense_cache(
-    k: &Entry<'_>,
-    other_form: &str,
-    args: &Args,
-    batch: usize,
-) -> Result<(Cache, usize)> {
-    let axes = arranged(args, ["B", "Sk", "Hkv", "D"]);
-    let extents = k.extents(&format!("{axes}, or {other_form}"))?;
-    let [sequences, tokens, kv_heads, _] = args.layout.arrange(extents);
-    ensure!(sequences == batch, k.wrong_shape(&format!("{axes} with q's B = {batch}")));
-    Ok((Cache::dense(tokens), kv_heads))
-}
-
-fn paged_cache(
-    entries: &Entries<'_>,
-    args: &Args,
-    table: &Entry<'_>,
-    batch: usize,
-) -> Result<(Cache, usize)> {
-    let cache = pages(&entries.k, table, args, batch)?;
-    ensure!(entries.kv_lens.is_some(), "tensor `kv_lens` is missing, and `page_table` needs it");
-    ensure!(!args.v_transposed, "--v-transposed is for a dense cache, not for `page_table`");
-    Ok(cache)
-}
-
-pub fn pages(
-    k: &Entry<'_>,
-    table: &Entry<'_>,
-    args: &Args,
-    batch: usize,
-) -> Result<(Cache, usize)> {
-    let axes = arranged(args, ["pages", "page", "Hkv", "D"]);
-    let extents = k.extents(&format!("{axes}, since there is a `{}`", table.name))?;
-    let [pages, page_size, kv_heads, _] = args.layout.arrange(extents);
-
-    table.check_integers()?;
-    let expected = format!("[B,n] with q's B = {batch}");
-    let [rows, table_width] = table.extents(&expected)?;
-    ensure!(rows == batch, table.wrong_shape(&expected));
-    Ok((Cache::paged(pages, page_size, table_width), kv_heads))
-}
-
-fn packed_cache(
-    entries: &Entries<'_>,
-    args: &Args,
-    cu_seqlens: &Entry<'_>,
-    batch: usize,
-) -> Result<(Cache, usize)> {
-    if let Some(other) = entries.page_table.or(entries.kv_lens) {
-        bail!("tensor `{}` cannot be used with `cu_seqlens_k`", other.name);
-    }
-    ensure!(!args.v_transposed, "--v-transposed is for a dense cache, not for `cu_seqlens_k`");
-    let [tokens, kv_heads, _] = entries.k.extents("[Tk,Hkv,D], since there is a `cu_seqlens_k`")?;
-
-    cu_seqlens.check_integers()?;
-    let expected = format!("[B+1] with q's B = {batch}");
-    let [edges] = cu_seqlens.extents(&expected)?;
-    ensure!(edges.checked_sub(1) == Some(batch), cu_seqlens.wrong_shape(&expected));
-    Ok((Cache::packed(tokens), kv_heads))
 }
 
 /// Adds the width and the place of V. The shape of K has been checked.
@@ -194,11 +130,6 @@ fn add_values(entries: &Entries<'_>, args: &Args, problem: Problem) -> Result<Pr
         ensure!(asked == value_dim, "--value-dim is {asked}, but `v` has {value_dim} columns");
     }
     Ok(problem.with_value_dim(value_dim).with_v_transposed(args.v_transposed))
-}
-
-/// Writes the names of the batch, token, head and dim axes in the layout's order.
-fn arranged(args: &Args, axes: [&str; 4]) -> String {
-    format!("[{}]", args.layout.arrange(axes).join(","))
 }
 
 fn head_values(tensor: &Entry<'_>, batch: usize, heads: usize) -> Result<HeadValues> {

@@ -1,10 +1,10 @@
 //! The ways in which a generated step trades accuracy for speed.
 
 use anyhow::{Result, ensure};
+use fmha::internal::SetIfSome;
 use fmha::{Problem, Sage, Scale};
 
 use super::Shape;
-use crate::builder::Builder;
 use crate::options::DType;
 
 /// Keys are faint in runs of this many: whole tiles of the kernels for dim 128 with plain scores.
@@ -33,11 +33,11 @@ impl Shape {
         }
         let [q_scale, k_scale, v_scale] = self.scaled().map(|has| has.then_some(Scale::PerTensor));
         Ok(problem
-            .optional(Problem::with_q_scale, q_scale)
-            .optional(Problem::with_k_scale, k_scale)
-            .optional(Problem::with_v_scale, v_scale)
-            .optional(Problem::with_sage, self.sage.then(Sage::new))
-            .optional(Problem::with_skip_softmax, self.skip_softmax))
+            .set(q_scale, Problem::with_q_scale)
+            .set(k_scale, Problem::with_k_scale)
+            .set(v_scale, Problem::with_v_scale)
+            .set(self.sage.then(Sage::new), Problem::with_sage)
+            .set(self.skip_softmax, Problem::with_skip_softmax))
     }
 
     /// Whether Q, K and V have a scale. Each is 1, and is there so that reading it is timed.

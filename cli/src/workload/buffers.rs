@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use bytemuck::Pod;
+use fmha::internal::SetIfSome;
 use fmha::{Buffer, Cache, Device, Plan, Problem, Stream, Tensors, Workspace};
 
 use super::Shape;
 use super::data::Data;
 use super::lists::Lists;
-use crate::builder::Builder;
 use crate::elements::DeviceElements;
 use crate::half_float;
 
@@ -98,19 +98,19 @@ impl Buffers {
             (true, Some(_)) => Tensors::without_v(q, k, out).compressed_k(second),
         };
         let tensors = (tensors.lse(&mut self.lse))
-            .optional(Tensors::q_scale, q_scale)
-            .optional(Tensors::k_scale, k_scale)
-            .optional(Tensors::v_scale, v_scale)
-            .optional(Tensors::skip_counts, self.skip_counts.as_mut())
-            .optional(Tensors::kv_lens, self.kv_lens.as_ref())
-            .optional(Tensors::cu_seqlens_q, self.cu_seqlens_q.as_ref())
-            .optional(Tensors::page_table, self.page_table.as_ref())
-            .optional(Tensors::alibi_slopes, self.alibi_slopes.as_ref())
-            .optional(Tensors::mask, self.mask.as_ref())
-            .optional(Tensors::sinks, self.sinks.as_ref())
-            .optional(Tensors::indices, self.indices.as_ref())
-            .optional(Tensors::compressed_page_table, self.compressed_page_table.as_ref())
-            .optional(Tensors::compressed_indices, self.compressed_indices.as_ref());
+            .set(q_scale, Tensors::q_scale)
+            .set(k_scale, Tensors::k_scale)
+            .set(v_scale, Tensors::v_scale)
+            .set(self.skip_counts.as_mut(), Tensors::skip_counts)
+            .set(self.kv_lens.as_ref(), Tensors::kv_lens)
+            .set(self.cu_seqlens_q.as_ref(), Tensors::cu_seqlens_q)
+            .set(self.page_table.as_ref(), Tensors::page_table)
+            .set(self.alibi_slopes.as_ref(), Tensors::alibi_slopes)
+            .set(self.mask.as_ref(), Tensors::mask)
+            .set(self.sinks.as_ref(), Tensors::sinks)
+            .set(self.indices.as_ref(), Tensors::indices)
+            .set(self.compressed_page_table.as_ref(), Tensors::compressed_page_table)
+            .set(self.compressed_indices.as_ref(), Tensors::compressed_indices);
         let tensors = match &self.bias {
             Some(Bias::Input(bias)) => tensors.bias(bias),
             Some(Bias::F32(bias)) => tensors.bias(bias),

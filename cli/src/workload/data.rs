@@ -118,7 +118,7 @@ impl Data {
             }
             let bias = match (&self.f32_bias, &self.half_bias) {
                 (Some(noise), _) => noise.at(bias_row + key),
-                (_, Some(noise)) => widen(shape.dtype.into(), noise.at(bias_row + key)),
+                (_, Some(noise)) => half_float::widen(shape.dtype.into(), noise.at(bias_row + key)),
                 _ => 0.0,
             };
             bias - slope * position.abs_diff(key as i64) as f32
@@ -133,12 +133,5 @@ pub fn slot(cache: Cache, table: &[i32], sequence: usize, key: usize) -> (usize,
             (table[sequence * table_width + key / page_size] as usize, key % page_size)
         }
         _ => (sequence, key),
-    }
-}
-
-fn widen(dtype: fmha::DType, bits: u16) -> f32 {
-    match dtype {
-        fmha::DType::F16 => fmha::f16::from_bits(bits).to_f32(),
-        _ => fmha::bf16::from_bits(bits).to_f32(),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use fmha::internal::{Expected, Report};
+use fmha::internal::{Expected, Report, SetIfSome};
 use fmha::reference::Inputs;
 use fmha::{BiasType, Cache, ScoreStrides, Strides};
 
@@ -12,7 +12,6 @@ use super::lists::Lists;
 use super::random::{self, Generator};
 use super::values::Row;
 use super::{Workload, data};
-use crate::builder::Builder;
 use crate::exit::WrongResult;
 use crate::skipped::Skipped;
 use crate::{elements, half_float};
@@ -69,7 +68,9 @@ impl Workload {
         let skipped = self.run_and_count(starts)?;
         let (out, lse) = (self.buffers.out.to_vec()?, self.buffers.lse.to_vec()?);
         let dtype = self.plan.problem().out_dtype();
-        if let Some(index) = out.iter().position(|&bits| !half_float::is_finite(dtype, bits)) {
+        if let Some(index) =
+            out.iter().position(|&bits| !half_float::widen(dtype, bits).is_finite())
+        {
             bail!(WrongResult(format!("wrong result: output {index} is unwritten or not finite")));
         }
 
@@ -177,7 +178,7 @@ impl Workload {
             .with_bias(BiasType::F32, ScoreStrides::new(0, len, heads * len));
         let inputs = elements::reference_inputs([&q, &k], Some(&v), None)
             .bias(&bias)
-            .optional(Inputs::sinks, sinks.as_deref());
+            .set(sinks.as_deref(), Inputs::sinks);
         Ok(Expected::new(&dense, &inputs)?)
     }
 

@@ -150,7 +150,8 @@ fn info_lists_the_devices_and_every_kernel() {
     let info = success(&fmha("info"));
     assert!(info.contains("picks emu-sm90"), "{info}");
     assert!(info.contains("emulated sm_100, compute capability 10.0"), "{info}");
-    assert!(info.contains("dense, packed or paged") && info.contains("custom mask"), "{info}");
+    assert!(info.contains("packed cache") && info.contains("paged cache"), "{info}");
+    assert!(info.contains("custom mask") && info.contains("refuses `sage`"), "{info}");
     assert!(info.contains("e4m3") && info.contains("Sage") && info.contains("Skip-Softmax"));
     for kernel in fmha::internal::kernels() {
         assert!(info.contains(&format!("  {} ", kernel.name)), "{info}");

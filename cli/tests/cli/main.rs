@@ -17,3 +17,4 @@ mod run_scores;
 mod run_skip;
 mod run_values;
 mod run_wide;
+mod support_page;

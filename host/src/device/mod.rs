@@ -252,7 +252,7 @@ impl Device {
         })
     }
 
-    fn choose(&self, problem: &Checked) -> Result<Dispatch> {
+    pub(crate) fn choose(&self, problem: &Checked) -> Result<Dispatch> {
         self.check_supported()?;
         Dispatch::choose(self.driver().info(), problem)
     }

@@ -1,6 +1,8 @@
-//! For the `fmha` command line and the conformance suite. Anything here may change in any release.
+//! For the command line, the conformance suite and the bindings, which depend on this crate's exact
+//! version. Anything here may change in any release.
 
 mod accuracy;
+mod optional;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +12,7 @@ use fmha_abi::Job;
 use fmha_driver::Driver;
 
 pub use accuracy::{Expected, Report, RowReport, plain_attention};
+pub use optional::SetIfSome;
 
 use crate::device::Backend;
 pub use crate::plan::Indices;
@@ -105,6 +108,11 @@ pub fn kernels() -> Vec<KernelInfo> {
             summary: kernel.summary(),
         })
         .collect()
+}
+
+/// The attention kernels that a plan for `problem` would launch, in order. None is loaded.
+pub fn choose_kernels(device: &Device, problem: &Problem) -> Result<Vec<&'static str>> {
+    Ok(device.choose(&Checked::new(problem)?)?.kernel_names())
 }
 
 /// The attention kernels that a plan launches, in order.

@@ -1,11 +1,10 @@
 //! Hands a sample to the reference.
 
-use fmha::internal::Expected;
+use fmha::internal::{Expected, SetIfSome};
 use fmha::reference::Inputs;
 use fmha::{Element, Result};
 
 use super::{HostTensor, Sample};
-use crate::optional::SetIfSome;
 
 impl Sample {
     /// The right answer, and the accuracy rule around it.

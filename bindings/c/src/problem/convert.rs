@@ -1,5 +1,6 @@
 //! From the C struct to [`Problem`]. This refuses what only C can say; `fmha` checks the rest.
 
+use fmha::internal::SetIfSome;
 use fmha::{BiasType, Cache, Problem, Sage, ScoreStrides, Splits};
 
 use crate::choices::{self, flag, head_values};
@@ -152,15 +153,3 @@ impl fmha_problem {
 fn non_zero<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
-
-/// Calls a setter only if there is a value for it.
-trait SetIfGiven: Sized {
-    fn set<T>(self, value: Option<T>, setter: impl FnOnce(Self, T) -> Self) -> Self {
-        match value {
-            Some(value) => setter(self, value),
-            None => self,
-        }
-    }
-}
-
-impl SetIfGiven for Problem {}

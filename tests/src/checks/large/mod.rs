@@ -4,12 +4,12 @@ mod offsets;
 mod wide;
 
 use anyhow::{Context, Result, ensure};
+use fmha::internal::SetIfSome;
 use fmha::{Cache, DType, HeadValues, Problem, Splits};
 
 use super::mixed::step;
 use crate::case::{Case, Rules, Scores, Sinks, Storage, Values};
 use crate::harness::{Harness, describe, expect_prefill};
-use crate::optional::SetIfSome;
 use crate::outputs::Row;
 use crate::run::Run;
 use crate::sample::Sample;

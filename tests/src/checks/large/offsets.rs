@@ -1,6 +1,7 @@
 //! Offsets that do not fit in 32 bits.
 
 use anyhow::{Context, Result, bail};
+use fmha::internal::SetIfSome;
 use fmha::{
     BiasType, Cache, Compressed, Device, Element, Error, ScoreStrides, Strides, TransposedStrides,
 };
@@ -8,7 +9,6 @@ use fmha::{
 use crate::buffers::{Buffers, DeviceTensor, Rows};
 use crate::case::{Bias, BiasPattern, Case, Mask, MaskPattern, Storage, ValueSource};
 use crate::harness::{Harness, Skip, describe};
-use crate::optional::SetIfSome;
 use crate::run::Run;
 use crate::sample::{HostTensor, Sample};
 

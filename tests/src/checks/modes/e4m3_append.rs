@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
+use fmha::internal::SetIfSome;
 use fmha::{Append, Cache, DType, Layout, Problem, Scale, Strides, Tensors, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -10,7 +11,6 @@ use crate::case::{Scaling, normal};
 use crate::checks::append::some_slots;
 use crate::checks::invalid::expect_refused;
 use crate::harness::Harness;
-use crate::optional::SetIfSome;
 use crate::sample::{e4m3, narrow, widen};
 
 checks! { "e4m3_append":
