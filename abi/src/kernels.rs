@@ -114,10 +114,8 @@ impl Variant {
 
     /// Keeps an e4m3 cache as it is. Past 64 columns, its longer tiles take the registers of a second block.
     pub const fn e4m3_cache(self) -> Self {
-        let (keys, blocks_per_sm) = match self.tiling.dim {
-            64 => (128, 2),
-            dim => (16384 / dim, 1),
-        };
+        let keys = if self.tiling.dim <= 128 { 128 } else { 64 };
+        let blocks_per_sm = if self.tiling.dim <= 64 { 2 } else { 1 };
         let tiling = Tiling { storage: Storage::Bytes, keys, blocks_per_sm, ..self.tiling };
         Self { tiling, ..self }
     }

@@ -34,6 +34,8 @@ macro_rules! with_kernels {
                 "decode_sm90" "_d64_r16_e4m3": Sm90, Decode, [64, 16], [e4m3_cache];
                 "decode_sm90" "_d128_r16_e4m3": Sm90, Decode, [128, 16], [e4m3_cache];
                 "decode_sm90" "_d256_r16_e4m3": Sm90, Decode, [256, 16], [e4m3_cache];
+                "decode_sm90" "_d512_r16_e4m3": Sm90, Decode, [512, 16], [e4m3_cache];
+                "decode_sm90" "_d576_r16_e4m3": Sm90, Decode, [576, 16], [e4m3_cache];
                 "prefill_sm90" "_d64": Sm90, Prefill, [64, 64, 192, 128], [plain];
                 "prefill_sm90" "_d128": Sm90, Prefill, [128, 128, 128, 128], [plain];
                 "prefill_sm90" "_d192v128": Sm90, Prefill, [192, 128, 128, 128], [plain];

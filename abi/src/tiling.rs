@@ -43,6 +43,10 @@ pub const SLAB_SLOTS: u32 = 2;
 /// tile's and two factors.
 pub const RELAY_BYTES: u32 = 128 * (64 + 8);
 
+/// Where the warps that split a wide head's columns add up their scores: for two tiles in turn, a step
+/// of f32 from each of eight warps.
+pub const EXCHANGE_BYTES: u32 = 2 * 2 * CONSUMERS * WARP_ROWS * 16 * 4;
+
 /// The design of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -78,7 +82,7 @@ pub struct Tiling {
     pub dim: u32,
     /// Columns of a V tile.
     pub value_dim: u32,
-    /// Rows in a block: 16, which the four consumer warps share, or 64 for each warpgroup.
+    /// Rows in a block: 16, which all consumer warps share, or 64 for each warpgroup.
     pub rows: u32,
     /// Keys in a tile.
     pub keys: u32,
@@ -94,7 +98,10 @@ impl Tiling {
     /// The tiling with the `sizes` that the list of kernels gives.
     pub const fn new(chip: Chip, family: Family, sizes: &[u32]) -> Self {
         let [dim, value_dim, rows, keys] = match (family, sizes) {
-            (Family::Decode, &[dim, rows]) => [dim, dim, rows, decode_keys(chip, dim, rows)],
+            (Family::Decode, &[dim, rows]) => {
+                let value_dim = if dim < 2 * SLAB_COLUMNS { dim } else { 2 * SLAB_COLUMNS };
+                [dim, value_dim, rows, decode_keys(chip, dim, rows)]
+            }
             (Family::Prefill | Family::EightBit, &[dim, value_dim, rows, keys]) => {
                 [dim, value_dim, rows, keys]
             }
@@ -119,11 +126,25 @@ impl Tiling {
         matches!(self.family, Family::Prefill | Family::EightBit)
     }
 
+    /// Whether all warps that compute hold the same rows.
+    #[inline(always)]
+    pub const fn has_few_rows(self) -> bool {
+        self.rows == WARP_ROWS
+    }
+
+    /// Whether those warps each sum some columns, because one cannot hold all. Otherwise they each take
+    /// some keys.
+    #[inline(always)]
+    pub const fn splits_columns(self) -> bool {
+        self.has_few_rows() && self.value_dim > SLAB_COLUMNS
+    }
+
     /// The 16-bit words that so many columns of K or V take in a tile.
     #[inline(always)]
     pub const fn words(self, columns: u32) -> u32 {
         match self.storage {
-            Storage::Bytes => columns / 2,
+            Storage::Bytes if columns <= PANEL_COLUMNS => columns / 2,
+            Storage::Bytes => (columns / 2).next_multiple_of(PANEL_COLUMNS),
             _ => columns,
         }
     }
@@ -137,8 +158,8 @@ impl Tiling {
     /// Warpgroups that compute.
     #[inline(always)]
     pub const fn groups(self) -> u32 {
-        match (self.chip, self.family) {
-            (Chip::Sm90, Family::Wide) => 2,
+        match self.chip {
+            Chip::Sm90 if self.value_dim > SLAB_COLUMNS => 2,
             _ => self.rows.div_ceil(GROUP_ROWS),
         }
     }
@@ -146,7 +167,7 @@ impl Tiling {
     /// How many runs of columns a tile is cut into. Each has a ring of its own.
     #[inline(always)]
     pub const fn slabs(self) -> u32 {
-        self.value_dim.div_ceil(SLAB_COLUMNS)
+        if matches!(self.family, Family::Wide) { 2 } else { 1 }
     }
 
     /// The words in a row of a slab of K, which starts at `slab` times [`SLAB_COLUMNS`].
@@ -172,7 +193,7 @@ impl Tiling {
     #[inline(always)]
     pub const fn query_rows(self) -> u32 {
         match self.chip {
-            Chip::Sm90 if self.parts() > 1 => self.rows,
+            Chip::Sm90 if self.has_few_rows() => self.rows,
             Chip::Sm100 if self.is_prefill() => TENSOR_LANES,
             _ => GROUP_ROWS,
         }
@@ -195,7 +216,7 @@ impl Tiling {
     pub const fn first_row(self, warp: u32) -> u32 {
         let place = match self.family {
             Family::Wide => warp % CONSUMERS,
-            _ if self.parts() > 1 => 0,
+            _ if self.has_few_rows() => 0,
             // A warp reaches one quarter of tensor memory, which it shares with one of the next warpgroup.
             _ if self.query_rows() == TENSOR_LANES => warp / 8 * 8 + warp % 4 * 2 + warp / 4 % 2,
             _ => warp,
@@ -206,7 +227,7 @@ impl Tiling {
     /// How many warps hold the same rows, each for a part of every tile's keys.
     #[inline(always)]
     pub const fn parts(self) -> u32 {
-        GROUP_ROWS.div_ceil(self.rows)
+        if self.has_few_rows() && !self.splits_columns() { CONSUMERS } else { 1 }
     }
 
     /// Whether blocks can share a piece as a cluster. Many rows are too slow to send between SMs.
@@ -220,7 +241,11 @@ impl Tiling {
     /// overlaps two tiles frees their slots out of order, and needs two more.
     #[inline(always)]
     pub const fn min_stages(self) -> u32 {
-        if self.parts() > 1 && matches!(self.chip, Chip::Sm90) { PRODUCERS } else { PRODUCERS + 2 }
+        if self.has_few_rows() && matches!(self.chip, Chip::Sm90) {
+            PRODUCERS
+        } else {
+            PRODUCERS + 2
+        }
     }
 
     /// The size of a Q tile.
@@ -257,11 +282,20 @@ impl Tiling {
         }
     }
 
+    /// The size of the area where warps exchange scores.
+    pub const fn exchange_bytes(self) -> u32 {
+        if self.splits_columns() { EXCHANGE_BYTES } else { 0 }
+    }
+
     /// The least shared memory that a block can work with.
     pub const fn min_shared_bytes(self) -> u32 {
         match (self.family, self.chip) {
-            (Family::Decode, _) => self.shared_bytes([1, self.min_stages(), 0]),
-            (Family::Prefill | Family::EightBit, _) => self.shared_bytes([self.query_tiles(), 2, 2]),
+            (Family::Decode, _) => {
+                self.shared_bytes([1, self.min_stages(), 0]) + self.exchange_bytes()
+            }
+            (Family::Prefill | Family::EightBit, _) => {
+                self.shared_bytes([self.query_tiles(), 2, 2])
+            }
             (Family::Wide, Chip::Sm90) => self.shared_bytes([1, SLAB_SLOTS, 0]) + RELAY_BYTES,
             (Family::Wide, Chip::Sm100) => self.shared_bytes([1, SLAB_SLOTS, 0]),
         }

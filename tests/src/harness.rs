@@ -49,7 +49,8 @@ pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
 pub fn expect_prefill(device: &Device, case: &Case) -> Result<()> {
     let names = kernel_names(&device.plan(&case.problem())?);
     let may_be_sparse = chip(device) == Chip::Sm100 && case.skip_softmax.is_some();
-    let serves = |name: &&str| name.starts_with("prefill") || (may_be_sparse && name.ends_with("sparse"));
+    let serves =
+        |name: &&str| name.starts_with("prefill") || (may_be_sparse && name.ends_with("sparse"));
     ensure!(names.iter().any(serves), "only {names:?} would run {}", describe(case));
     Ok(())
 }

@@ -6,7 +6,7 @@ use fmha_abi::{Chip, Family, Job, KernelSpec};
 pub fn required_opcodes(kernel: &KernelSpec) -> &'static [&'static str] {
     let Job::Attend(variant) = kernel.job else { return &[] };
     match kernel.chip {
-        Chip::Sm90 if variant.tiling.parts() > 1 => &["HMMA", "UTMALDG"],
+        Chip::Sm90 if variant.tiling.has_few_rows() => &["HMMA", "UTMALDG"],
         Chip::Sm90 if variant.sage => &["IGMMA", "QGMMA", "UTMALDG"],
         Chip::Sm90 if variant.tiling.family == Family::EightBit => &["QGMMA", "UTMALDG"],
         Chip::Sm90 => &["HGMMA", "UTMALDG"],

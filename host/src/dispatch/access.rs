@@ -76,7 +76,8 @@ fn describe(extents: [usize; 4], strides: [u64; 3], in_box: [u32; 3]) -> Option<
     let [a, b, c, d] = extents.map(|extent| extent as u64);
     // The stride of an axis with one element means nothing, but the driver checks it.
     let stride = |axis: usize| if extents[axis + 1] == 1 { ALIGNMENT } else { strides[axis] };
-    let is_allowed = |stride: u64| (1..STRIDE_LIMIT).contains(&stride) && stride.is_multiple_of(ALIGNMENT);
+    let is_allowed =
+        |stride: u64| (1..STRIDE_LIMIT).contains(&stride) && stride.is_multiple_of(ALIGNMENT);
     (!extents.contains(&0) && (0..3).map(stride).all(is_allowed)).then(|| TensorMapSpec {
         address: 0,
         element_bytes: 2,

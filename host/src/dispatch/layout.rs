@@ -48,4 +48,3 @@ pub(super) fn rules(problem: &Checked) -> Rules {
         chunk: problem.chunk.map_or(Divisor::zeroed(), |size| Divisor::new(size as u32)),
     }
 }
-

@@ -5,10 +5,10 @@ use fmha_driver::{DeviceInfo, Launch};
 
 use super::access::Access;
 use super::call::{Call, Helper, Task};
-use super::shared_memory::SharedMemory;
-use super::questions::{has_no_rows, may_be_lazy};
 use super::params::{self, RowBlocks};
+use super::questions::{has_no_rows, may_be_lazy};
 use super::route::Route;
+use super::shared_memory::SharedMemory;
 use super::small::small_launch;
 use crate::Result;
 use crate::kernels::Embedded;

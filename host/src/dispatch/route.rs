@@ -68,7 +68,7 @@ pub(super) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Vec<Route
         let long =
             prefill.filter(|&route| pays(device, problem, route, many_rows)).unwrap_or(many_rows);
         let most_short = match problem.packed_queries {
-            _ if short.variant.tiling.sparse && !long.has_prefill_kernel() => DECODE_TOKENS,
+            _ if long.variant.tiling.sparse && !long.has_prefill_kernel() => DECODE_TOKENS,
             Some(_) => (WARP_ROWS / group).max(1).min(q_len - 1),
             None => 0,
         };
@@ -158,9 +158,13 @@ fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
         })
 }
 
-/// That kernel, or else `decode` if it is sparse and so has a queue of its own. Neither splits keys.
+/// That kernel, or else a sparse one as wide as `decode`, which has a queue of its own. Neither splits keys.
 fn prefill_route(device: &DeviceInfo, problem: &Checked, decode: Route) -> Option<Route> {
-    let queued = decode.variant.tiling.sparse.then_some(Route { is_queued: true, ..decode });
+    let queued = candidates(device, problem)
+        .find(|Route { variant: Variant { tiling, .. }, .. }| {
+            tiling.sparse && tiling.dim == decode.variant.tiling.dim
+        })
+        .map(|route| Route { is_queued: true, ..route });
     prefill_kernel(device, problem)
         .or(queued)
         .filter(|_| !matches!(problem.splits, Splits::Fixed(2..)))

@@ -7,7 +7,7 @@
 use core::array;
 use core::hint::select_unpredictable;
 
-use fmha_abi::Tiling;
+use fmha_abi::{CONSUMERS, Tiling};
 
 use super::element::Element;
 use crate::pipeline::LOADERS;
@@ -36,6 +36,13 @@ pub fn row(tiling: Tiling, half: usize) -> u32 {
 #[inline(always)]
 pub fn part(tiling: Tiling) -> u32 {
     block::thread() / warp::LANES % tiling.parts()
+}
+
+/// The first column that this warp sums, where the warps split the columns.
+#[inline(always)]
+pub fn own_columns(tiling: Tiling) -> u32 {
+    let warps = if tiling.splits_columns() { tiling.groups() * CONSUMERS } else { 1 };
+    block::thread() / warp::LANES % warps * (tiling.value_dim / warps)
 }
 
 /// This thread's place in its quad.

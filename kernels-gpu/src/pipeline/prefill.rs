@@ -53,8 +53,10 @@ pub fn schedule<V: Variant>(p: &Params, mut then: impl FnMut(Rows)) {
         pieces.await_demand();
         let piece = queue.next();
         pieces.send(piece);
-        let Some(piece) = piece else { break };
-        then(piece.rows);
+        if piece.is_none() {
+            break;
+        }
+        then(piece.unwrap_or_default().rows);
     }
     // What follows waits only for this kernel, which so must outlast a decode beside it.
     block::await_earlier_kernels();

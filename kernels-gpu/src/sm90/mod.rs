@@ -33,20 +33,27 @@ macro_rules! attention {
     ($v:ty, $p:expr, $maps:expr, Wide, $sizes:tt) => {
         chip::wide::run::<$v>($p, $maps)
     };
+    ($v:ty, $p:expr, $maps:expr, Decode, [512, 16]) => {
+        chip::attention!($v, $p, $maps, few_rows::wide, 16)
+    };
+    ($v:ty, $p:expr, $maps:expr, Decode, [576, 16]) => {
+        chip::attention!($v, $p, $maps, few_rows::wide, 18)
+    };
     ($v:ty, $p:expr, $maps:expr, Decode, [$dim:tt, 16]) => {
-        chip::attention!($v, $p, $maps, few_rows)
+        chip::attention!($v, $p, $maps, few_rows, <$v>::VALUE_STEPS)
     };
     ($v:ty, $p:expr, $maps:expr, Decode, [$dim:tt, 64]) => {
-        chip::attention!($v, $p, $maps, many_rows)
+        chip::attention!($v, $p, $maps, many_rows, <$v>::VALUE_STEPS)
     };
-    ($v:ty, $p:expr, $maps:expr, $consumer:ident) => {
+    // A warp multiplies `$steps` steps of Q.
+    ($v:ty, $p:expr, $maps:expr, $($consumer:ident)::+, $steps:expr) => {
         chip::decode::run::<$v, _>(
             $p,
             $maps,
             #[inline(always)]
             |piece, queries, cache| {
-                use chip::$consumer::attend;
-                attend::<$v, { <$v>::VALUE_STEPS }, { <$v>::KEY_STEPS }>($p, piece, queries, cache)
+                use chip::$($consumer)::+::attend;
+                attend::<$v, { $steps }, { <$v>::KEY_STEPS }>($p, piece, queries, cache)
             },
         )
     };

@@ -86,8 +86,9 @@ fn prompts(dims: &[usize]) -> impl Iterator<Item = Case> {
 /// Those that widen an e4m3 cache in registers.
 fn e4m3_decode_variants() -> impl Iterator<Item = Case> {
     let case = Case { q_len: 3, kv_heads: 2, lengths: vec![301, 70], ..Case::default() };
-    let cases = [64, 128, 256].map(|dim| case.clone().with_dim(dim).with_e4m3_cache());
-    cases.into_iter().flat_map(in_each_type)
+    let mla = case.clone().with_values_in_keys(576, 512);
+    let cases = [64, 128, 256, 512].map(|dim| case.clone().with_dim(dim));
+    cases.into_iter().chain([mla]).map(Case::with_e4m3_cache).flat_map(in_each_type)
 }
 
 fn general_variants() -> impl Iterator<Item = Case> {

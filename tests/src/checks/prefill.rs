@@ -75,7 +75,8 @@ fn causal_in_both_alignments(harness: &Harness) -> Result<()> {
 
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let device = harness.device();
-    let own = kernels().into_iter().filter(|it| it.capabilities.contains(&device.info().capability));
+    let own =
+        kernels().into_iter().filter(|it| it.capabilities.contains(&device.info().capability));
     let names = own.map(|kernel| kernel.name);
     let mut unused: BTreeSet<_> =
         names.filter(|name| name.starts_with("prefill") && !serves_a_mode(name)).collect();

@@ -1,11 +1,11 @@
 //! How many blocks to launch and how they share the work, from a problem's bounds and a model of
 //! the GPU. The kernels' `schedule` module explains the terms.
 
-use fmha_abi::{Divisor, Family, Sharing, Tiling};
+use fmha_abi::{Divisor, SLAB_COLUMNS, Sharing, Tiling};
 
 use crate::dispatch::params::RowBlocks;
-use crate::dispatch::route::Route;
 use crate::dispatch::questions::{group, has_no_rows};
+use crate::dispatch::route::Route;
 use crate::dispatch::sparse;
 use crate::problem::Checked;
 use crate::{Error, Result, Splits};
@@ -92,7 +92,7 @@ impl Grid {
             return Err(Error::unsupported("the batch's count of tiles", line, "fewer than 2^31"));
         }
         let mut teams = (room / team_size).min((line as u32).div_ceil(cluster)).max(1);
-        if tiling.family == Family::Wide {
+        if tiling.dim > SLAB_COLUMNS {
             teams = with_few_cuts(teams, work.blocks.in_batch / team_size, work);
         }
         let clusters = teams * team_size;

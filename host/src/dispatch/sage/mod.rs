@@ -10,8 +10,8 @@ use fmha_abi::{
 };
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Stream};
 
-use super::questions::{group, has_no_rows};
 use super::layout::{lengths, paging, rules, tensor};
+use super::questions::{group, has_no_rows};
 use crate::element::Kind;
 use crate::kernels::{self, Embedded};
 use crate::problem::{Checked, Sizes, ValueStrides, span};

@@ -3,7 +3,7 @@
 
 use core::mem;
 
-use fmha_abi::{Family, PRODUCERS, Params, Tiling};
+use fmha_abi::{PRODUCERS, Params, SLAB_COLUMNS, Tiling};
 
 use crate::pipeline::load::{Load, TensorMaps};
 use crate::pipeline::pieces::Pieces;
@@ -27,14 +27,15 @@ pub struct Round {
 }
 
 impl Round {
-    /// For producer number `turn`.
+    /// For producer number `turn`. A wide head's passes over a V that lies in K.
     #[inline(always)]
     pub fn in_turns(p: &Params, tiling: Tiling, turn: u32) -> Self {
         let ring = memory::key_ring(p, tiling).in_turns(turn, PRODUCERS);
-        Self { ring, slab: 0, first: turn, step: PRODUCERS }
+        let spacing = if tiling.splits_columns() { 1 + p.values_in_keys } else { 1 };
+        Self { ring, slab: 0, first: turn * spacing, step: PRODUCERS * spacing }
     }
 
-    /// For the producer of a `slab`. It passes over a V that lies in K.
+    /// For the producer of a `slab`, likewise.
     #[inline(always)]
     pub fn of_slab(p: &Params, tiling: Tiling, slab: u32) -> Self {
         Self { ring: memory::slab_ring(tiling, slab), slab, first: 0, step: 1 + p.values_in_keys }
@@ -50,7 +51,7 @@ pub fn produce<V: Variant>(p: &Params, maps: TensorMaps, round: Round) {
     // While the kernel before this one ends, memory is idle, so have L2 fetch the first tiles. If
     // that kernel then changes the table or the cache, the effort is wasted and no harm done.
     if let (guess, true) = pieces.receive() {
-        let is_wide = V::TILING.family == Family::Wide;
+        let is_wide = V::TILING.dim > SLAB_COLUMNS;
         let tiles = if is_wide { PREFETCHED_WIDE_TILES } else { PREFETCHED_TILES };
         let mut number = first;
         while number < 2 * guess.tile_count().min(tiles) {

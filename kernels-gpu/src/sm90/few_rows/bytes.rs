@@ -6,79 +6,80 @@
 
 use core::hint::select_unpredictable;
 
-use fmha_abi::{CONSUMERS, Element as Kind};
+use fmha_abi::Element as Kind;
 
 use super::Products;
-use super::matrices::{Order, block};
+use super::matrices::{Order, block, release};
 use crate::attention::element::{Element, F16};
-use crate::attention::fragment::{self, Fragment, QUAD, STEP_COLUMNS, across_quad};
+use crate::attention::fragment::{self, Fragment, Packed, QUAD, STEP_COLUMNS, across_quad};
 use crate::pipeline::ring::Stage;
 use crate::pipeline::tile::Tile;
+use crate::ptx::block::{WARPGROUP, thread};
 use crate::ptx::math::max;
-use crate::ptx::{self, e4m3, shared, warp};
+use crate::ptx::{e4m3, shared, warp};
 use crate::sm90::mma;
 use crate::variant::Variant;
 
-/// Q, rewritten in its slot.
-pub struct Bytes {
-    q: Stage,
+/// This warp's `DIM_STEPS` steps of Q.
+pub struct Bytes<const DIM_STEPS: usize> {
+    q: Packed<DIM_STEPS>,
     /// For each row, what undoes the power of two that brought it into the range of f16.
     factors: [f32; 2],
 }
 
-/// This thread's four columns of a step of Q.
+/// One load from K brings a pair of steps. Two warpgroups take the pairs in turn, and this is the `nth`
+/// of this one's.
 #[inline(always)]
-fn load_four<V: Variant>(q: Tile, half: usize, step: u32) -> [f32; 4] {
+fn own_pair<V: Variant>(nth: usize) -> u32 {
+    nth as u32 * V::TILING.groups() + thread() / WARPGROUP % V::TILING.groups()
+}
+
+/// This thread's four columns of its `nth` step of Q.
+#[inline(always)]
+fn load_four<V: Variant>(q: Tile, half: usize, nth: usize) -> [f32; 4] {
+    let step = 2 * own_pair::<V>(nth / 2) + nth as u32 % 2;
     let column = step * STEP_COLUMNS + fragment::place() * 4;
-    // SAFETY: the slot is held, and the warps synchronise before they write.
+    // SAFETY: the slot is held.
     let pairs = unsafe { shared::load_f32x2(q.swizzled(fragment::row(V::TILING, half), column)) };
     let [[a, b], [c, d]] = pairs.map(|pair| V::Element::unpack(pair.to_bits()));
     [a, b, c, d]
 }
 
-/// The power of two that takes a row's largest value to just under 2^15, and its inverse.
+/// The power of two that takes a row's `largest` value to just under 2^15, and its inverse.
 #[inline(always)]
-fn range_factors<V: Variant>(q: Tile, half: usize) -> [f32; 2] {
+fn range_factors<V: Variant>(largest: f32) -> [f32; 2] {
     const TOP_EXPONENT: u32 = 14;
     if V::Element::KIND == Kind::F16 {
         return [1.0; 2];
-    }
-    let mut largest = 0.0;
-    for step in 0..V::TILING.dim / STEP_COLUMNS {
-        let [a, b, c, d] = load_four::<V>(q, half, step).map(f32::abs);
-        largest = max(largest, max(max(a, b), max(c, d)));
     }
     let exponent = (across_quad(largest, max).to_bits() >> 23).max(TOP_EXPONENT + 1);
     [2 * 127 + TOP_EXPONENT - exponent, exponent - TOP_EXPONENT]
         .map(|biased| f32::from_bits(biased << 23))
 }
 
-impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
-    /// Each warp rewrites every fourth step.
+impl<V: Variant, const DIM_STEPS: usize> Products<V> for Bytes<DIM_STEPS> {
     #[inline(always)]
     fn new(stage: Stage) -> Self {
-        let q = V::queries(stage.address());
-        let factors = [range_factors::<V>(q, 0), range_factors::<V>(q, 1)];
-        ptx::block::sync_warpgroups(1);
-        for nth in 0..DIM_STEPS as u32 / CONSUMERS {
-            let step = nth * CONSUMERS + fragment::part(V::TILING);
-            let fours = [load_four::<V>(q, 0, step), load_four::<V>(q, 1, step)];
-            warp::sync();
-            for half in 0..2 {
-                let values = fours[half].map(|value| value * factors[half][0]);
-                for index in [0, 2] {
-                    let column =
-                        fragment::first_column(fragment::place()) + fragment::offset(step, index);
-                    let pair = F16::pack(values[index], values[index + 1]);
-                    // SAFETY: this warp alone has the step, and has read it.
-                    unsafe {
-                        shared::store(q.swizzled(fragment::row(V::TILING, half), column), pair)
-                    };
-                }
+        let (mut q, mut factors) = (Packed([[0; 4]; DIM_STEPS]), [0.0; 2]);
+        for half in 0..2 {
+            let mut row = Fragment::<DIM_STEPS>::ZERO;
+            for step in 0..DIM_STEPS {
+                row.set_quartet(
+                    half,
+                    step,
+                    load_four::<V>(V::queries(stage.address()), half, step),
+                );
             }
+            let [factor, inverse] =
+                range_factors::<V>(row.map(|_, value| value.abs()).reduce(half, max));
+            for step in 0..DIM_STEPS {
+                let [a, b, c, d] = row.quartet(half, step).map(|value| value * factor);
+                (q.0[step][half], q.0[step][half + 2]) = (F16::pack(a, b), F16::pack(c, d));
+            }
+            factors[half] = inverse;
         }
-        ptx::block::sync_warpgroups(1);
-        Self { q: stage, factors: [factors[0][1], factors[1][1]] }
+        release(stage);
+        Self { q, factors }
     }
 
     #[inline(always)]
@@ -88,35 +89,25 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
         lane: u32,
         first: u32,
     ) -> Fragment<KEY_STEPS> {
-        let (mut even, mut odd) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<KEY_STEPS>::ZERO);
+        let mut products = Fragment::ZERO;
         for pair in 0..DIM_STEPS / 2 {
-            let queries = |side| {
-                block(
-                    V::queries(self.q.address()),
-                    lane,
-                    0,
-                    (2 * pair as u32 + side) * STEP_COLUMNS,
-                    Order::DownFirst,
-                    false,
-                )
-            };
-            let queries = [queries(0), queries(1)];
             for step in 0..KEY_STEPS {
-                let (row, word) = (first + step as u32 * STEP_COLUMNS, pair as u32 * STEP_COLUMNS);
+                let (row, word) =
+                    (first + step as u32 * STEP_COLUMNS, own_pair::<V>(pair) * STEP_COLUMNS);
                 let keys = block(k, lane, row, word, Order::AcrossFirst, false);
                 for side in 0..2 {
                     let ([a, b], [c, d]) = (e4m3::to_f16(keys[side]), e4m3::to_f16(keys[side + 2]));
-                    let products = if side == 0 { &mut even } else { &mut odd };
-                    mma::multiply(Kind::F16, &mut products.0[step], queries[side], [a, b, c, d]);
+                    let queries = self.q.0[2 * pair + side];
+                    mma::multiply(Kind::F16, &mut products.0[step], queries, [a, b, c, d]);
                 }
             }
         }
-        even.plus(&odd).map(|half, product| product * self.factors[half])
+        products.map(|half, product| product * self.factors[half])
     }
 
     #[inline(always)]
-    fn add_values<const KEY_STEPS: usize>(
-        sums: &mut Fragment<DIM_STEPS>,
+    fn add_values<const STEPS: usize, const KEY_STEPS: usize>(
+        sums: &mut Fragment<STEPS>,
         weights: &Fragment<KEY_STEPS>,
         v: Tile,
         lane: u32,
@@ -126,8 +117,9 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
         let by_column = |word| e4m3::to_f16(e4m3::permute(word, 0, 0x3120));
         let weights = weights.pack::<F16>();
         for step in 0..KEY_STEPS {
-            for pair in 0..DIM_STEPS / 2 {
-                let (key, word) = (first + step as u32 * STEP_COLUMNS, pair as u32 * STEP_COLUMNS);
+            for pair in 0..STEPS / 2 {
+                let key = first + step as u32 * STEP_COLUMNS;
+                let word = fragment::own_columns(V::TILING) / 2 + pair as u32 * STEP_COLUMNS;
                 let values = block(v, lane, key, word, Order::DownFirst, true);
                 for side in 0..2 {
                     let ([a, c], [b, d]) =
@@ -145,7 +137,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
 
     /// The lane at place `t` has columns `4t`, `4t + 2`, `4t + 1` and `4t + 3` of each step.
     #[inline(always)]
-    fn in_order(sums: Fragment<DIM_STEPS>) -> Fragment<DIM_STEPS> {
+    fn in_order<const STEPS: usize>(sums: Fragment<STEPS>) -> Fragment<STEPS> {
         let (lane, mut ordered) = (warp::lane(), Fragment::ZERO);
         let (is_odd, is_upper) = (lane % 2 == 1, lane % QUAD >= 2);
         let giver = lane - lane % QUAD + lane % QUAD / 2 + lane % 2 * 2;
@@ -161,7 +153,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Bytes {
             ]
         };
         for half in 0..2 {
-            for step in 0..DIM_STEPS {
+            for step in 0..STEPS {
                 let [a, b, c, d] = sums.quartet(half, step);
                 let ([even_low, even_high], [odd_low, odd_high]) = (trade(a, b), trade(c, d));
                 ordered.set_quartet(half, step, [even_low, odd_low, even_high, odd_high]);

@@ -4,6 +4,7 @@
 
 mod bytes;
 mod matrices;
+pub mod wide;
 mod words;
 
 use fmha_abi::{Params, Storage};
@@ -21,12 +22,12 @@ use crate::ptx::warp;
 use crate::schedule::Piece;
 use crate::variant::Variant;
 
-/// A warp's two products, over the keys from `first` on, for one form of the cache.
-trait Products<V: Variant, const DIM_STEPS: usize> {
+/// A warp's two products, for one form of the cache.
+trait Products<V: Variant> {
     /// For the rows of a piece.
     fn new(q: Stage) -> Self;
 
-    /// `q * k^T`.
+    /// `q * k^T`, over the keys from `first` on.
     fn query_key<const KEY_STEPS: usize>(
         &self,
         k: Tile,
@@ -34,9 +35,9 @@ trait Products<V: Variant, const DIM_STEPS: usize> {
         first: u32,
     ) -> Fragment<KEY_STEPS>;
 
-    /// `sums += weights * v`, in an order of columns of its own.
-    fn add_values<const KEY_STEPS: usize>(
-        sums: &mut Fragment<DIM_STEPS>,
+    /// `sums += weights * v`, likewise, over this warp's columns in an order of its own.
+    fn add_values<const STEPS: usize, const KEY_STEPS: usize>(
+        sums: &mut Fragment<STEPS>,
         weights: &Fragment<KEY_STEPS>,
         v: Tile,
         lane: u32,
@@ -44,7 +45,7 @@ trait Products<V: Variant, const DIM_STEPS: usize> {
     );
 
     /// Puts the columns in the usual order.
-    fn in_order(sums: Fragment<DIM_STEPS>) -> Fragment<DIM_STEPS>;
+    fn in_order<const STEPS: usize>(sums: Fragment<STEPS>) -> Fragment<STEPS>;
 }
 
 /// This warp's sums and masses over its keys of a piece. `KEY_STEPS` is its part of a tile.
@@ -56,18 +57,15 @@ pub fn attend<V: Variant, const DIM_STEPS: usize, const KEY_STEPS: usize>(
     cache: &mut Ring,
 ) -> (Fragment<DIM_STEPS>, [Mass; 2]) {
     match V::TILING.storage {
-        Storage::Bytes => attend_with::<V, Bytes, DIM_STEPS, KEY_STEPS>(p, piece, queries, cache),
-        _ => attend_with::<V, Words, DIM_STEPS, KEY_STEPS>(p, piece, queries, cache),
+        Storage::Bytes => {
+            attend_with::<V, Bytes<DIM_STEPS>, _, KEY_STEPS>(p, piece, queries, cache)
+        }
+        _ => attend_with::<V, Words, _, KEY_STEPS>(p, piece, queries, cache),
     }
 }
 
 #[inline(always)]
-fn attend_with<
-    V: Variant,
-    P: Products<V, DIM_STEPS>,
-    const DIM_STEPS: usize,
-    const KEY_STEPS: usize,
->(
+fn attend_with<V: Variant, P: Products<V>, const DIM_STEPS: usize, const KEY_STEPS: usize>(
     p: &Params,
     piece: &Piece,
     queries: &mut Ring,

@@ -12,7 +12,7 @@ use crate::variant::Variant;
 /// Q stays in its slot, and is read again for each tile.
 pub struct Words(Stage);
 
-impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Words {
+impl<V: Variant> Products<V> for Words {
     #[inline(always)]
     fn new(q: Stage) -> Self {
         Self(q)
@@ -28,7 +28,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Words {
         let q = V::queries(self.0.address());
         // Two sets of sums halve the chain of products that wait for each other.
         let (mut even, mut odd) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<KEY_STEPS>::ZERO);
-        for dim_step in 0..DIM_STEPS as u32 {
+        for dim_step in 0..V::TILING.dim / STEP_COLUMNS {
             let column = dim_step * STEP_COLUMNS;
             let queries = block(q, lane, 0, column, Order::DownFirst, false);
             let products = if dim_step % 2 == 0 { &mut even } else { &mut odd };
@@ -42,8 +42,8 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Words {
     }
 
     #[inline(always)]
-    fn add_values<const KEY_STEPS: usize>(
-        sums: &mut Fragment<DIM_STEPS>,
+    fn add_values<const STEPS: usize, const KEY_STEPS: usize>(
+        sums: &mut Fragment<STEPS>,
         weights: &Fragment<KEY_STEPS>,
         v: Tile,
         lane: u32,
@@ -51,7 +51,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Words {
     ) {
         let weights = weights.pack::<V::Element>();
         for step in 0..KEY_STEPS {
-            for dim_step in 0..DIM_STEPS {
+            for dim_step in 0..STEPS {
                 let (key, column) =
                     (first + step as u32 * STEP_COLUMNS, dim_step as u32 * STEP_COLUMNS);
                 let values = if V::V_TRANSPOSED {
@@ -65,7 +65,7 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V, DIM_STEPS> for Words {
     }
 
     #[inline(always)]
-    fn in_order(sums: Fragment<DIM_STEPS>) -> Fragment<DIM_STEPS> {
+    fn in_order<const STEPS: usize>(sums: Fragment<STEPS>) -> Fragment<STEPS> {
         sums
     }
 }
