@@ -189,7 +189,7 @@ pub struct Rings {
     pub key_slots: u32,
     /// Slots for V in prefill.
     pub value_slots: u32,
-    /// Where the warps of a block leave their parts of each row, or of each score.
+    /// Where the warps of a block leave their parts of each row; or the slots for scores.
     pub warp_inbox: u32,
     /// Where the blocks of a cluster do.
     pub cluster_inbox: u32,

@@ -43,9 +43,8 @@ pub const SLAB_SLOTS: u32 = 2;
 /// tile's and two factors.
 pub const RELAY_BYTES: u32 = 128 * (64 + 8);
 
-/// Where the warps that split a wide head's columns add up their scores: for two tiles in turn, a step
-/// of f32 from each of eight warps.
-pub const EXCHANGE_BYTES: u32 = 2 * 2 * CONSUMERS * WARP_ROWS * 16 * 4;
+/// The slots through which a wide head's scores pass where it has few rows, and the size of one.
+pub const SCORE_SLOTS: (u32, u32) = (2, WARP_ROWS * 64 * 4);
 
 /// The design of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -155,11 +154,11 @@ impl Tiling {
         if matches!(self.family, Family::EightBit) { self.words(self.dim) } else { self.dim }
     }
 
-    /// Warpgroups that compute.
+    /// Warpgroups that hold sums.
     #[inline(always)]
     pub const fn groups(self) -> u32 {
-        match self.chip {
-            Chip::Sm90 if self.value_dim > SLAB_COLUMNS => 2,
+        match (self.chip, self.family) {
+            (Chip::Sm90, Family::Wide) => 2,
             _ => self.rows.div_ceil(GROUP_ROWS),
         }
     }
@@ -180,11 +179,12 @@ impl Tiling {
         }
     }
 
-    /// Threads in a block: a warpgroup that loads, and those that compute. Blackwell has a warp that
-    /// issues the products, which takes one more unless prefill's loaders have room for it.
+    /// Threads in a block: a warpgroup that loads, and those that hold sums. One more computes the scores
+    /// where the columns are split. On Blackwell it issues the products, unless prefill's loaders do.
     #[inline(always)]
     pub const fn threads(self) -> u32 {
-        let has_third_kind = matches!(self.chip, Chip::Sm100) && !self.is_prefill();
+        let has_third_kind =
+            self.splits_columns() || (matches!(self.chip, Chip::Sm100) && !self.is_prefill());
         128 * (1 + self.groups() + has_third_kind as u32)
     }
 
@@ -282,16 +282,16 @@ impl Tiling {
         }
     }
 
-    /// The size of the area where warps exchange scores.
-    pub const fn exchange_bytes(self) -> u32 {
-        if self.splits_columns() { EXCHANGE_BYTES } else { 0 }
+    /// The size of the slots for scores.
+    pub const fn score_bytes(self) -> u32 {
+        if self.splits_columns() { SCORE_SLOTS.0 * SCORE_SLOTS.1 } else { 0 }
     }
 
     /// The least shared memory that a block can work with.
     pub const fn min_shared_bytes(self) -> u32 {
         match (self.family, self.chip) {
             (Family::Decode, _) => {
-                self.shared_bytes([1, self.min_stages(), 0]) + self.exchange_bytes()
+                self.shared_bytes([1, self.min_stages(), 0]) + self.score_bytes()
             }
             (Family::Prefill | Family::EightBit, _) => {
                 self.shared_bytes([self.query_tiles(), 2, 2])

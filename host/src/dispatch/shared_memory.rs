@@ -43,7 +43,7 @@ impl SharedMemory {
         let row_bytes = partial_row_bytes(tiling.value_dim);
         let warp_rows = if tiling.parts() > 1 { rows * tiling.parts() } else { 0 };
         let cluster_rows = if cluster > 1 { rows.next_multiple_of(cluster) } else { 0 };
-        let inboxes = (warp_rows + cluster_rows) * row_bytes + tiling.exchange_bytes();
+        let inboxes = (warp_rows + cluster_rows) * row_bytes + tiling.score_bytes();
         let beside_ring = tiling.shared_bytes([1, 0, 0]) + inboxes;
 
         let half_an_sm = (max_bytes - RESERVED_BYTES) / 2;

@@ -41,7 +41,7 @@ pub fn part(tiling: Tiling) -> u32 {
 /// The first column that this warp sums, where the warps split the columns.
 #[inline(always)]
 pub fn own_columns(tiling: Tiling) -> u32 {
-    let warps = if tiling.splits_columns() { tiling.groups() * CONSUMERS } else { 1 };
+    let warps = if tiling.splits_columns() { CONSUMERS } else { 1 };
     block::thread() / warp::LANES % warps * (tiling.value_dim / warps)
 }
 

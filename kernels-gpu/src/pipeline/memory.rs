@@ -101,7 +101,7 @@ pub fn votes(group: u32) -> u32 {
     shared::base() + VOTES_OFFSET + group * VOTES_BYTES
 }
 
-/// Where the warps of this block leave their parts of each row, or of each score.
+/// Where the warps of this block leave their parts of each row, or of each tile's scores.
 #[inline(always)]
 pub fn warp_inbox(p: &Params) -> u32 {
     shared::base() + p.rings.warp_inbox

@@ -34,26 +34,25 @@ macro_rules! attention {
         chip::wide::run::<$v>($p, $maps)
     };
     ($v:ty, $p:expr, $maps:expr, Decode, [512, 16]) => {
-        chip::attention!($v, $p, $maps, few_rows::wide, 16)
+        chip::few_rows::wide::run::<$v, { 512 / 16 }>($p, $maps)
     };
     ($v:ty, $p:expr, $maps:expr, Decode, [576, 16]) => {
-        chip::attention!($v, $p, $maps, few_rows::wide, 18)
+        chip::few_rows::wide::run::<$v, { 576 / 16 }>($p, $maps)
     };
     ($v:ty, $p:expr, $maps:expr, Decode, [$dim:tt, 16]) => {
-        chip::attention!($v, $p, $maps, few_rows, <$v>::VALUE_STEPS)
+        chip::attention!($v, $p, $maps, few_rows)
     };
     ($v:ty, $p:expr, $maps:expr, Decode, [$dim:tt, 64]) => {
-        chip::attention!($v, $p, $maps, many_rows, <$v>::VALUE_STEPS)
+        chip::attention!($v, $p, $maps, many_rows)
     };
-    // A warp multiplies `$steps` steps of Q.
-    ($v:ty, $p:expr, $maps:expr, $($consumer:ident)::+, $steps:expr) => {
+    ($v:ty, $p:expr, $maps:expr, $consumer:ident) => {
         chip::decode::run::<$v, _>(
             $p,
             $maps,
             #[inline(always)]
             |piece, queries, cache| {
-                use chip::$($consumer)::+::attend;
-                attend::<$v, { $steps }, { <$v>::KEY_STEPS }>($p, piece, queries, cache)
+                use chip::$consumer::attend;
+                attend::<$v, { <$v>::VALUE_STEPS }, { <$v>::KEY_STEPS }>($p, piece, queries, cache)
             },
         )
     };

@@ -1,7 +1,7 @@
 //! How many blocks to launch and how they share the work, from a problem's bounds and a model of
 //! the GPU. The kernels' `schedule` module explains the terms.
 
-use fmha_abi::{Divisor, SLAB_COLUMNS, Sharing, Tiling};
+use fmha_abi::{Divisor, SLAB_COLUMNS, Sharing, Storage, Tiling};
 
 use crate::dispatch::params::RowBlocks;
 use crate::dispatch::questions::{group, has_no_rows};
@@ -80,9 +80,10 @@ impl Grid {
         };
         let balanced = splits == Splits::Balanced;
         let cluster = if balanced && tiling.may_cluster() { cluster_size(sms, work) } else { 1 };
-        // With few rows one block keeps up with an SM's share of memory. With many, a second one
-        // fills the gaps between its products.
-        let per_sm = if tiling.parts() > 1 { 1 } else { tiling.blocks_per_sm };
+        // With few rows of 16-bit keys, one block keeps up with an SM's share of memory. With many
+        // rows, or twice the keys to a byte, a second one fills the gaps between its products.
+        let keeps_up = tiling.has_few_rows() && tiling.storage != Storage::Bytes;
+        let per_sm = if keeps_up { 1 } else { tiling.blocks_per_sm };
         let room = if cluster > 1 { work.blocks.in_batch } else { sms * per_sm };
 
         let fits = |&size: &u32| work.units.is_multiple_of(size);

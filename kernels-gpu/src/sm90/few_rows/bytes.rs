@@ -6,7 +6,7 @@
 
 use core::hint::select_unpredictable;
 
-use fmha_abi::Element as Kind;
+use fmha_abi::{Element as Kind, PANEL_COLUMNS};
 
 use super::Products;
 use super::matrices::{Order, block, release};
@@ -14,30 +14,21 @@ use crate::attention::element::{Element, F16};
 use crate::attention::fragment::{self, Fragment, Packed, QUAD, STEP_COLUMNS, across_quad};
 use crate::pipeline::ring::Stage;
 use crate::pipeline::tile::Tile;
-use crate::ptx::block::{WARPGROUP, thread};
-use crate::ptx::math::max;
+use crate::ptx::math::{keep_rolled, max, opaque};
 use crate::ptx::{e4m3, shared, warp};
 use crate::sm90::mma;
 use crate::variant::Variant;
 
-/// This warp's `DIM_STEPS` steps of Q.
+/// Q in f16, in registers.
 pub struct Bytes<const DIM_STEPS: usize> {
     q: Packed<DIM_STEPS>,
     /// For each row, what undoes the power of two that brought it into the range of f16.
     factors: [f32; 2],
 }
 
-/// One load from K brings a pair of steps. Two warpgroups take the pairs in turn, and this is the `nth`
-/// of this one's.
+/// This thread's four columns of a step of Q.
 #[inline(always)]
-fn own_pair<V: Variant>(nth: usize) -> u32 {
-    nth as u32 * V::TILING.groups() + thread() / WARPGROUP % V::TILING.groups()
-}
-
-/// This thread's four columns of its `nth` step of Q.
-#[inline(always)]
-fn load_four<V: Variant>(q: Tile, half: usize, nth: usize) -> [f32; 4] {
-    let step = 2 * own_pair::<V>(nth / 2) + nth as u32 % 2;
+fn load_four<V: Variant>(q: Tile, half: usize, step: u32) -> [f32; 4] {
     let column = step * STEP_COLUMNS + fragment::place() * 4;
     // SAFETY: the slot is held.
     let pairs = unsafe { shared::load_f32x2(q.swizzled(fragment::row(V::TILING, half), column)) };
@@ -45,12 +36,22 @@ fn load_four<V: Variant>(q: Tile, half: usize, nth: usize) -> [f32; 4] {
     [a, b, c, d]
 }
 
-/// The power of two that takes a row's `largest` value to just under 2^15, and its inverse.
+/// The power of two that takes a row's largest value to just under 2^15, and its inverse.
 #[inline(always)]
-fn range_factors<V: Variant>(largest: f32) -> [f32; 2] {
+fn range_factors<V: Variant>(q: Tile, half: usize) -> [f32; 2] {
     const TOP_EXPONENT: u32 = 14;
     if V::Element::KIND == Kind::F16 {
         return [1.0; 2];
+    }
+    // Unrolled, this would keep the whole row in registers for its second reading.
+    let mut largest = 0.0;
+    for panel in 0..opaque(q.panels()) {
+        keep_rolled();
+        let panel = Tile { address: q.address + panel * q.panel_bytes(), ..q };
+        for step in 0..PANEL_COLUMNS / STEP_COLUMNS {
+            let [a, b, c, d] = load_four::<V>(panel, half, step).map(f32::abs);
+            largest = max(largest, max(max(a, b), max(c, d)));
+        }
     }
     let exponent = (across_quad(largest, max).to_bits() >> 23).max(TOP_EXPONENT + 1);
     [2 * 127 + TOP_EXPONENT - exponent, exponent - TOP_EXPONENT]
@@ -60,26 +61,19 @@ fn range_factors<V: Variant>(largest: f32) -> [f32; 2] {
 impl<V: Variant, const DIM_STEPS: usize> Products<V> for Bytes<DIM_STEPS> {
     #[inline(always)]
     fn new(stage: Stage) -> Self {
-        let (mut q, mut factors) = (Packed([[0; 4]; DIM_STEPS]), [0.0; 2]);
-        for half in 0..2 {
-            let mut row = Fragment::<DIM_STEPS>::ZERO;
-            for step in 0..DIM_STEPS {
-                row.set_quartet(
-                    half,
-                    step,
-                    load_four::<V>(V::queries(stage.address()), half, step),
-                );
-            }
-            let [factor, inverse] =
-                range_factors::<V>(row.map(|_, value| value.abs()).reduce(half, max));
-            for step in 0..DIM_STEPS {
-                let [a, b, c, d] = row.quartet(half, step).map(|value| value * factor);
+        let (tile, mut q) = (V::queries(stage.address()), Packed([[0; 4]; DIM_STEPS]));
+        let factors = [range_factors::<V>(tile, 0), range_factors::<V>(tile, 1)];
+        for step in 0..DIM_STEPS {
+            for half in 0..2 {
+                let four = load_four::<V>(tile, half, step as u32);
+                let [a, b, c, d] = four.map(|value| value * factors[half][0]);
                 (q.0[step][half], q.0[step][half + 2]) = (F16::pack(a, b), F16::pack(c, d));
             }
-            factors[half] = inverse;
+            // Keeps ptxas from starting all loads at once.
+            warp::sync();
         }
         release(stage);
-        Self { q, factors }
+        Self { q, factors: [factors[0][1], factors[1][1]] }
     }
 
     #[inline(always)]
@@ -89,19 +83,22 @@ impl<V: Variant, const DIM_STEPS: usize> Products<V> for Bytes<DIM_STEPS> {
         lane: u32,
         first: u32,
     ) -> Fragment<KEY_STEPS> {
-        let mut products = Fragment::ZERO;
+        // Two sets of sums halve the longest chains of products. Other kernels lack the registers.
+        let (has_two, mut products) = (V::TILING.splits_columns(), [Fragment::ZERO; 2]);
         for pair in 0..DIM_STEPS / 2 {
             for step in 0..KEY_STEPS {
-                let (row, word) =
-                    (first + step as u32 * STEP_COLUMNS, own_pair::<V>(pair) * STEP_COLUMNS);
+                let (row, word) = (first + step as u32 * STEP_COLUMNS, pair as u32 * STEP_COLUMNS);
                 let keys = block(k, lane, row, word, Order::AcrossFirst, false);
                 for side in 0..2 {
                     let ([a, b], [c, d]) = (e4m3::to_f16(keys[side]), e4m3::to_f16(keys[side + 2]));
                     let queries = self.q.0[2 * pair + side];
-                    mma::multiply(Kind::F16, &mut products.0[step], queries, [a, b, c, d]);
+                    let sums = &mut products[if has_two { side } else { 0 }].0[step];
+                    mma::multiply(Kind::F16, sums, queries, [a, b, c, d]);
                 }
             }
         }
+        let [even, odd] = products;
+        let products = if has_two { even.plus(&odd) } else { even };
         products.map(|half, product| product * self.factors[half])
     }
 
