@@ -41,7 +41,7 @@ pub const SLAB_SLOTS: u32 = 2;
 
 /// The slot through which Hopper's two warpgroups share a wide head's weights: for each thread, a
 /// tile's and two factors.
-pub const RELAY_BYTES: u32 = 128 * (64 + 8);
+const RELAY_BYTES: u32 = 128 * (64 + 8);
 
 /// The slots through which a wide head's scores pass where it has few rows, and the size of one.
 pub const SCORE_SLOTS: (u32, u32) = (2, WARP_ROWS * 64 * 4);

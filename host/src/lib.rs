@@ -81,6 +81,7 @@ mod device;
 mod dispatch;
 mod element;
 mod error;
+mod fallible;
 #[doc(hidden)]
 pub mod internal;
 mod kernels;

@@ -164,7 +164,7 @@ fn a_refusal_names_its_argument() {
             "bias",
             dense()
                 .with_q_len(1 << 20)
-                .with_bias(BiasType::Input, ScoreStrides::new(0, 0, 1 << 38)),
+                .with_bias(BiasType::Output, ScoreStrides::new(0, 0, 1 << 38)),
         ),
         ("scale", dense().with_device_scale().with_scale(1.0)),
         ("scale", dense().with_scale(f32::NAN)),

@@ -499,7 +499,7 @@ typedef struct fmha_sizes {
 #define FMHA_BIAS_F32 1
 
 // The bias has the type of the output.
-#define FMHA_BIAS_INPUT 2
+#define FMHA_BIAS_OUTPUT 2
 
 // There are none.
 #define FMHA_HEAD_VALUES_NONE 0

@@ -54,7 +54,7 @@ pub const FMHA_BIAS_NONE: fmha_bias = 0;
 /// The bias is float.
 pub const FMHA_BIAS_F32: fmha_bias = 1;
 /// The bias has the type of the output.
-pub const FMHA_BIAS_INPUT: fmha_bias = 2;
+pub const FMHA_BIAS_OUTPUT: fmha_bias = 2;
 
 /// The shape of sinks or ALiBi slopes: an `FMHA_HEAD_VALUES_` constant.
 pub type fmha_head_values = u32;
@@ -122,7 +122,7 @@ pub(crate) fn bias(value: fmha_bias) -> Result<Option<BiasType>> {
     match value {
         FMHA_BIAS_NONE => Ok(None),
         FMHA_BIAS_F32 => Ok(Some(BiasType::F32)),
-        FMHA_BIAS_INPUT => Ok(Some(BiasType::Input)),
+        FMHA_BIAS_OUTPUT => Ok(Some(BiasType::Output)),
         _ => Err(unknown("bias", value, "FMHA_BIAS_")),
     }
 }

@@ -9,7 +9,7 @@
 //!
 //! | argument | meaning |
 //! |---|---|
-//! | `q`, `k`, `v` | all f16 or all bf16. The last axis is contiguous, and a multiple of 8 up to 512. `k` and `v` may have fewer heads, which divide `q`'s |
+//! | `q`, `k`, `v` | all f16 or all bf16, or `k` and `v` both f8e4m3. The last axis is contiguous, and a multiple of 8 up to 512. `k` and `v` may have fewer heads, which divide `q`'s |
 //! | `causal` | query `i` of `Sq` stands at `p = i + Sk - Sq` among `Sk` keys, and sees keys `j <= p` |
 //! | `window_size_left`, `window_size_right` | it sees `p - left <= j <= p + right`; `None` is unbounded |
 //! | `alibi_slopes` | f32 `(heads)`; scores lose `slope * abs(p - j)` |

@@ -238,7 +238,7 @@ impl<'py> Arguments<'py> {
         }
         let extents = [self.batch, self.q.shape[2], problem.q_len()];
         if let Some(bias) = &self.bias {
-            let element = if bias.kind == Kind::F32 { BiasType::F32 } else { BiasType::Input };
+            let element = if bias.kind == Kind::F32 { BiasType::F32 } else { BiasType::Output };
             problem = problem.with_bias(element, bias.score_strides(extents)?);
         }
         if let Some(mask) = &self.mask {

@@ -155,7 +155,7 @@ def test_new_values_go_with_a_cache_of_them(v_cache, v):
     ],
 )
 def test_compressed(error, field, value):
-    pool = fmha.CompressedCache(K, 4)._replace(**{field: value})
+    pool = fmha.CompressedCache(**{"entries": K, "ratio": 4, field: value})
     with refused(error, f"compressed.{field}"):
         fmha.flash_attn_with_kvcache(Q, K, None, compressed=pool)
 

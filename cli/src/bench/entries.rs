@@ -212,7 +212,7 @@ impl Prefill {
             (None, _) => None,
             (Some(Bias::F32), _) => Some(BiasType::F32),
             (Some(Bias::Bf16), DType::Bf16 | DType::E4m3) | (Some(Bias::F16), DType::F16) => {
-                Some(BiasType::Input)
+                Some(BiasType::Output)
             }
             _ => bail!("bias must be f32 or the same as dtype, or bf16 for e4m3"),
         })

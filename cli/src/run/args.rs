@@ -48,7 +48,7 @@ pub struct Args {
     /// auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference
     #[arg(long, default_value = "auto")]
     pub device: Choice,
-    /// bhsd swaps the middle two axes of a four-axis q, k, v and out
+    /// bhsd swaps the middle two axes of a four-axis q, k, v, compressed_k and out
     #[arg(long, value_enum, default_value_t)]
     pub layout: Layout,
     /// Read a dense v as [B,Hkv,DV,Sk]

@@ -15,7 +15,7 @@ pub fn add_bias_and_mask(entries: &Entries<'_>, mut problem: Problem) -> Result<
     if let Some(bias) = &entries.bias {
         let bias_type = match bias.dtype() {
             Dtype::F32 => BiasType::F32,
-            dtype if dtype == super::out_type(&problem) => BiasType::Input,
+            dtype if dtype == super::out_type(&problem) => BiasType::Output,
             _ => bail!(bias.wrong_type(&format!("f32 or the output's {}", problem.out_dtype()))),
         };
         let extents = checked_extents(bias, entries, &problem)?;

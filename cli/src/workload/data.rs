@@ -52,7 +52,7 @@ impl Data {
         Ok(Self {
             q: Values::new(problem.dtype(), Q_START),
             caches: Values::new(problem.cache_dtype(), 0),
-            half_bias: (shape.bias == Some(BiasType::Input))
+            half_bias: (shape.bias == Some(BiasType::Output))
                 .then(|| Noise::new(|x| half_float::round(problem.out_dtype(), x))),
             f32_bias: (shape.bias == Some(BiasType::F32)).then(|| Noise::new(|x| x as f32)),
             kv_lens: if shape.has_lengths_on_device() { lengths.collect() } else { Vec::new() },

@@ -84,7 +84,7 @@ impl<T: Pod> Buffer<T> {
 
     /// Copies every element to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut data = crate::error::try_filled(T::zeroed(), self.len)?;
+        let mut data = crate::fallible::try_filled(T::zeroed(), self.len)?;
         self.read_at(0, &mut data)?;
         Ok(data)
     }

@@ -2,6 +2,7 @@
 
 mod access;
 mod call;
+mod cost;
 mod decode;
 mod layout;
 mod params;
@@ -46,7 +47,7 @@ impl Dispatch {
             return Ok(Self { quantising: Some(quantising), ..attention });
         }
         let routes = route::choose(device, problem)?;
-        let decode_sms = route::decode_sms_beside_prefill(device, problem, &routes);
+        let decode_sms = cost::decode_sms_beside_prefill(device, problem, &routes);
         let call = |route: Route| {
             let mut call = if route.is_queued {
                 prefill::call(device, problem, route)?

@@ -30,3 +30,9 @@ pub(super) fn has_tame_scale(problem: &Checked) -> bool {
 pub(super) fn may_be_lazy(problem: &Checked) -> bool {
     problem.alibi_slopes.is_none() && has_tame_scale(problem)
 }
+
+/// Query tokens times the heads that share a KV head.
+pub(super) fn rows(problem: &Checked, tokens: u32) -> u32 {
+    // Only an empty batch may have more, and then nothing runs.
+    (tokens as usize).saturating_mul(group(problem)).clamp(1, 1 << 31) as u32
+}

@@ -6,7 +6,7 @@ use fmha_driver::Driver;
 use super::Pointers;
 use super::index_input::Indices;
 use super::scale_input::Scales;
-use crate::error::try_filled;
+use crate::fallible::try_filled;
 use crate::problem::Checked;
 use crate::{Error, Result};
 

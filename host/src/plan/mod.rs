@@ -33,7 +33,7 @@ use crate::{Device, Problem, Result, StreamRef, Workspace};
 /// # Range of scores
 ///
 /// Plain prefill is right for scores up to 1e6 in magnitude. Any f32 score is right when `q_len` is at
-/// most 16, or the problem has a bias, a mask, ALiBi, a softcap or a scale on the device.
+/// most 16 without Sage, or the problem has a bias, a mask, ALiBi, a softcap or a scale on the device.
 pub struct Plan {
     device: Device,
     problem: Problem,

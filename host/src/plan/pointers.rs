@@ -193,7 +193,7 @@ mod tests {
         let (dense, strides) = (|| problem(Cache::dense(5)), ScoreStrides::new(0, 0, 0));
         for (role, name, declaring, alignment) in [
             (Role::Bias, "bias", dense().with_bias(BiasType::F32, strides), 4),
-            (Role::Bias, "bias", dense().with_bias(BiasType::Input, strides), 2),
+            (Role::Bias, "bias", dense().with_bias(BiasType::Output, strides), 2),
             (Role::Mask, "mask", dense().with_mask(strides), 4),
             (Role::Scale, "scale", dense().with_device_scale(), 4),
         ] {

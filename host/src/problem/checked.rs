@@ -27,7 +27,7 @@ pub(crate) struct Checked {
     /// The compressed pool's too.
     pub(crate) k_dtype: DType,
     pub(crate) v_dtype: DType,
-    /// bf16 or f16, as is a bias of [`BiasType::Input`].
+    /// bf16 or f16, as is a bias of [`BiasType::Output`].
     pub(crate) out_dtype: DType,
     /// Of an e4m3 Q, K and V. None with Sage, and none for V if the values are in the keys.
     pub(crate) scales: [Option<Scale>; 3],

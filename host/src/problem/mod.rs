@@ -2,6 +2,7 @@
 
 mod checked;
 mod compressed;
+mod derived;
 mod getters;
 mod limits;
 mod modes;

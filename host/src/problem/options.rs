@@ -87,14 +87,14 @@ pub enum BiasType {
     /// f32.
     F32,
     /// The type of the output, which is Q's unless that has 8 bits.
-    Input,
+    Output,
 }
 
 impl BiasType {
     pub(crate) const fn kind(self, out_dtype: DType) -> Kind {
         match self {
             Self::F32 => Kind::F32,
-            Self::Input => out_dtype.kind(),
+            Self::Output => out_dtype.kind(),
         }
     }
 }

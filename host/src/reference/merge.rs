@@ -1,7 +1,7 @@
 //! Joins attention over separate sets of keys.
 
 use super::softmax::Softmax;
-use crate::error::try_filled;
+use crate::fallible::try_filled;
 use crate::{Error, Result};
 
 /// The result of [`merge`].

@@ -44,7 +44,7 @@ pub use merge::{Merged, merge};
 pub(crate) use owners::OwnedRow;
 pub(crate) use precision::{Exact, Plain};
 
-use crate::error::try_filled;
+use crate::fallible::try_filled;
 use crate::problem::Checked;
 use crate::{Problem, Result};
 use owners::Owners;

@@ -2,7 +2,7 @@
 
 use super::reader::Reader;
 use crate::Result;
-use crate::error::try_filled;
+use crate::fallible::try_filled;
 use crate::problem::Checked;
 
 /// A query, as the owner of a packed token.

@@ -82,7 +82,7 @@ impl<'a> Reader<'a> {
             compressed_page_table: inputs.checked(problem, Role::CompressedPageTable)?,
             compressed_indices: inputs.checked(problem, Role::CompressedIndices)?,
             bias: match problem.bias {
-                Some((BiasType::Input, _)) => {
+                Some((BiasType::Output, _)) => {
                     Bias::Input(inputs.elements(problem, Role::Bias, problem.out_dtype)?)
                 }
                 Some((BiasType::F32, _)) | None => Bias::F32(inputs.checked(problem, Role::Bias)?),

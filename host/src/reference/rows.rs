@@ -7,7 +7,7 @@ use super::precision::{Number, Precision, dot};
 use super::reader::{Reader, Sequence};
 use super::softmax::Softmax;
 use crate::Result;
-use crate::error::try_filled;
+use crate::fallible::try_filled;
 use crate::problem::Checked;
 
 /// More rows widen each key less often, and hold more scores at once.

@@ -12,7 +12,7 @@ fn a_bias_of_either_type_is_added_after_scale_and_softcap() {
     let (q, kv) = (rows([1.0]), rows([1.0]));
     let inputs = Inputs::new(&q, &kv, &kv);
     for (element, inputs) in
-        [(BiasType::F32, inputs.bias(&[5f32])), (BiasType::Input, inputs.bias(&[f16::from(5u8)]))]
+        [(BiasType::F32, inputs.bias(&[5f32])), (BiasType::Output, inputs.bias(&[f16::from(5u8)]))]
     {
         let problem = one_head(1).with_scale(0.5).with_softcap(2.0).with_bias(element, BROADCAST);
         assert_close(&attention(&problem, &inputs).unwrap().lse, &[2.0 * 2f64.tanh() + 5.0]);
@@ -74,7 +74,7 @@ fn a_bias_or_mask_of_another_type_is_refused() {
     let row = rows([0.0]);
     let inputs = Inputs::new(&row, &row, &row);
     let refusal = |problem, inputs| attention(&problem, &inputs).unwrap_err().to_string();
-    let biased = one_head(1).with_bias(BiasType::Input, BROADCAST);
+    let biased = one_head(1).with_bias(BiasType::Output, BROADCAST);
     assert_eq!(refusal(biased, inputs.bias(&[0f32])), "bias is f32, but must be f16");
     let masked = one_head(1).with_mask(BROADCAST);
     assert_eq!(refusal(masked, inputs.mask(&[1u8])), "mask is u8, but must be u32");

@@ -1,4 +1,4 @@
-//! Hopper: a module for each family of kernels. Decode has two consumers, for up to 16 rows and for more.
+//! Hopper: a module for each family of kernels. Decode has consumers for up to 16 rows and for more.
 
 pub mod decode;
 pub mod eight_bit;

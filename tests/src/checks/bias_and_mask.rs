@@ -23,7 +23,7 @@ checks! { "bias_and_mask":
     both_with_every_score_option,
 }
 
-const BIAS_TYPES: [BiasType; 2] = [BiasType::F32, BiasType::Input];
+const BIAS_TYPES: [BiasType; 2] = [BiasType::F32, BiasType::Output];
 /// Each has tiles of its own length, and so its own layout for a staged bias.
 const KERNEL_DIMS: [usize; 4] = [64, 128, 192, 256];
 

@@ -242,6 +242,10 @@ fn reruns_in_each_mode_agree(harness: &Harness) -> Result<()> {
             expect_reruns_agree(harness, &case, 50).with_context(|| describe(&case))?;
         }
     }
+    for case in [Case::mla(16), Case::of_dim(512), Case::of_dim(64)] {
+        let case = Case { lengths: vec![3000; 24], ..case }.with_e4m3_cache();
+        expect_reruns_agree(harness, &case, 50).with_context(|| describe(&case))?;
+    }
     Ok(())
 }
 

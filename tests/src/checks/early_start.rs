@@ -197,7 +197,7 @@ fn key_offsets_come_from_the_run_before(harness: &Harness) -> Result<()> {
 }
 
 fn bias_comes_from_the_run_before(harness: &Harness) -> Result<()> {
-    let (kind, layout) = (BiasType::Input, ScoreLayout::ANY_HEAD);
+    let (kind, layout) = (BiasType::Output, ScoreLayout::ANY_HEAD);
     let bias = Some(Bias { kind, pattern: BiasPattern::Normal, layout });
     verify_behind_its_writer(
         harness,

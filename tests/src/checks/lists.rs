@@ -151,7 +151,7 @@ fn score_options_apply_by_position(harness: &Harness) -> Result<()> {
     let cases = [
         Case { slopes: Some(HeadValues::PerHead), softcap: Some(5.0), ..plain.clone() },
         Case { bias: bias(BiasType::F32), ..plain.clone() },
-        Case { bias: bias(BiasType::Input), mask, ..plain },
+        Case { bias: bias(BiasType::Output), mask, ..plain },
     ];
     harness.verify_each(cases.into_iter().flat_map(at_each_width))
 }

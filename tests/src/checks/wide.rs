@@ -137,7 +137,7 @@ fn bias_and_mask(harness: &Harness) -> Result<()> {
         (bias(BiasType::F32, BiasPattern::Hidden, skewed), None),
         (None, mask(MaskPattern::OneRowIn(3), skewed)),
         (
-            bias(BiasType::Input, BiasPattern::Holes, ScoreLayout::WHOLE),
+            bias(BiasType::Output, BiasPattern::Holes, ScoreLayout::WHOLE),
             mask(MaskPattern::DraftTree, ScoreLayout::ANY_HEAD),
         ),
     ];

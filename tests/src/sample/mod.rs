@@ -112,7 +112,7 @@ impl Sample {
             scales: Default::default(),
             score_offsets: None,
             quantised: None,
-            bias_16: bias_lead(BiasType::Input)
+            bias_16: bias_lead(BiasType::Output)
                 .map(|at| HostTensor::filled(POISON, at, sizes.bias)),
             bias_32: bias_lead(BiasType::F32)
                 .map(|lead| HostTensor::filled(POISON_F32, lead, sizes.bias)),

@@ -20,7 +20,7 @@ fn layout() -> impl Strategy<Value = ScoreLayout> {
 
 fn bias() -> impl Strategy<Value = Bias> {
     use BiasPattern::{Hidden, Holes, Lowest, Normal};
-    let kind = prop_oneof![3 => Just(BiasType::F32), 2 => Just(BiasType::Input)];
+    let kind = prop_oneof![3 => Just(BiasType::F32), 2 => Just(BiasType::Output)];
     (kind, select(&[Normal, Holes, Hidden, Lowest][..]), layout())
         .prop_map(|(kind, pattern, layout)| Bias { kind, pattern, layout })
 }

@@ -102,8 +102,8 @@ fn scores_and_visibility() {
             |p| p.with_bias(BiasType::F32, SAME),
         ),
         (
-            |c| (c.bias, c.bias_strides) = (FMHA_BIAS_INPUT, SCORES),
-            |p| p.with_bias(BiasType::Input, SAME),
+            |c| (c.bias, c.bias_strides) = (FMHA_BIAS_OUTPUT, SCORES),
+            |p| p.with_bias(BiasType::Output, SAME),
         ),
         (|c| c.sinks = FMHA_HEAD_VALUES_PER_HEAD, |p| p.with_sinks(HeadValues::PerHead)),
         (

@@ -1,6 +1,6 @@
 """The pool of compressed entries that DeepSeek-V4 reads beside its window of tokens."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -15,7 +15,8 @@ NAMES = {
 }
 
 
-class CompressedCache(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CompressedCache:
     """Entries that share one softmax with a call's keys. Each is both a key and a value.
 
     Entry `c` stands for tokens `c * ratio` to `(c + 1) * ratio - 1`. A query sees it if all of
@@ -38,7 +39,7 @@ class CompressedCache(NamedTuple):
 def unpack(
     pool: CompressedCache | None,
 ) -> tuple[Tensor | None, int | None, Tensor | None, Tensor | None]:
-    """Its fields, or None for each. An operator cannot take the tuple itself."""
+    """Its fields, or None for each. An operator cannot take the pool itself."""
     if pool is None:
         return None, None, None, None
     if not isinstance(pool, CompressedCache):

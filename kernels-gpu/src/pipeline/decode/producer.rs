@@ -1,5 +1,5 @@
-//! Decode's producers: warps that load K and V tiles. They take turns at one ring; or, for wide
-//! heads, two load a slab of every tile each, into rings of their own, and the third loads Q.
+//! Decode's producers: warps that load K and V tiles. They take turns at one ring; or, in the wide
+//! family, two load a slab of every tile each, into rings of their own, and the third loads Q.
 
 use core::mem;
 
@@ -110,7 +110,7 @@ fn load<'a>(
     whole.slab(slab)
 }
 
-/// Runs the third producer of a wide head, which loads Q. Its slot is seldom free, so L2 fetches it first.
+/// Runs the third producer of the wide family, which loads Q. Its slot is seldom free, so L2 fetches it first.
 #[inline(always)]
 pub fn produce_queries<V: Variant>(p: &Params, map: TensorMap) {
     let tiling = V::TILING;

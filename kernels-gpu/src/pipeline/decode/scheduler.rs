@@ -1,5 +1,5 @@
 //! Decode's scheduler: one warp that works out the block's pieces, one ahead. It also loads their Q,
-//! unless a head is wide.
+//! except in [`Family::Wide`].
 
 use fmha_abi::{Family, Lengths, Params};
 

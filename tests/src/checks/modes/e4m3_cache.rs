@@ -46,7 +46,9 @@ fn each_code_is_widened_exactly(harness: &Harness) -> Result<()> {
     let prefill = Case { group: 4, ..Case::prefill(64, 0) };
     let wide = Case { group: 64, ..Case::of_dim(272) };
     let in_keys = wide.clone().with_values_in_keys(576, 512);
-    for case in [decode, listed, prefill, wide, in_keys] {
+    let listed_wide = Case { lists: listed.lists, ..wide.clone() };
+    let listed_in_keys = listed_wide.clone().with_values_in_keys(576, 512);
+    for case in [decode, listed, prefill, wide, in_keys, listed_wide, listed_in_keys] {
         for dtype in [DType::Bf16, DType::F16] {
             let case = Case { dtype, ..case.clone() }.with_e4m3_cache();
             expect_each_code_widened(harness, &case, Part::K)?;
@@ -64,17 +66,23 @@ fn each_width(harness: &Harness) -> Result<()> {
     verify_each(harness, decode_and_prefill().map(|case| case.with_values_in_keys(192, 128)))
 }
 
+/// A case for each kind of kernel. With V in K the ring's slots are all alike, and otherwise not.
+fn narrow_and_wide() -> impl Iterator<Item = Case> {
+    let mla = Case { q_len: 2, lengths: vec![400, 17], ..Case::mla(11) };
+    let apart = Case { lengths: vec![330], head_dim: 576, ..Case::of_dim(512) };
+    decode_and_prefill().into_iter().chain([mla, apart])
+}
+
 fn each_kind_of_cache(harness: &Harness) -> Result<()> {
-    let wide = Case { lengths: vec![70], ..Case::mla(4) };
-    verify_each(harness, decode_and_prefill().into_iter().chain([wide]).flat_map(in_each_cache))
+    verify_each(harness, narrow_and_wide().flat_map(in_each_cache))
 }
 
 fn each_rule(harness: &Harness) -> Result<()> {
-    verify_each(harness, decode_and_prefill().into_iter().flat_map(under_each_rule))
+    verify_each(harness, narrow_and_wide().flat_map(under_each_rule))
 }
 
 fn each_score_option(harness: &Harness) -> Result<()> {
-    verify_each(harness, decode_and_prefill().into_iter().flat_map(with_each_option))
+    verify_each(harness, narrow_and_wide().flat_map(with_each_option))
 }
 
 fn each_shape_of_scale(harness: &Harness) -> Result<()> {
@@ -108,13 +116,16 @@ fn lists_and_the_pool(harness: &Harness) -> Result<()> {
 fn splits_and_mixed_steps(harness: &Harness) -> Result<()> {
     let long = Case { kv_heads: 2, lengths: vec![harness.sized(700, 20_000)], ..Case::default() };
     let many_rows = Case { group: 40, lengths: vec![300], ..long.clone() };
-    for case in [&long, &many_rows] {
+    let mla = Case { lengths: long.lengths.clone(), ..Case::mla(16) };
+    for case in [&long, &many_rows, &mla] {
         let sample = Sample::new(&case.clone().with_e4m3_cache())?;
         Run::verified(harness.widest_device(), &sample)?;
     }
     let mixed = step(&[(1, 300), (40, 100), (0, 9), (3, 70)]);
+    let wide_mixed = mixed.clone().with_values_in_keys(576, 512);
     for splits in [Splits::Balanced, Splits::Fixed(3), Splits::BatchInvariant] {
-        verify_each(harness, [&long, &mixed].map(|case| Case { splits, ..case.clone() }))?;
+        let cases = [&long, &mixed, &mla, &wide_mixed];
+        verify_each(harness, cases.map(|case| Case { splits, ..case.clone() }))?;
     }
     Ok(())
 }
@@ -146,7 +157,9 @@ fn very_large_and_very_small_queries(harness: &Harness) -> Result<()> {
 /// crowd out the rest.
 fn rows_and_columns_of_unlike_size(harness: &Harness) -> Result<()> {
     let case = Case { group: 12, scores: Scores::Coarse, ..Case::default() };
-    verify_magnified(harness, &case, |head| [0, 60, -60, 0, -133][head % 5])?;
+    for case in [case.clone(), case.with_values_in_keys(576, 512)] {
+        verify_magnified(harness, &case, |head| [0, 60, -60, 0, -133][head % 5])?;
+    }
 
     let case = &Case::default().with_e4m3_cache();
     let with_outlier = |sample: &mut Sample| {

@@ -39,7 +39,7 @@ fn under_each_rule(case: Case) -> [Case; 3] {
 /// Each scale must join the score before the softcap, the bias, ALiBi and the sink do.
 fn with_each_option(case: Case) -> [Case; 3] {
     let (sinks, slopes) = (Some(Sinks::Random(HeadValues::PerHead)), Some(HeadValues::PerHead));
-    let bias = Some(Bias::new(BiasType::Input, BiasPattern::Holes));
+    let bias = Some(Bias::new(BiasType::Output, BiasPattern::Holes));
     let mask = Some(Mask::new(MaskPattern::Hidden));
     [
         Case { sinks, wants: Statistics::ALL, ..case.clone() },
