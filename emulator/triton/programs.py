@@ -106,6 +106,4 @@ def rescaled(
     gl.thread_barrier()
     multiply(left, right, sums, done, 1)
     for first in gl.static_range(0, n, width):
-        gl.store(
-            out + first + offsets(m, width, n, layout), sums.slice(first, width).load(layout)
-        )
+        gl.store(out + first + offsets(m, width, n, layout), sums.slice(first, width).load(layout))
