@@ -1,5 +1,7 @@
 """Wide heads, values in keys, lists of keys and the compressed pool."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -97,7 +99,7 @@ def test_packed_queries_have_packed_lists():
     pool = fmha.CompressedCache(entries, RATIO, indices=lists)
     wanted = fmha.flash_attn_with_kvcache(q, k, None, indices=key_lists, compressed=pool)
     q, k, key_lists, lists = (x.flatten(0, 1) for x in (q, k, key_lists, lists))
-    offsets, pool = (ints([0, 2, 4]), ints([0, 48, 96])), pool._replace(indices=lists)
+    offsets, pool = (ints([0, 2, 4]), ints([0, 48, 96])), replace(pool, indices=lists)
     out = fmha.flash_attn_varlen_func(
         q, k, None, *offsets, 2, 48, indices=key_lists, compressed=pool
     )
