@@ -132,6 +132,7 @@ impl Decoder<'_, '_> {
             _ if self.modifiers.take("f32") => self.float(mnemonic),
             _ if self.modifiers.take("f16x2") => self.pairs(mnemonic, Half::F16),
             _ if self.modifiers.take("bf16x2") => self.pairs(mnemonic, Half::Bf16),
+            "max" if self.modifiers.take("u16x2") => self.larger_halves(),
             _ if self.modifiers.take("pred") => self.logic(mnemonic),
             _ => self.integer(mnemonic),
         }

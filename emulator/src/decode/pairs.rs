@@ -1,4 +1,4 @@
-//! Arithmetic on pairs of 16-bit floats. Subnormals are kept.
+//! Arithmetic on pairs of 16-bit values. Subnormals are kept.
 
 use super::float::maximum;
 use super::{Decoder, Result, not_emulated};
@@ -31,5 +31,10 @@ impl Decoder<'_, '_> {
             ("max", false) => pairwise!(self.binary, format, |a, b| maximum(a, b)),
             _ => not_emulated(),
         }
+    }
+
+    pub(super) fn larger_halves(&mut self) -> Result<Operation> {
+        const LOW: u32 = 0xffff;
+        self.binary(|a: u32, b: u32| (a & LOW).max(b & LOW) | (a & !LOW).max(b & !LOW))
     }
 }

@@ -113,6 +113,7 @@ fn pairs_of_halves() {
         // 1.0625^2 is a tie, which the smallest addend of either sign breaks.
         ("fma.rn.bf16x2 %result, 0x3f883f88, 0x3f883f88, 0x00018001;", 0x3f91_3f90),
         ("fma.rn.f16x2 %result, 0x40003c00, 0x42007c00, 0xbc003c00;", 0x4500_7c00),
+        ("max.u16x2 %result, 0x80000001, 0x7fffffff;", 0x8000_ffff),
         ("max.bf16x2 %result, 0x7fc08000, 0xbf800000;", 0xbf80_0000),
         ("min.f16x2 %result, 0x3c00c000, 0x4000bc00;", 0x3c00_c000),
     ]);

@@ -174,3 +174,19 @@ impl<const STEPS: usize> Fragment<STEPS> {
         Packed(packed)
     }
 }
+
+impl<const STEPS: usize> Packed<STEPS> {
+    /// The largest of this thread's values of a row, none of which is negative. Such values are ordered
+    /// as their bits are, and one instruction compares three pairs of integers.
+    #[inline(always)]
+    pub fn largest<E: Element>(&self, half: usize) -> f32 {
+        let mut chains = [self.0[0][half], self.0[0][half + 2]];
+        for step in 1..STEPS {
+            for pair in [half, half + 2] {
+                chains[step % 2] = math::max_pairs(chains[step % 2], self.0[step][pair]);
+            }
+        }
+        let [low, high] = E::unpack(math::max_pairs(chains[0], chains[1]));
+        math::max(low, high)
+    }
+}

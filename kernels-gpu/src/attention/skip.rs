@@ -5,9 +5,9 @@ use core::f32::consts::LN_2;
 use fmha_abi::{CONSUMERS, GROUP_ROWS, Params};
 
 use super::fragment::{self, Fragment, across_quad};
-use crate::pipeline::{LOADERS, memory};
+use crate::pipeline::LOADERS;
 use crate::ptx::math::{log2, max, min, opaque, opaque_address};
-use crate::ptx::{block, global, shared, warp};
+use crate::ptx::{block, global, warp};
 use crate::schedule::Piece;
 use crate::variant::Variant;
 
@@ -15,8 +15,8 @@ use crate::variant::Variant;
 pub struct Skipper {
     /// Keys in the sequence.
     keys: u32,
-    /// Each row's true maximum, which the softmax need not know.
-    tops: [f32; 2],
+    /// The least score that matters to each row. It follows the true maximum, which the softmax need not know.
+    bars: [f32; 2],
     skipped: u32,
 }
 
@@ -31,11 +31,11 @@ impl Skipper {
     /// Before the first tile, which nothing can be far below. No tile matters to a row that does not exist.
     #[inline(always)]
     pub fn new<V: Variant>(piece: &Piece) -> Self {
-        let top = |half| match fragment::row(V::TILING, half) < piece.rows.count() {
+        let bar = |half| match fragment::row(V::TILING, half) < piece.rows.count() {
             true => f32::NEG_INFINITY,
             false => f32::INFINITY,
         };
-        Self { keys: piece.sequence.keys.count, tops: [top(0), top(1)], skipped: 0 }
+        Self { keys: piece.sequence.keys.count, bars: [bar(0), bar(1)], skipped: 0 }
     }
 
     /// Whether to go on with the scores `tile * scale`. The whole group calls this together.
@@ -49,20 +49,35 @@ impl Skipper {
         if !is_on::<V>(p) {
             return true;
         }
+        let largest = [tile.reduce(0, max) * scale, tile.reduce(1, max) * scale];
+        let matters = self.matters(largest);
+        self.follow(p, largest);
+        self.count(match has_own_keys::<V>() {
+            true => warp::any(matters),
+            // The second vote tells ptxas that all lanes agree.
+            false => warp::any(block::any_in_own_warpgroup(group::<V>(), matters)),
+        })
+    }
+
+    /// Whether either of these `scores` matters to its row.
+    #[inline(always)]
+    pub fn matters(&self, scores: [f32; 2]) -> bool {
+        (scores[0] >= self.bars[0]) | (scores[1] >= self.bars[1])
+    }
+
+    /// Takes in each row's `largest` score among this thread's of a tile.
+    #[inline(always)]
+    pub fn follow(&mut self, p: &Params, largest: [f32; 2]) {
         // The logarithm of the threshold. Working it out each time saves a register.
         let gap = min(log2(p.skip_factor) - log2(opaque(self.keys) as f32), 0.0) * LN_2;
-        let mut matters = false;
         for half in 0..2 {
-            let largest = tile.reduce(half, max) * scale;
-            matters |= largest >= self.tops[half] + gap;
-            self.tops[half] = max(self.tops[half], across_quad(largest, max));
+            self.bars[half] = max(self.bars[half], across_quad(largest[half], max) + gap);
         }
-        let keeps = match (has_own_keys::<V>(), V::TILING.is_prefill()) {
-            (true, _) => warp::any(matters),
-            (_, true) => any_without_waiting(group::<V>(), warp::any(matters)),
-            // The second vote tells ptxas that all lanes agree.
-            _ => warp::any(block::any_in_own_warpgroup(group::<V>(), matters)),
-        };
+    }
+
+    /// Counts a tile unless the group `keeps` it, and returns that.
+    #[inline(always)]
+    pub fn count(&mut self, keeps: bool) -> bool {
         self.skipped += u32::from(!keeps);
         keeps
     }
@@ -85,23 +100,6 @@ impl Skipper {
             warp::sync();
         }
     }
-}
-
-/// Whether any warp of a warpgroup votes yes. One that does so knows the answer, and goes on. The warps
-/// must meet at another barrier before they vote again, as prefill's do to take their turn.
-#[inline(always)]
-fn any_without_waiting(group: u32, vote: bool) -> bool {
-    let votes = memory::votes(group);
-    // SAFETY: each warp has a word of its own, which all lanes give the same value.
-    unsafe { shared::store(votes + warp::index() % CONSUMERS * 4, vote.into()) };
-    if vote {
-        block::pass_own_warpgroup(group);
-        return true;
-    }
-    block::sync_own_warpgroup(group);
-    // SAFETY: every warp has written.
-    let words = unsafe { shared::load_f32x4(votes) }.map(f32::to_bits);
-    warp::any(words[0] | words[1] | words[2] | words[3] != 0)
 }
 
 /// Whether each warp has a part of a tile's keys to itself.

@@ -24,6 +24,9 @@ const QUICK_RANGE: f32 = 256.0;
 /// A tile is weighed from at most this far below its row's maximum, so that the sums fit in f32.
 const DEEPEST_MAXIMUM: f32 = 20.0;
 
+/// The most that rounding to either 16-bit type changes a weight by, relative to it.
+const WEIGHT_ROUNDING: f32 = 1.0 / 256.0;
+
 /// What the keys seen so far add up to, for one row.
 #[derive(Clone, Copy)]
 pub struct Mass {
@@ -169,6 +172,21 @@ impl Softmax {
         cold_path();
         let (weights, factors) = self.step::<V, _>(tile, scale);
         (weights.pack::<V::Element>(), factors)
+    }
+
+    /// Each row's largest score, from the `weights` of the last step. Their rounding can make it 0.008 too low.
+    #[inline(always)]
+    pub fn largest_scores<V: Variant, const STEPS: usize>(
+        &self,
+        weights: &Packed<STEPS>,
+    ) -> [f32; 2] {
+        let score = |half: usize| {
+            let weight = weights.largest::<V::Element>(half) / (1 << V::WEIGHT_EXPONENT) as f32;
+            // It may have been rounded up. A weight of one is the maximum's own, and exact.
+            let at_most = min(weight, max(weight * (1.0 - WEIGHT_ROUNDING), 1.0));
+            fma(log2(at_most), LN_2, self.0[half].max)
+        };
+        [score(0), score(1)]
     }
 
     /// The first half of a step for weights that will be rounded to e4m3, whose range is small. Each

@@ -64,6 +64,17 @@ pub fn shift_left(value: u32, by: u32) -> u32 {
     result
 }
 
+/// The larger of the low halves, and of the high ones, as unsigned integers.
+#[inline(always)]
+pub fn max_pairs(a: u32, b: u32) -> u32 {
+    let result;
+    // SAFETY: touches only its operands.
+    unsafe {
+        asm!("max.u16x2 {}, {}, {};", out(reg32) result, in(reg32) a, in(reg32) b, options(pure, nomem))
+    };
+    result
+}
+
 /// Widens an f16.
 #[inline(always)]
 pub fn widen_f16(bits: u16) -> f32 {

@@ -7,11 +7,12 @@
 use fmha_abi::Params;
 
 use super::tables::Ahead;
+use super::vote::Voter;
 use crate::attention::fragment::Fragment;
 use crate::attention::output::write_rows;
 use crate::attention::scales;
 use crate::attention::score::Scorer;
-use crate::attention::skip::Skipper;
+use crate::attention::skip::{self, Skipper};
 use crate::attention::softmax::{Softmax, rescale};
 use crate::pipeline::memory;
 use crate::pipeline::pieces::Pieces;
@@ -31,7 +32,7 @@ where
     let (mut piece, true) = pieces.receive() else { return };
     let mut queries = memory::query_ring(p, V::TILING).in_turns(group, V::TILING.groups());
     let (mut keys, mut values) = (memory::key_ring(p, V::TILING), memory::value_ring(p, V::TILING));
-    let turns = Turns::start(group, V::TILING.groups());
+    let (turns, voter) = (Turns::start(group, V::TILING.groups()), Voter::new(group));
     let (mut tile, mut sums) = (Fragment::<KEY_STEPS>::ZERO, Fragment::<VALUE_STEPS>::ZERO);
 
     let mut tables = Ahead::new::<V>(p, &piece);
@@ -47,7 +48,7 @@ where
         let (scale, mut skipper) = (scorer.pending_scale::<V>(), Skipper::new::<V>(&piece));
         tables.expect::<V>(&piece, 0);
         scorer.apply::<V, _>(&mut tile, piece.first_key(V::TILING, 0), &mut tables);
-        let mut kept = skipper.keeps::<V, _>(p, &tile, scale);
+        let mut kept = true;
         let mut weights = softmax.step::<V, _>(&tile, scale).0.pack::<V::Element>();
 
         for index in 1..piece.tile_count() {
@@ -56,13 +57,17 @@ where
             turns.take();
             // SAFETY: as above.
             unsafe { start_query_key::<V, _>(&mut tile, q.address(), k.address()) };
+            if skip::is_on::<V>(p) && kept {
+                // Here it is free: the next product would wait for this one anyway.
+                skipper.follow(p, softmax.largest_scores::<V, _>(&weights));
+            }
             let v = values.await_stage();
             // SAFETY: as above.
             unsafe { start_values_if::<V, _, _>(kept, &mut sums, &mut weights, v.address()) };
             turns.pass();
             finish::<1, _>(&mut tile, k);
             scorer.apply::<V, _>(&mut tile, piece.first_key(V::TILING, index), &mut tables);
-            kept = skipper.keeps::<V, _>(p, &tile, scale);
+            kept = voter.keeps::<V, _>(p, &mut skipper, &tile, scale);
             finish::<0, _>(&mut sums, v);
             if kept {
                 let factors;

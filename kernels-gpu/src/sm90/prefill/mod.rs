@@ -2,6 +2,7 @@
 
 mod consumer;
 mod tables;
+mod vote;
 
 use fmha_abi::{CONSUMERS, Params};
 

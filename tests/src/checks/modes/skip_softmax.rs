@@ -13,6 +13,7 @@ use crate::sample::Sample;
 
 checks! { "skip_softmax":
     tiles_just_below_the_threshold_are_skipped,
+    the_threshold_follows_a_creeping_maximum,
     one_row_keeps_a_tile_for_its_group,
     each_split_keeps_its_first_tile,
     the_threshold_is_at_most_one,
@@ -175,6 +176,16 @@ impl<'a> Scene<'a> {
 fn tiles_just_below_the_threshold_are_skipped(harness: &Harness) -> Result<()> {
     let verify = |shape| Scene::new(shape, AROUND_THE_THRESHOLD).verify(harness);
     shapes(harness).iter().try_for_each(verify)
+}
+
+/// It rises at a new place in each tile, and too slowly for prefill's softmax to take notice.
+fn the_threshold_follows_a_creeping_maximum(harness: &Harness) -> Result<()> {
+    let around =
+        |top| [Tile(top, 0.0, false), Tile(top - GAP, -NUDGE, true), Tile(top - GAP, NUDGE, false)];
+    let tiles: Vec<_> = (0..16).flat_map(|step| around(step as f32 / 16.0)).collect();
+    let is_narrow_prefill = |shape: &&Shape| shape.case.q_len > 1 && shape.case.head_dim <= 128;
+    let verify = |shape| Scene::new(shape, &tiles).verify(harness);
+    shapes(harness).iter().filter(is_narrow_prefill).try_for_each(verify)
 }
 
 /// The row is the last of all, or lies in the middle of the first group.
