@@ -150,6 +150,12 @@ impl<const STEPS: usize> Fragment<STEPS> {
         combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
     }
 
+    /// The largest of this thread's values of each row, times `scale`.
+    #[inline(always)]
+    pub fn largest(&self, scale: f32) -> [f32; 2] {
+        [self.reduce(0, math::max) * scale, self.reduce(1, math::max) * scale]
+    }
+
     /// Gives `change(half, value)` for each value, step by step.
     #[inline(always)]
     pub fn map(&self, mut change: impl FnMut(usize, f32) -> f32) -> Self {

@@ -39,6 +39,7 @@ impl Skipper {
     }
 
     /// Whether to go on with the scores `tile * scale`. The whole group calls this together.
+    /// Prefill, whose blocks have several groups, has a vote of its own.
     #[inline(always)]
     pub fn keeps<V: Variant, const STEPS: usize>(
         &mut self,
@@ -49,13 +50,13 @@ impl Skipper {
         if !is_on::<V>(p) {
             return true;
         }
-        let largest = [tile.reduce(0, max) * scale, tile.reduce(1, max) * scale];
+        let largest = tile.largest(scale);
         let matters = self.matters(largest);
         self.follow(p, largest);
         self.count(match has_own_keys::<V>() {
             true => warp::any(matters),
             // The second vote tells ptxas that all lanes agree.
-            false => warp::any(block::any_in_own_warpgroup(group::<V>(), matters)),
+            false => warp::any(block::any_in_own_warpgroup(matters)),
         })
     }
 

@@ -135,7 +135,7 @@ impl Softmax {
         scale: f32,
         slack: f32,
     ) -> (Fragment<STEPS>, Factors) {
-        let factors = self.raise([tile.reduce(0, max) * scale, tile.reduce(1, max) * scale], slack);
+        let factors = self.raise(tile.largest(scale), slack);
         (self.weigh_tile::<V, _>(tile, [scale; 2]), factors)
     }
 

@@ -77,10 +77,10 @@ const TURN_BARRIERS: u32 = 3;
 /// The first of the barriers at which a warpgroup votes by itself.
 const VOTE_BARRIERS: u32 = TURN_BARRIERS + 3;
 
-/// Whether any thread votes yes in this warpgroup, which is number `group` of those that compute.
+/// Whether any thread votes yes in this warpgroup, which must be the only one in its block to vote.
 #[inline(always)]
-pub fn any_in_own_warpgroup(group: u32, vote: bool) -> bool {
-    barrier_or(VOTE_BARRIERS + group, WARPGROUP, vote)
+pub fn any_in_own_warpgroup(vote: bool) -> bool {
+    barrier_or(VOTE_BARRIERS, WARPGROUP, vote)
 }
 
 /// Waits until every warp of this warpgroup has done the same, or has passed.

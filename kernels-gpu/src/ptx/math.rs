@@ -3,10 +3,10 @@
 use core::arch::asm;
 
 macro_rules! instruction {
-    ($(#[$doc:meta])* $name:ident($($argument:ident),*) -> $result:ty = $ptx:literal) => {
+    ($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $ptx:literal) => {
         $(#[$doc])*
         #[inline(always)]
-        pub fn $name($($argument: f32),*) -> $result {
+        pub fn $name($($argument: $type),*) -> $result {
             let result;
             // SAFETY: touches only its operands.
             unsafe { asm!($ptx, out(reg32) result, $(in(reg32) $argument,)* options(pure, nomem)) };
@@ -17,62 +17,48 @@ macro_rules! instruction {
 
 instruction! {
     /// 2 to the power `x`, to two units in the last place.
-    exp2(x) -> f32 = "ex2.approx.ftz.f32 {}, {};"
+    exp2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};"
 }
 instruction! {
     /// The logarithm to base 2.
-    log2(x) -> f32 = "lg2.approx.ftz.f32 {}, {};"
+    log2(x: f32) -> f32 = "lg2.approx.ftz.f32 {}, {};"
 }
 instruction! {
     /// `1 / x`, to one unit in the last place.
-    reciprocal(x) -> f32 = "rcp.approx.ftz.f32 {}, {};"
+    reciprocal(x: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};"
 }
 instruction! {
     /// `a + b`, for the arms of a branch. LLVM would move a plain sum past the end of the branch,
     /// and so keep all its operands in registers.
-    add(a, b) -> f32 = "add.f32 {}, {}, {};"
+    add(a: f32, b: f32) -> f32 = "add.f32 {}, {}, {};"
 }
 instruction! {
     /// `a * b + c`, rounded once.
-    fma(a, b, c) -> f32 = "fma.rn.f32 {}, {}, {}, {};"
+    fma(a: f32, b: f32, c: f32) -> f32 = "fma.rn.f32 {}, {}, {}, {};"
 }
 instruction! {
     /// The larger, or the one that is not NaN.
-    max(a, b) -> f32 = "max.f32 {}, {}, {};"
+    max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};"
 }
 instruction! {
     /// The smaller, or the one that is not NaN.
-    min(a, b) -> f32 = "min.f32 {}, {}, {};"
+    min(a: f32, b: f32) -> f32 = "min.f32 {}, {}, {};"
 }
 instruction! {
     /// Rounds two values to bf16, side by side.
-    pack_bf16(low, high) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};"
+    pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};"
 }
 instruction! {
     /// Rounds two values to f16, side by side.
-    pack_f16(low, high) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
+    pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
 }
-
-/// `value << by`, which is zero from 32 on.
-#[inline(always)]
-pub fn shift_left(value: u32, by: u32) -> u32 {
-    let result;
-    // SAFETY: touches only its operands.
-    unsafe {
-        asm!("shl.b32 {}, {}, {};", out(reg32) result, in(reg32) value, in(reg32) by, options(pure, nomem))
-    };
-    result
+instruction! {
+    /// `value << by`, which is zero from 32 on.
+    shift_left(value: u32, by: u32) -> u32 = "shl.b32 {}, {}, {};"
 }
-
-/// The larger of the low halves, and of the high ones, as unsigned integers.
-#[inline(always)]
-pub fn max_pairs(a: u32, b: u32) -> u32 {
-    let result;
-    // SAFETY: touches only its operands.
-    unsafe {
-        asm!("max.u16x2 {}, {}, {};", out(reg32) result, in(reg32) a, in(reg32) b, options(pure, nomem))
-    };
-    result
+instruction! {
+    /// The larger of the low halves, and of the high ones, as unsigned integers.
+    max_pairs(a: u32, b: u32) -> u32 = "max.u16x2 {}, {}, {};"
 }
 
 /// Widens an f16.

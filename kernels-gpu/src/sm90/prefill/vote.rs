@@ -42,10 +42,9 @@ impl Voter {
             let [a, b, c, d] = tile.quartet(half, 0);
             max(max(a, b), max(c, d)) * scale
         };
-        let all = |half| tile.reduce(half, max) * scale;
         // A branch round the whole vote would make ptxas serialise the products.
         let vote = warp::any(!skip::is_on::<V>(p) | skipper.matters([few(0), few(1)]))
-            || warp::any(skipper.matters([all(0), all(1)]));
+            || warp::any(skipper.matters(tile.largest(scale)));
         // SAFETY: each warp has a word of its own, which all lanes give the same value.
         unsafe { shared::store(self.word, vote.into()) };
         if vote {
