@@ -28,10 +28,11 @@ impl Chip {
         }
     }
 
-    /// The first CUDA version, and the first driver, that load that PTX.
+    /// The first CUDA version, and the first driver, that run its kernels as designed. Before 12.4, the
+    /// compiler serialises the wide kernels' wgmma, and before 12.3 graphs have no programmatic edges.
     pub const fn first_driver(self) -> ((u32, u32), u32) {
         match self {
-            Self::Sm90 => ((12, 1), 530),
+            Self::Sm90 => ((12, 4), 550),
             Self::Sm100 => ((12, 9), 575),
         }
     }

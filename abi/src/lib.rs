@@ -24,11 +24,12 @@ pub use params::{
 };
 pub use small::{
     AppendParams, BoundMaskParams, Crew, MAX_MERGED_PARTS, MEAN_SHARES, MergeParams, Narrowing,
-    PackMaskParams, Part, QUANTISE_THREADS, QUANTISE_TOKENS, QuantiseParams, RowCopy,
+    PackMaskParams, Part, QUANTISE_THREADS, QUANTISE_TOKENS, QuantiseParams, QuantiseStep, RowCopy,
 };
 pub use tiling::{
-    CONSUMERS, CONTROL_BYTES, Family, GROUP_ROWS, MAX_QUERY_SLOTS, MAX_STAGES, MIN_BOX_KEYS,
-    PANEL_COLUMNS, PRODUCERS, SCORE_SLOTS, SLAB_COLUMNS, SLAB_SLOTS, Storage, Tiling, WARP_ROWS,
+    CONSUMERS, CONTROL_BYTES, DECODE_TOKENS, Family, GROUP_ROWS, MAX_QUERY_SLOTS, MAX_STAGES,
+    MIN_BOX_KEYS, PANEL_COLUMNS, PRODUCERS, SCORE_SLOTS, SLAB_COLUMNS, SLAB_SLOTS, Storage, Tiling,
+    WARP_ROWS,
 };
 pub use workspace::{
     QUEUE_OFFSET, SPLIT_ENTRY_BYTES, WORKSPACE_COUNTERS, WORKSPACE_HEADER_BYTES, partial_row_bytes,

@@ -75,9 +75,9 @@ pub struct Lengths {
     pub counts: u64,
     /// For a packed tensor, the i32 token at which each sequence starts, and then the last's end.
     pub offsets: u64,
-    /// Tokens in a packed tensor.
+    /// Tokens in a packed tensor, or in each sequence when there are neither counts nor offsets.
     pub tokens: u32,
-    /// The bound on a count, and the count itself when there are neither counts nor offsets.
+    /// The largest count that the launch can serve. A sequence with more gets NaN.
     pub max: u32,
 }
 
@@ -220,6 +220,8 @@ pub struct Params {
     pub row_blocks: u32,
     /// Which keys a query sees.
     pub rules: Rules,
+    /// The most tiles behind the prefix that one block of rows can see, at most [`UNBOUNDED`].
+    pub window_tiles: u32,
     /// How the blocks of decode divide the work.
     pub sharing: Sharing,
     /// The order of prefill's work.
@@ -238,6 +240,8 @@ pub struct Params {
     pub side_by_side: u32,
     /// 1 when a sparse kernel takes its work from prefill's queue.
     pub queued: u32,
+    /// 1 when packed rows of no sequence get the result of a row that sees no key.
+    pub zeroes_padding: u32,
     /// Where the pages of K and V are.
     pub paging: Paging,
     /// The keys.
@@ -304,6 +308,8 @@ pub struct Params {
     pub v_scale: Scale,
     /// For Sage, an f32 to add to q.k for each row, with the strides of `lse`.
     pub score_offsets: u64,
+    /// For Sage, the caller's pages, also when K and V are a dense copy of them.
+    pub source_paging: Paging,
 }
 
 impl Params {

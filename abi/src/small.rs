@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Divisor, Lengths, Paging, Rules, Tensor};
+use crate::{Bias, Divisor, Lengths, Paging, Rules, Tensor};
 
 /// The most partial results that one launch merges.
 pub const MAX_MERGED_PARTS: usize = 16;
@@ -144,13 +144,23 @@ pub struct Narrowing {
     pub padding: u32,
 }
 
-/// What a kernel that quantises for Sage is told. A first launch sums K and quantises V, and a second
-/// quantises K and Q.
+/// The launches of a kernel that quantises for Sage, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuantiseStep {
+    /// Finds the keys that the mask and the bias show to some query, if there is either.
+    FindLiveKeys,
+    /// Sums K, and quantises V.
+    SumKeys,
+    /// Quantises K and Q, which need K's mean.
+    ApplyMean,
+}
+
+/// What a kernel that quantises for Sage is told.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct QuantiseParams {
-    /// 1 in the second launch.
-    pub has_mean: u32,
+    /// A [`QuantiseStep`].
+    pub step: u32,
     /// Sequences.
     pub batch: u32,
     /// Each sequence's queries.
@@ -163,10 +173,16 @@ pub struct QuantiseParams {
     pub group: Divisor,
     /// Who sums K. Each part makes one share.
     pub summers: Crew,
-    /// Fills the struct.
-    pub padding: u32,
+    /// Who finds the live keys.
+    pub finders: Crew,
     /// Where the pages of K and V are.
     pub paging: Paging,
+    /// The mask.
+    pub mask: Tensor,
+    /// The bias.
+    pub bias: Bias,
+    /// With either, a bit for each live key, with a row for each word.
+    pub live: Tensor,
     /// The shares of K's mean, each a row of f32.
     pub shares: Tensor,
     /// For each query, the f32 `q . mean`.

@@ -6,6 +6,9 @@ use crate::Chip;
 /// KV head.
 pub const WARP_ROWS: u32 = 16;
 
+/// Up to so many queries of a sequence are a decode step. Their blocks of rows all read the same tiles.
+pub const DECODE_TOKENS: u32 = 16;
+
 /// Columns in a panel: the 128 bytes that the swizzle permutes, and so the width of a TMA box.
 pub const PANEL_COLUMNS: u32 = 64;
 

@@ -24,6 +24,8 @@ pub struct Kernel {
     pub registers: u32,
     /// Local memory per thread. Anything but zero means that the driver's compiler spilled.
     pub local_bytes: u32,
+    /// The most blocks that a cluster of it may have in this context.
+    pub max_cluster: u32,
 }
 
 /// What planning needs to know about a device.
@@ -33,7 +35,7 @@ pub struct DeviceInfo {
     pub name: String,
     /// Major and minor compute capability.
     pub capability: (u32, u32),
-    /// Streaming multiprocessors.
+    /// The streaming multiprocessors that this context may use.
     pub sm_count: u32,
     /// The most dynamic shared memory that one block may ask for.
     pub max_shared_bytes: u32,
@@ -56,10 +58,28 @@ pub struct Launch {
     pub threads: u32,
     /// Dynamic shared memory per block.
     pub shared_bytes: u32,
-    /// Lets the kernel start before the one ahead of it in the stream has ended (programmatic
-    /// dependent launch). Until it runs `griddepcontrol.wait`, it must not write global memory, and
-    /// what it reads there may be stale.
-    pub early_start: bool,
+    /// How it may overlap the kernel ahead of it in the stream.
+    pub pdl: Pdl,
+}
+
+/// Programmatic dependent launch: a kernel may start before the one ahead of it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pdl {
+    /// It starts once all earlier work has ended.
+    Off,
+    /// Until it runs `griddepcontrol.wait`, it must not write global memory, and what it reads there may
+    /// be stale.
+    Dependent,
+    /// It shares no memory with the kernel ahead, except to read. That one was launched with
+    /// [`Pdl::Off`], so all before it have ended. Each block runs `griddepcontrol.wait` before it ends.
+    Independent,
+}
+
+impl Pdl {
+    /// [`Pdl::Dependent`] if PDL is `on`.
+    pub fn dependent_if(on: bool) -> Self {
+        if on { Self::Dependent } else { Self::Off }
+    }
 }
 
 /// One context on one device. Every call works from any thread, whatever context is current there.
@@ -132,6 +152,21 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// `stream` is a live stream of this context.
     unsafe fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    /// Waits for all launched work.
+    fn synchronize_context(&self) -> Result<()>;
+
+    /// A number that no other stream of this process ever has, or `None` while the stream is capturing.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this context.
+    unsafe fn stream_id(&self, stream: Stream) -> Result<Option<u64>>;
+
+    /// Makes what is queued on `later` from now on wait for what has been on `earlier`. The host does not wait.
+    ///
+    /// # Safety
+    /// Both are live streams of this context.
+    unsafe fn order_streams(&self, earlier: Stream, later: Stream) -> Result<()>;
 
     /// Makes launches on `stream` go into a graph instead of running.
     ///

@@ -9,5 +9,5 @@ mod tensor_map;
 
 pub use cuda::Cuda;
 pub use error::{DriverError, OpenError, Result};
-pub use interface::{DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Stream};
+pub use interface::{DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Pdl, Stream};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fmha_driver::{
-    DeviceInfo, DevicePtr, Driver, DriverError, Graph, Kernel, Launch, Result, Stream, TensorMap,
-    TensorMapSpec,
+    DeviceInfo, DevicePtr, Driver, DriverError, Graph, Kernel, Launch, Pdl, Result, Stream,
+    TensorMap, TensorMapSpec,
 };
 
-use crate::limits::{MAX_SHARED_BYTES, check_launch};
+use crate::limits::{MAX_CLUSTER, MAX_SHARED_BYTES, check_launch};
 use crate::machine::{Job, Machine};
 use crate::memory::GlobalMemory;
 use crate::program::Program;
@@ -36,6 +36,8 @@ struct State {
     /// The streams that were created, each with what it has captured if it is capturing.
     streams: HashMap<Stream, Option<Vec<Job>>>,
     graphs: HashMap<Graph, Vec<Job>>,
+    /// How the last kernel of each stream was launched.
+    last_pdl: HashMap<Stream, Pdl>,
     last_handle: usize,
 }
 
@@ -141,7 +143,12 @@ impl Driver for Emulator {
         })?;
         let programs = &mut self.state().programs;
         programs.push(program);
-        Ok(Kernel { handle: programs.len(), registers: 0, local_bytes: 0 })
+        Ok(Kernel {
+            handle: programs.len(),
+            registers: 0,
+            local_bytes: 0,
+            max_cluster: MAX_CLUSTER,
+        })
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
@@ -161,6 +168,12 @@ impl Driver for Emulator {
         let program = program.ok_or_else(|| refused(CALL, "the kernel is not loaded"))?;
         check_launch(program, launch, params).map_err(|why| refused(CALL, why))?;
         let job = Job::new(Arc::clone(program), *launch, params);
+        let ahead = state.last_pdl.insert(stream, launch.pdl);
+        if launch.pdl == Pdl::Independent && ahead.is_some_and(|ahead| ahead != Pdl::Off) {
+            let why =
+                "an independent kernel follows one that may start before earlier work has ended";
+            return Err(DriverError::Fault(why.to_owned()));
+        }
         match state.capture(CALL, stream)? {
             Some(captured) => captured.push(job),
             None => state.run(&job)?,
@@ -182,6 +195,21 @@ impl Driver for Emulator {
 
     unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
         self.state().require_not_capturing("cuStreamSynchronize", stream)
+    }
+
+    fn synchronize_context(&self) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn stream_id(&self, stream: Stream) -> Result<Option<u64>> {
+        Ok(self.state().capture("cuStreamGetId", stream)?.is_none().then_some(stream.0 as u64))
+    }
+
+    unsafe fn order_streams(&self, earlier: Stream, later: Stream) -> Result<()> {
+        let mut state = self.state();
+        [earlier, later]
+            .into_iter()
+            .try_for_each(|stream| state.require_not_capturing("cuStreamWaitEvent", stream))
     }
 
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()> {

@@ -10,12 +10,12 @@ pub const MAX_SHARED_BYTES: u32 = 232_448;
 pub const MAX_THREADS: u64 = 1024;
 const MAX_BLOCKS: u64 = i32::MAX as u64;
 /// Larger clusters are not portable, and need an attribute that `Launch` cannot set.
-const MAX_CLUSTER: u64 = 8;
+pub const MAX_CLUSTER: u32 = 8;
 
 pub fn check_launch(program: &Program, launch: &Launch, params: &[&[u8]]) -> Result<(), String> {
     within("the thread count", launch.threads.into(), program.threads.clone())?;
     within("the block count", launch.blocks.into(), 1..=MAX_BLOCKS)?;
-    within("the cluster size", launch.cluster.into(), 1..=MAX_CLUSTER)?;
+    within("the cluster size", launch.cluster.into(), 1..=MAX_CLUSTER.into())?;
     multiple_of("the block count", launch.blocks.into(), launch.cluster.into())?;
     within("the shared memory size", launch.shared_bytes.into(), 0..=MAX_SHARED_BYTES.into())?;
 

@@ -93,16 +93,20 @@ mod tests {
 
     use super::*;
 
-    /// The statements of a wait that gives up, by how each begins.
-    const BOUNDED_WAIT: [&str; 10] = [
+    /// The statements of a wait that gives up after both many polls and a long time, by how each begins.
+    const BOUNDED_WAIT: [&str; 14] = [
         "mbarrier.try_wait",
         "@p bra DONE",
-        "mov.u64 deadline, %globaltimer",
-        "add.u64 deadline, deadline,",
+        "mov.u32 start, %globaltimer_hi",
+        "mov.u32 polls,",
         "WAIT: mbarrier.try_wait",
         "@p bra DONE",
-        "mov.u64 now, %globaltimer",
-        "setp.lt.u64 p, now, deadline",
+        "setp.ne.u32 p, polls, 0",
+        "@p sub.u32 polls, polls, 1",
+        "@p bra WAIT",
+        "mov.u32 elapsed, %globaltimer_hi",
+        "sub.u32 elapsed, elapsed, start",
+        "setp.lt.u32 p, elapsed,",
         "@p bra WAIT",
         "trap",
     ];

@@ -1,7 +1,7 @@
 //! Fused attention for LLM inference, with every GPU kernel written in Rust.
 //!
 //! The kernels ship inside this crate as PTX. It builds on stable Rust with no CUDA toolkit, and
-//! at run time needs only an NVIDIA driver: version 530 or later for Hopper, and 575 or later for
+//! at run time needs only an NVIDIA driver: version 550 or later for Hopper, and 575 or later for
 //! Blackwell. The Blackwell kernels are emulated and assembled, but have not run on hardware.
 //!
 //! Describe a [`Problem`], turn it into a [`Plan`] on a [`Device`] once, and run the plan for each

@@ -84,9 +84,7 @@ impl MaskPacker {
         }
         let stream = fmha_driver::Stream(stream.expose_provenance());
         // SAFETY: the caller's promises. The kernel is the packer, and the counts are in range.
-        unsafe {
-            dispatch::pack_mask(self.device.driver(), self.kernel, stream, bools, words, rows, keys)
-        }
+        unsafe { dispatch::pack_mask(&self.device, self.kernel, stream, bools, words, rows, keys) }
     }
 }
 

@@ -142,10 +142,10 @@ impl Merger {
         if parts.iter().any(|&(_, part_lse)| part_lse == lse) {
             return Err(Error::invalid("lse", "a part's lse", "separate memory"));
         }
-        let (driver, rows) = (self.device.driver(), wanted.rows);
+        let (device, rows) = (&self.device, wanted.rows);
         // SAFETY: the caller's promises. The kernel is this type's merge, and the counts are in range.
         unsafe {
-            dispatch::merge(driver, self.kernel, stream, parts, out, lse, rows, self.value_dim)
+            dispatch::merge(device, self.kernel, stream, parts, out, lse, rows, self.value_dim)
         }
     }
 

@@ -1,5 +1,6 @@
 //! A driver that stands between `fmha` and the emulator.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -25,13 +26,23 @@ pub enum Call {
 pub struct Spy {
     emulator: Emulator,
     edit: Edit,
+    /// The largest cluster that it admits to.
+    pub(crate) max_cluster: u32,
+    /// Whether the next launch is only noted.
+    pub(crate) drops_next_launch: AtomicBool,
     calls: Mutex<Vec<Call>>,
 }
 
 impl Spy {
     /// A spy that loads each kernel as `edit` rewrites it.
     pub fn editing(config: Config, edit: Edit) -> Self {
-        Self { emulator: Emulator::new(config), edit, calls: Mutex::default() }
+        Self {
+            emulator: Emulator::new(config),
+            edit,
+            max_cluster: u32::MAX,
+            drops_next_launch: false.into(),
+            calls: Mutex::default(),
+        }
     }
 
     /// The emulator behind it.
@@ -79,7 +90,8 @@ impl Driver for Spy {
 
     fn load(&self, ptx: &str, entry: &str) -> Result<Kernel> {
         self.calls().push(Call::Other("load"));
-        self.emulator.load(&(self.edit)(ptx), entry)
+        let kernel = self.emulator.load(&(self.edit)(ptx), entry)?;
+        Ok(Kernel { max_cluster: kernel.max_cluster.min(self.max_cluster), ..kernel })
     }
 
     unsafe fn launch(
@@ -90,6 +102,9 @@ impl Driver for Spy {
         params: &[&[u8]],
     ) -> Result<()> {
         self.calls().push(Call::Launch(*launch));
+        if self.drops_next_launch.swap(false, Ordering::Relaxed) {
+            return Ok(());
+        }
         // SAFETY: the same call, under the same promises.
         unsafe { self.emulator.launch(kernel, launch, stream, params) }
     }
@@ -98,6 +113,7 @@ impl Driver for Spy {
         fn alloc(bytes: usize) -> DevicePtr;
         fn encode_tensor_map(spec: &TensorMapSpec) -> TensorMap;
         fn create_stream() -> Stream;
+        fn synchronize_context() -> ();
     }
 
     forward! {
@@ -108,6 +124,8 @@ impl Driver for Spy {
         unsafe fn fill(to: DevicePtr, value: u8, bytes: usize) -> ();
         unsafe fn destroy_stream(stream: Stream) -> ();
         unsafe fn synchronize(stream: Stream) -> ();
+        unsafe fn stream_id(stream: Stream) -> Option<u64>;
+        unsafe fn order_streams(earlier: Stream, later: Stream) -> ();
         unsafe fn begin_capture(stream: Stream) -> ();
         unsafe fn end_capture(stream: Stream) -> Graph;
         unsafe fn replay(graph: Graph, stream: Stream) -> ();

@@ -52,6 +52,7 @@ impl Call {
             .with_batch(batch)
             .with_kv_heads(kv_heads)
             .with_packed_queries(tokens)
+            .with_zeroed_padding(true)
             .with_q_len(op.max_seqlen_q.min(tokens))
             .with_max_kv_len(op.max_seqlen_k.min(cache.max_len()));
         let mut tensors = Extras { cu_seqlens_q: Some(op.seqlens_q.clone()), ..Extras::default() };
@@ -121,8 +122,10 @@ impl Call {
         argument.with_dims(&[self.problem.batch(), count, 2])?;
 
         if let Some(mask) = PrefixMask::new(&self.problem, op, ranges)? {
-            self.problem =
-                self.problem.with_causal(false).with_window(None, None).with_mask(mask.strides);
+            self.problem = (self.problem.with_causal(false).with_window(None, None))
+                .with_q_len(mask.queries)
+                .with_max_kv_len(mask.keys)
+                .with_mask(mask.strides);
             self.tensors.mask = Some(mask.words);
         }
         Ok(self)

@@ -15,7 +15,7 @@
 //! | `alibi_slopes` | f32 `(heads)`; scores lose `slope * abs(p - j)` |
 //! | `softcap` | scaled scores become `softcap * tanh(score / softcap)`; 0 or less is no cap |
 //! | `seqlens_q`, `seqlens_k` | u32 `(batch + 1)`: cumulative lengths, as in `0, 3, 10` |
-//! | `max_seqlen_q`, `max_seqlen_k` | at least the longest sequence, which is otherwise cut short |
+//! | `max_seqlen_q`, `max_seqlen_k` | hints of the longest sequence, which is right even if it is longer |
 //!
 //! A query that sees no key gives zeros.
 

@@ -15,6 +15,9 @@ const WORD_BITS: usize = u32::BITS as usize;
 pub(crate) struct PrefixMask {
     pub(crate) words: Tensor,
     pub(crate) strides: ScoreStrides,
+    /// The most queries and keys of a sequence, whatever the caller's bounds say.
+    pub(crate) queries: usize,
+    pub(crate) keys: usize,
 }
 
 /// The positions of one sequence's queries, which end with its keys, and its spans.
@@ -31,8 +34,10 @@ impl PrefixMask {
             return Ok(None);
         }
 
-        let row_words = problem.max_kv_len().div_ceil(WORD_BITS);
-        let strides = ScoreStrides::new(problem.q_len() * row_words, 0, row_words);
+        let most = |of: fn(&Range<i64>) -> i64| sequences.iter().map(|it| of(&it.queries)).fold(0, i64::max) as usize;
+        let (queries, keys) = (most(|range| range.end - range.start), most(|range| range.end));
+        let row_words = keys.div_ceil(WORD_BITS);
+        let strides = ScoreStrides::new(queries * row_words, 0, row_words);
         let len = problem.batch() * strides.batch;
         let mut words = Vec::new();
         words
@@ -46,7 +51,7 @@ impl PrefixMask {
                 sequence.spans_around(position).for_each(|keys| set_bits(row, keys));
             }
         }
-        Ok(Some(Self { words: Tensor::from_vec(words, len, ranges.device())?, strides }))
+        Ok(Some(Self { words: Tensor::from_vec(words, len, ranges.device())?, strides, queries, keys }))
     }
 }
 
@@ -72,8 +77,8 @@ impl Sequence {
 }
 
 fn read_sequences(problem: &Problem, op: &Varlen, ranges: &Tensor) -> Result<Vec<Sequence>> {
-    let q_lens = read_lengths(&op.seqlens_q, problem.q_len())?;
-    let kv_lens = read_lengths(&op.seqlens_k, problem.max_kv_len())?;
+    let q_lens = read_lengths(&op.seqlens_q, problem.packed_queries().unwrap_or(0))?;
+    let kv_lens = read_lengths(&op.seqlens_k, problem.cache().max_len())?;
     let sequences = q_lens.into_iter().zip(kv_lens).zip(ranges.to_vec3::<i32>()?);
     let sequences = sequences.map(|((q_len, kv_len), spans)| Sequence {
         queries: kv_len - q_len..kv_len,

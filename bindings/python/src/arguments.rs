@@ -161,7 +161,8 @@ impl<'py> Arguments<'py> {
             .with_k_strides(k.row_strides()?)
             .with_out_strides(out.row_strides()?);
         problem = if self.has_packed_queries() {
-            problem.with_packed_queries(tokens)
+            // The output is new. With no sequence nothing runs, and Python has zeroed it.
+            problem.with_packed_queries(tokens).with_zeroed_padding(*batch > 0)
         } else {
             problem.with_q_len(tokens)
         };

@@ -60,6 +60,26 @@ def test_varlen():
         assert_matches(out[rows], lse[:, rows], q[rows], k[keys], v[keys], causal=True)
 
 
+@pytest.mark.parametrize("bounds", [(100, 99), (100, 4), (99, 100), (0, 0)])
+def test_varlen_bounds_are_hints(bounds):
+    q, k, v, starts = random(100, 4, 64), random(100, 2, 64), random(100, 2, 64), ints([0, 100])
+    out = fmha.flash_attn_varlen_func(q, k, v, starts, starts, *bounds, causal=True)
+    assert_matches(out, None, q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("starts", [[0, 100, 150], [0]])
+def test_varlen_padding_is_zero(starts, monkeypatch):
+    q, k = random(256, 4, 64), random(256, 2, 64)
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **kw: new_empty(*a, **kw).fill_(7))
+    out, lse = fmha.flash_attn_varlen_func(
+        q, k, k, ints(starts), ints(starts), 100, 100, return_softmax_lse=True
+    )
+    assert (out[starts[-1] :] == 0).all() and (lse[:, starts[-1] :] == -torch.inf).all()
+    for rows in (slice(*pair) for pair in pairwise(starts)):
+        assert_matches(out[rows], lse[:, rows], q[rows], k[rows], k[rows])
+
+
 def test_varlen_over_pages():
     q, k, v = random(7, 4, 64), random(5, 16, 2, 64), random(5, 16, 2, 64)
     table = ints([[4, 1], [0, 3]])

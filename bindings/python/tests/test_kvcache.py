@@ -63,13 +63,28 @@ def test_append(form, tokens):
     ("lengths", "table"),
     [([8, -1], None), ([8, 2], [[0], [-1]]), ([1, 1], [[2], [2**29]]), ([1, 1], [[-(2**29)], [9]])],
 )
-def test_a_token_with_no_room_is_dropped(lengths, table):
+def test_a_token_with_no_room_writes_nothing_and_gives_nan(lengths, table):
     q, new, cache = random(2, 1, 4, 64), random(2, 1, 2, 64), random(2, 2, 8, 2, 64)
     before = cache.clone()
-    fmha.flash_attn_with_kvcache(
+    out = fmha.flash_attn_with_kvcache(
         q, *cache, new, new, cache_seqlens=ints(lengths), block_table=table and ints(table)
     )
+    assert torch.equal(cache, before) and out.isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_full_cache_is_refused_or_spoils_only_its_sequence(tokens):
+    q, new, cache = random(2, tokens, 4, 64), random(2, tokens, 2, 64), random(2, 2, 64, 2, 64)
+    before = cache.clone()
+    with pytest.raises(ValueError, match=f"cache_seqlens is 64, .* k adds {tokens}"):
+        fmha.flash_attn_with_kvcache(q, *cache, new, new, cache_seqlens=64)
     assert torch.equal(cache, before)
+
+    out, lse = fmha.flash_attn_with_kvcache(
+        q, *cache, new, new, cache_seqlens=ints([64, 5]), return_softmax_lse=True
+    )
+    assert out[0].isnan().all() and lse[0].isnan().all()
+    assert_batch_matches(out[1:], lse[1:], q[1:], *cache[:, 1:], [5 + tokens])
 
 
 def test_append_to_pages_with_heads_first():

@@ -68,9 +68,10 @@ impl Workload {
 
     /// The device's time when a step cannot start until the last has ended.
     pub fn time_without_overlap(&mut self) -> Result<Duration> {
-        internal::set_early_start(&mut self.plan, false);
+        let without_pdl = self.plan.device().with_pdl(false).plan(self.plan.problem())?;
+        let plan = std::mem::replace(&mut self.plan, without_pdl);
         let time = self.time_on_device();
-        internal::set_early_start(&mut self.plan, true);
+        self.plan = plan;
         time
     }
 

@@ -11,8 +11,8 @@ use crate::{DriverError, OpenError, Result, TensorMap};
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
-/// CUDA 12.1: the first with PTX 8.1, which has `st.async`.
-const MIN_VERSION: u32 = 12_010;
+/// CUDA 12.4: the first with `cuCtxGetDevResource`.
+const MIN_VERSION: u32 = 12_040;
 
 /// Declares the driver's functions by their exported names. Where `cuda.h` 12.0 maps a name to a
 /// `_v2`, that is the one here: the plain symbol is an older function with other arguments.
@@ -54,6 +54,7 @@ functions! {
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxGetDevice(*mut CUdevice);
+    cuCtxGetDevResource(CUcontext, *mut CUdevResource, c_uint);
     cuCtxSynchronize();
 
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
@@ -69,6 +70,7 @@ functions! {
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuFuncGetAttribute(*mut c_int, c_uint, CUfunction);
     cuFuncSetAttribute(CUfunction, c_uint, c_int);
+    cuOccupancyMaxPotentialClusterSize(*mut c_int, CUfunction, *const CUlaunchConfig);
     cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
     cuTensorMapEncodeTiled(
         *mut TensorMap, c_uint, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32,
@@ -79,6 +81,9 @@ functions! {
     cuStreamDestroy_v2(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamGetId(CUstream, *mut u64);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamBeginCapture_v2(CUstream, c_uint);
     cuStreamEndCapture(CUstream, *mut CUgraph);
 

@@ -90,13 +90,19 @@ impl Context {
             call!(self.api, cuDeviceGetName(name.as_mut_ptr().cast(), capacity, self.device))?;
             call!(self.api, cuDeviceTotalMem_v2(&mut memory_bytes, self.device))?;
         }
+        // A green context has only some of the device's multiprocessors.
+        let mut resource = CUdevResource::default();
+        // SAFETY: it writes one resource.
+        unsafe {
+            call!(self.api, cuCtxGetDevResource(self.raw, &mut resource, CU_DEV_RESOURCE_TYPE_SM))
+        }?;
         Ok(DeviceInfo {
             name: text_before_nul(&name),
             capability: (
                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             ),
-            sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            sm_count: resource.sm_count,
             max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             memory_bytes,

@@ -9,7 +9,7 @@ use super::api::call;
 use super::context::{Context, text_before_nul};
 use super::sys::*;
 use super::{from_handle, to_handle};
-use crate::{DriverError, Kernel, Launch, Result, Stream, Swizzle, TensorMap, TensorMapSpec};
+use crate::{DriverError, Kernel, Launch, Pdl, Result, Stream, Swizzle, TensorMap, TensorMapSpec};
 
 const ERROR_LOG_BYTES: usize = 8192;
 
@@ -73,7 +73,23 @@ impl Context {
         let dynamic_bytes = max_shared_bytes as c_int - get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
         set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes)?;
         set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED)?;
+
+        // The largest blocks that it can have. Some green contexts have no room for large clusters.
+        let config = CUlaunchConfig {
+            grid_dim: [1; 3],
+            block_dim: [get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32, 1, 1],
+            shared_mem_bytes: dynamic_bytes as u32,
+            stream: ptr::null_mut(),
+            attrs: ptr::null_mut(),
+            num_attrs: 0,
+        };
+        let mut max_cluster = 0;
+        // SAFETY: the function is loaded, and the call writes one integer.
+        unsafe {
+            call!(self.api, cuOccupancyMaxPotentialClusterSize(&mut max_cluster, function, &config))
+        }?;
         Ok(Kernel {
+            max_cluster: max_cluster.max(1) as u32,
             handle: to_handle(function),
             registers: get(CU_FUNC_ATTRIBUTE_NUM_REGS)? as u32,
             local_bytes: get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as u32,
@@ -161,7 +177,7 @@ impl Context {
         if launch.cluster > 1 {
             add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[launch.cluster, 1, 1]);
         }
-        if launch.early_start {
+        if launch.pdl != Pdl::Off {
             add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]);
         }
         let config = CUlaunchConfig {

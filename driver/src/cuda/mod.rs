@@ -152,7 +152,7 @@ impl Driver for Cuda {
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
-        self.context.encode_tensor_map(spec)
+        Ok(self.context.encode_tensor_map(spec)?.mended(spec, self.info.capability))
     }
 
     unsafe fn launch(
@@ -184,6 +184,34 @@ impl Driver for Cuda {
         let _current = self.context.enter()?;
         // SAFETY: the caller's promise.
         unsafe { call!(self.api(), cuStreamSynchronize(from_handle(stream.0))) }
+    }
+
+    fn synchronize_context(&self) -> Result<()> {
+        self.context.when_idle(|| Ok(()))
+    }
+
+    unsafe fn stream_id(&self, stream: Stream) -> Result<Option<u64>> {
+        let _current = self.context.enter()?;
+        let (stream, mut status, mut id) = (from_handle(stream.0), 0, 0);
+        // SAFETY: the caller's promise, and each call writes one value.
+        unsafe {
+            call!(self.api(), cuStreamIsCapturing(stream, &mut status))?;
+            if status != CU_STREAM_CAPTURE_STATUS_NONE {
+                return Ok(None);
+            }
+            call!(self.api(), cuStreamGetId(stream, &mut id))?;
+        }
+        Ok(Some(id))
+    }
+
+    unsafe fn order_streams(&self, earlier: Stream, later: Stream) -> Result<()> {
+        let _current = self.context.enter()?;
+        let event = Event::new(self.api())?;
+        // SAFETY: the caller's promise. The driver keeps an event for as long as a stream waits for it.
+        unsafe {
+            call!(self.api(), cuEventRecord(event.raw, from_handle(earlier.0)))?;
+            call!(self.api(), cuStreamWaitEvent(from_handle(later.0), event.raw, 0))
+        }
     }
 
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()> {
@@ -255,7 +283,7 @@ impl Drop for Cuda {
     }
 }
 
-/// A timing event in the current context.
+/// An event in the current context.
 struct Event {
     api: &'static Api,
     raw: CUevent,

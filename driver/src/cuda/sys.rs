@@ -19,12 +19,14 @@ pub const CUDA_SUCCESS: CUresult = 0;
 pub const CUDA_ERROR_OUT_OF_MEMORY: CUresult = 2;
 pub const CUDA_ERROR_NO_DEVICE: CUresult = 100;
 
-pub const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_uint = 16;
 pub const CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: c_uint = 38;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
 pub const CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_uint = 97;
 
+pub const CU_DEV_RESOURCE_TYPE_SM: c_uint = 1;
+
+pub const CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_uint = 0;
 pub const CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: c_uint = 1;
 pub const CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: c_uint = 3;
 pub const CU_FUNC_ATTRIBUTE_NUM_REGS: c_uint = 4;
@@ -40,6 +42,7 @@ pub const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_uint = 9;
 
 pub const CU_EVENT_DEFAULT: c_uint = 0;
 pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
+pub const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
 pub const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_uint = 1;
 
 pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_uint = 4;
@@ -75,6 +78,17 @@ pub struct CUlaunchConfig {
     pub num_attrs: c_uint,
 }
 
+/// With the union as `CUdevSmResource`, of which only the first member is read.
+#[derive(Default)]
+#[repr(C, align(8))]
+pub struct CUdevResource {
+    pub kind: c_uint,
+    pub internal_padding: [c_uint; 23],
+    pub sm_count: c_uint,
+    pub rest: [c_uint; 11],
+}
+
+const _: () = assert!(size_of::<CUdevResource>() == 144);
 const _: () = assert!(size_of::<CUlaunchAttribute>() == 72);
 const _: () = assert!(size_of::<CUlaunchConfig>() == 56);
 const _: () = assert!(std::mem::offset_of!(CUlaunchConfig, stream) == 32);

@@ -30,6 +30,9 @@ impl Decoder<'_, '_> {
             "div" => float!(self.binary, ftz, |a, b| a / b),
             "fma" | "mad" => float!(self.ternary, ftz, |a, b, c| a.mul_add(b, c)),
             "min" => float!(self.binary, ftz, |a, b| -maximum(-a, -b)),
+            "max" if self.modifiers.take("NaN") => float!(self.binary, ftz, |a, b| {
+                if a.is_nan() || b.is_nan() { f32::NAN } else { maximum(a, b) }
+            }),
             "max" => float!(self.binary, ftz, |a, b| maximum(a, b)),
             "neg" => float!(self.unary, ftz, |a| -a),
             "abs" => float!(self.unary, ftz, |a| a.abs()),

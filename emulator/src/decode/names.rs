@@ -95,6 +95,7 @@ impl<'a> Names<'a> {
             "%dynamic_smem_size" => Special::SharedBytes,
             // No time passes, so a wait with a deadline never meets it.
             "%globaltimer" => return Ok(self.constant(0, true)),
+            "%globaltimer_hi" => return Ok(self.constant(0, false)),
             // Launches are one-dimensional.
             "%tid.y" | "%tid.z" | "%ctaid.y" | "%ctaid.z" => return Ok(self.constant(0, false)),
             _ if self.entry.shared_symbols.contains(&name) => Special::SharedAddress,

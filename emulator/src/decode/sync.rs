@@ -91,10 +91,8 @@ impl Decoder<'_, '_> {
             return Ok(if covers_shared { Operation::ProxyFence } else { Operation::Nothing });
         }
         self.modifiers.take("mbarrier_init");
-        // With this fence, a kernel says that it needs nothing from the one ahead of it.
-        let acquires = self.modifiers.take("acq_rel") && self.modifiers.take("gpu");
         self.modifiers.drop_ordering();
-        Ok(if acquires { Operation::WaitForPriorGrid } else { Operation::Nothing })
+        Ok(Operation::Nothing)
     }
 
     pub(super) fn grid_dependency(&mut self) -> Result<Operation> {

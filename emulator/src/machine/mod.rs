@@ -6,11 +6,11 @@ mod barrier;
 mod byte_gemm;
 mod collective;
 mod delivery;
-mod early_start;
 mod fault;
 mod gemm;
 mod matrix;
 mod mbarrier;
+mod pdl;
 mod schedule;
 mod step;
 mod tcgen05;
@@ -91,6 +91,7 @@ impl Machine {
             };
             cluster.start();
             cluster.run().map_err(|fault| format!("{} (seed {seed})", cluster.report(&fault)))?;
+            cluster.require_waited()?;
         }
         Ok(())
     }

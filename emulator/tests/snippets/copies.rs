@@ -112,7 +112,7 @@ fn a_prefetch_needs_a_valid_map_but_no_wait_for_the_kernel_ahead() {
         |operands: &str| Snippet::new(format!("cp.async.bulk.prefetch.tensor.{operands};"));
     let mut early =
         Snippet { map: Some(MAP), ..prefetch("2d.L2.global [%map, {0, 99}]; griddepcontrol.wait") };
-    early.launch.early_start = true;
+    early.launch.pdl = fmha_driver::Pdl::Dependent;
     early.assert_gives(|_| 0);
     Snippet { map: None, ..early }.assert_faults("tensor map");
     Snippet { map: Some(MAP), ..prefetch("1d.L2.global [%map, {0}]") }.assert_faults("2 axes");

@@ -8,7 +8,7 @@ use fmha_emulator::{Chip, Config, Emulator};
 pub const SEEDS: std::ops::Range<u64> = 0..48;
 
 pub const ONE_WARP: Launch =
-    Launch { blocks: 1, cluster: 1, threads: 32, shared_bytes: 32768, early_start: false };
+    Launch { blocks: 1, cluster: 1, threads: 32, shared_bytes: 32768, pdl: fmha_driver::Pdl::Off };
 
 /// A snippet starts on line 2 with `%thread`, `%block`, and the addresses `%shared`, `%input` and
 /// `%map`. What it leaves in `%result` is the thread's result.

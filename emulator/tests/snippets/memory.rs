@@ -1,6 +1,6 @@
 //! Loads, stores, atomics, and the checks on them.
 
-use fmha_driver::{DriverError, Launch};
+use fmha_driver::{DriverError, Launch, Pdl};
 
 use crate::harness::{ONE_WARP, Snippet};
 
@@ -83,7 +83,7 @@ fn bad_accesses_are_faults() {
 }
 
 fn early(body: &str) -> Snippet {
-    Snippet { launch: Launch { early_start: true, ..ONE_WARP }, ..Snippet::new(body) }
+    Snippet { launch: Launch { pdl: Pdl::Dependent, ..ONE_WARP }, ..Snippet::new(body) }
 }
 
 #[test]
@@ -105,4 +105,14 @@ fn an_early_start_has_to_wait_before_it_writes() {
     ] {
         early(body).assert_faults("line 2: global memory is used before griddepcontrol.wait");
     }
+}
+
+#[test]
+fn an_independent_kernel_has_to_wait_before_it_ends() {
+    let independent = |body| Snippet {
+        launch: Launch { pdl: Pdl::Independent, ..ONE_WARP },
+        ..Snippet::new(body)
+    };
+    independent("ld.global.b32 %result, [%input+4]; griddepcontrol.wait;").assert_gives(|_| 1);
+    independent("ld.global.b32 %result, [%input+4];").assert_faults("without griddepcontrol.wait");
 }

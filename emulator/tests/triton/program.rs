@@ -11,8 +11,13 @@ use half::{bf16, f16};
 
 use crate::forms::{Form, Major};
 
-const LAUNCH: Launch =
-    Launch { blocks: 1, cluster: 1, threads: 128, shared_bytes: 1 << 17, early_start: false };
+const LAUNCH: Launch = Launch {
+    blocks: 1,
+    cluster: 1,
+    threads: 128,
+    shared_bytes: 1 << 17,
+    pdl: fmha_driver::Pdl::Off,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Element {

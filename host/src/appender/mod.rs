@@ -162,10 +162,11 @@ impl Appender {
         if pointers.tokens == 0 || self.problem.sizes.k == 0 {
             return Ok(());
         }
-        let driver = self.device.driver();
         let strides = [[new_k.1, self.cache_strides[0]], [new_v.1, self.cache_strides[1]]];
         // SAFETY: the caller's promises. The kernel is the appender, and the counts are in range.
-        unsafe { dispatch::append(driver, self.kernel, stream, &self.problem, pointers, strides) }
+        unsafe {
+            dispatch::append(&self.device, self.kernel, stream, &self.problem, pointers, strides)
+        }
     }
 
     fn new_rows(&self, tokens: usize, strides: [Option<Strides>; 2]) -> Result<[NewRows; 2]> {

@@ -168,33 +168,3 @@ impl<T> fmt::Debug for Buffer<T> {
             .finish_non_exhaustive()
     }
 }
-
-/// Scratch memory for runs, made by [`Device::workspace`].
-///
-/// Any number of plans may share one, but only one run may use it at a time. Runs on one stream
-/// take turns by themselves; give each stream its own.
-#[derive(Debug)]
-pub struct Workspace(pub(crate) Buffer<u8>);
-
-impl Workspace {
-    /// How many bytes at the start of a workspace must be zero before its first run. Every run
-    /// leaves them zero. This matters only to callers of [`Plan::run_raw`](crate::Plan::run_raw)
-    /// who allocate their own.
-    pub const HEADER_BYTES: usize = fmha_abi::WORKSPACE_HEADER_BYTES;
-
-    pub(super) fn new(device: &Device, bytes: usize) -> Result<Self> {
-        let mut buffer = Buffer::uninitialised(device, bytes)?;
-        buffer.fill(..bytes.min(Self::HEADER_BYTES), 0)?;
-        Ok(Self(buffer))
-    }
-
-    /// Its size.
-    pub fn bytes(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Its `CUdeviceptr`, for [`Pointers`](crate::Pointers).
-    pub fn address(&self) -> u64 {
-        self.0.address()
-    }
-}

@@ -63,6 +63,6 @@ impl Device {
             Chip::Sm90 => fmha_emulator::Chip::Sm90,
             Chip::Sm100 => fmha_emulator::Chip::Sm100,
         };
-        Ok(Self::new(Backend::Emulator(Emulator::new(Config { chip, sm_count, seed }))))
+        Self::open(Backend::Emulator(Emulator::new(Config { chip, sm_count, seed })))
     }
 }

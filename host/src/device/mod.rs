@@ -7,6 +7,7 @@ mod kernel_cache;
 mod stream;
 mod support;
 mod view;
+mod workspace;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -16,14 +17,15 @@ use bytemuck::Pod;
 use fmha_abi::Job;
 use fmha_driver::{Cuda, Driver, Kernel};
 
-pub use buffer::{Buffer, Workspace};
+pub use buffer::Buffer;
 #[cfg(feature = "emulator")]
 pub use emulator::{Chip, EmulatorOptions};
 pub(crate) use kernel_cache::KernelCache;
 pub use stream::{Graph, Stream, StreamRef};
 pub use view::{View, ViewMut};
+pub use workspace::Workspace;
 
-use crate::dispatch::Dispatch;
+use crate::dispatch::{Dispatch, Target};
 use crate::error::cuda_version;
 use crate::problem::Checked;
 use crate::{Appender, DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
@@ -33,7 +35,10 @@ use crate::{Appender, DType, Error, MaskPacker, Merger, Plan, Problem, Result, k
 /// Clones are cheap and share their loaded kernels. Every call works from any thread, and leaves
 /// that thread's current context as it found it.
 #[derive(Clone)]
-pub struct Device(Arc<Shared>);
+pub struct Device {
+    shared: Arc<Shared>,
+    pdl: bool,
+}
 
 struct Shared {
     backend: Backend,
@@ -77,7 +82,7 @@ pub struct DeviceInfo {
     pub capability: (u32, u32),
     /// Whether this crate has kernels for that capability.
     pub supported: bool,
-    /// Streaming multiprocessors.
+    /// The streaming multiprocessors that the context may use. A green context has only some.
     pub sm_count: u32,
     /// The size of the L2 cache.
     pub l2_bytes: usize,
@@ -94,7 +99,7 @@ impl Device {
     /// Any GPU opens. On one that has no kernels, planning gives [`Error::UnsupportedGpu`], and on
     /// one whose kernels need a newer driver, [`Error::OldDriver`].
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self::new(Backend::Cuda(Cuda::primary(ordinal)?)))
+        Self::open(Backend::Cuda(Cuda::primary(ordinal)?))
     }
 
     /// How many GPUs the driver sees.
@@ -112,12 +117,26 @@ impl Device {
             return Err(Error::invalid("context", "null", "a live CUcontext"));
         }
         // SAFETY: the caller's promise, and all that uses the context holds a clone of this device.
-        Ok(Self::new(Backend::Cuda(unsafe { Cuda::from_context(context) }?)))
+        Self::open(Backend::Cuda(unsafe { Cuda::from_context(context) }?))
+    }
+
+    /// The same device, with programmatic dependent launch (PDL) on or off for all that is planned on it.
+    ///
+    /// With PDL a kernel sets itself up while the one before it ends, and the two kernels of a mixed step
+    /// run side by side. It is on unless the environment has `FMHA_PDL=0`.
+    #[must_use]
+    pub fn with_pdl(&self, pdl: bool) -> Self {
+        Self { pdl, ..self.clone() }
+    }
+
+    /// Whether launches use [PDL](Self::with_pdl).
+    pub fn pdl(&self) -> bool {
+        self.pdl
     }
 
     /// Describes the device.
     pub fn info(&self) -> &DeviceInfo {
-        &self.0.info
+        &self.shared.info
     }
 
     /// Checks a problem, picks its kernels and loads them.
@@ -126,8 +145,20 @@ impl Device {
     /// Plan before capturing a graph, not during it.
     pub fn plan(&self, problem: &Problem) -> Result<Plan> {
         let checked = Checked::new(problem)?;
-        let dispatch = self.choose(&checked)?;
-        let kernels = dispatch.load(|kernel| self.kernels().load(self.driver(), kernel))?;
+        let load = |dispatch: &Dispatch| {
+            dispatch.load(|kernel| self.kernels().load(self.driver(), kernel))
+        };
+        let mut dispatch = self.choose(&checked)?;
+        let mut kernels = load(&dispatch)?;
+        // The driver tells how large a cluster may be only of a kernel that is loaded.
+        if dispatch.largest_cluster() > kernels.max_cluster() {
+            let target = Target {
+                max_cluster: kernels.max_cluster(),
+                ..Target::new(self.driver().info(), self.pdl)
+            };
+            dispatch = Dispatch::choose(target, &checked)?;
+            kernels = load(&dispatch)?;
+        }
         Ok(Plan::new(self.clone(), problem.clone(), checked, dispatch, kernels))
     }
 
@@ -177,6 +208,18 @@ impl Device {
         Workspace::new(self, bytes)
     }
 
+    /// A device with the settings of the environment.
+    fn open(backend: Backend) -> Result<Self> {
+        let pdl = match std::env::var_os("FMHA_PDL") {
+            Some(value) if value == "0" => false,
+            Some(value) if value != "1" && !value.is_empty() => {
+                return Err(Error::invalid("FMHA_PDL", value.display(), "0 or 1"));
+            }
+            _ => true,
+        };
+        Ok(Self { pdl, ..Self::new(backend) })
+    }
+
     pub(crate) fn new(backend: Backend) -> Self {
         let info = backend.driver().info();
         let info = DeviceInfo {
@@ -188,23 +231,24 @@ impl Device {
             memory_bytes: info.memory_bytes,
             cuda_version: info.driver_version.map(cuda_version),
         };
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             backend,
             info,
             kernels: KernelCache::default(),
             #[cfg(feature = "cudarc")]
             context_owner: std::sync::OnceLock::new(),
-        }))
+        });
+        Self { shared, pdl: true }
     }
 
     /// Keeps `context` alive for as long as this device or anything made from it.
     #[cfg(feature = "cudarc")]
     pub(crate) fn keep_alive(&self, context: &Arc<cudarc::driver::CudaContext>) {
-        self.0.context_owner.get_or_init(|| Arc::clone(context));
+        self.shared.context_owner.get_or_init(|| Arc::clone(context));
     }
 
     pub(crate) fn backend(&self) -> &Backend {
-        &self.0.backend
+        &self.shared.backend
     }
 
     pub(crate) fn driver(&self) -> &dyn Driver {
@@ -212,7 +256,7 @@ impl Device {
     }
 
     pub(crate) fn kernels(&self) -> &KernelCache {
-        &self.0.kernels
+        &self.shared.kernels
     }
 
     /// Loads the kernel for a job that has only one.
@@ -254,7 +298,7 @@ impl Device {
 
     pub(crate) fn choose(&self, problem: &Checked) -> Result<Dispatch> {
         self.check_supported()?;
-        Dispatch::choose(self.driver().info(), problem)
+        Dispatch::choose(Target::new(self.driver().info(), self.pdl), problem)
     }
 
     fn check_supported(&self) -> Result<()> {

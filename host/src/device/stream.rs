@@ -1,26 +1,31 @@
 //! Streams, and graphs captured from them.
 
 use std::ffi::c_void;
-use std::marker::PhantomData;
+use std::sync::Arc;
 
 use super::{Device, Origin};
 use crate::{Error, Result, View};
 
 /// A queue of work on a device, made by [`Device::stream`].
 #[derive(Debug)]
-pub struct Stream {
+pub struct Stream(Arc<OwnedStream>);
+
+/// A stream's handle. A workspace shares it, to wait for the stream even after the caller has dropped it.
+#[derive(Debug)]
+pub(crate) struct OwnedStream {
     device: Device,
-    handle: fmha_driver::Stream,
+    pub(super) handle: fmha_driver::Stream,
 }
 
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
-        Ok(Self { device: device.clone(), handle: device.driver().create_stream()? })
+        let handle = device.driver().create_stream()?;
+        Ok(Self(Arc::new(OwnedStream { device: device.clone(), handle })))
     }
 
     /// The device that it runs on.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.0.device
     }
 
     /// Its `CUstream`, for [`Plan::run_raw`](crate::Plan::run_raw) and for other libraries.
@@ -31,7 +36,7 @@ impl Stream {
     /// Waits for all its work, and reports any fault in it.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
-        Ok(unsafe { self.device.driver().synchronize(self.handle) }?)
+        Ok(unsafe { self.device().driver().synchronize(self.handle()) }?)
     }
 
     /// Records the runs that `record` queues on this stream, in place of running them.
@@ -44,7 +49,7 @@ impl Stream {
         record: impl FnOnce() -> Result<(), E>,
     ) -> Result<Graph, E> {
         // SAFETY: the stream lives as long as `self`.
-        unsafe { self.device.driver().begin_capture(self.handle) }.map_err(Error::from)?;
+        unsafe { self.device().driver().begin_capture(self.handle()) }.map_err(Error::from)?;
         let capture = Capture(self);
         record()?;
         std::mem::forget(capture);
@@ -53,16 +58,16 @@ impl Stream {
 
     fn end_capture(&self) -> Result<Graph> {
         // SAFETY: the stream lives as long as `self`.
-        let handle = unsafe { self.device.driver().end_capture(self.handle) }?;
-        Ok(Graph { device: self.device.clone(), handle })
+        let handle = unsafe { self.device().driver().end_capture(self.handle()) }?;
+        Ok(Graph { device: self.device().clone(), handle })
     }
 
     pub(crate) fn handle(&self) -> fmha_driver::Stream {
-        self.handle
+        self.0.handle
     }
 }
 
-impl Drop for Stream {
+impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: this is the stream's only owner. A failure means that the context is already
         // broken, which the next call on it reports.
@@ -86,7 +91,8 @@ pub struct StreamRef<'a> {
     pub(crate) origin: Origin,
     #[cfg(feature = "cudarc")]
     pub(crate) cudarc: Option<&'a cudarc::driver::CudaStream>,
-    borrow: PhantomData<&'a ()>,
+    /// Set for a [`Stream`].
+    pub(super) owner: Option<&'a Arc<OwnedStream>>,
 }
 
 impl StreamRef<'_> {
@@ -97,7 +103,7 @@ impl StreamRef<'_> {
             origin,
             #[cfg(feature = "cudarc")]
             cudarc: None,
-            borrow: PhantomData,
+            owner: None,
         }
     }
 
@@ -123,7 +129,7 @@ impl StreamRef<'_> {
 
 impl<'a> From<&'a Stream> for StreamRef<'a> {
     fn from(stream: &'a Stream) -> Self {
-        Self::new(stream.handle, stream.device.origin())
+        Self { owner: Some(&stream.0), ..Self::new(stream.handle(), stream.device().origin()) }
     }
 }
 
@@ -141,7 +147,8 @@ impl Graph {
     /// Queues the recorded runs on `stream`.
     ///
     /// # Safety
-    /// Every plan, buffer and workspace that the recorded runs used is still alive.
+    /// Every plan, buffer and workspace that the recorded runs used is still alive. Until the replay
+    /// ends, nothing on another stream uses those workspaces.
     pub unsafe fn replay<'a>(&self, stream: impl Into<StreamRef<'a>>) -> Result<()> {
         let stream = stream.into();
         self.device.check_owns("stream", stream.origin)?;

@@ -47,7 +47,8 @@ mod tests {
 
     #[test]
     fn blackwell_needs_a_newer_driver_than_hopper() {
-        assert_eq!(check_gpu((9, 0), Some((12, 1))), Ok(()));
+        assert_eq!(check_gpu((9, 0), Some((12, 4))), Ok(()));
+        assert!(check_gpu((9, 0), Some((12, 3))).unwrap_err().to_string().contains("driver 550"));
         for blackwell in [(10, 0), (10, 3)] {
             let error = check_gpu(blackwell, Some((12, 8))).unwrap_err();
             assert!(matches!(error, Error::OldDriver { version: (12, 8), .. }), "{error:?}");

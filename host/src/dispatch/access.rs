@@ -114,7 +114,7 @@ impl CacheAccess {
             }
             ValueStrides::Transposed(strides) => {
                 let strides = Strides::new(strides.batch, strides.dim, strides.head);
-                let extents = [problem.max_len, value_dim, problem.kv_heads, problem.batch];
+                let extents = [problem.limits.keys, value_dim, problem.kv_heads, problem.batch];
                 let panel = [PANEL_COLUMNS, tiling.value_dim / tiling.slabs()];
                 Self::new(problem, strides, value_dim, extents, panel, PANEL_COLUMNS)
             }

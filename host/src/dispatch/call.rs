@@ -34,6 +34,8 @@ pub(super) enum Task {
 }
 
 impl Call {
+    /// `source_pages` is the caller's page table, also where `pointers` name a dense copy of the cache.
+    ///
     /// # Safety
     /// As for [`Plan::run_raw`](crate::Plan::run_raw), and these are this call's kernels.
     pub(super) unsafe fn launch(
@@ -42,8 +44,10 @@ impl Call {
         (kernel, helper_kernel): (Kernel, Option<Kernel>),
         stream: Stream,
         pointers: &Pointers,
+        source_pages: u64,
     ) -> Result<()> {
         let mut params = params::with_addresses(self.params, pointers);
+        params.source_paging.table = source_pages;
         let maps = self.access.tensor_maps(driver, &mut params)?;
         let attend = |params: &Params| {
             let [k, v, pool, q] = maps.each_ref().map(bytes_of);

@@ -56,7 +56,7 @@ fn reach(problem: &Checked) -> usize {
     let window = problem.window_left.zip(problem.right_edge()).map(|(left, right)| left + right);
     let limit = window.into_iter().chain(problem.chunk).min();
     let keys = limit.map_or(problem.max_len, |limit| (limit + problem.prefix).min(problem.max_len));
-    problem.indices.unwrap_or(keys) + compressed_slots(problem)
+    problem.indices.unwrap_or(keys) + compressed_slots(problem, problem.max_len)
 }
 
 /// How many SMs decode should take, if prefill can run beside it on the rest. One is bound by memory

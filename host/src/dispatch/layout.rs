@@ -1,10 +1,10 @@
 //! Strides, lengths, pages and rules, in the form that every kernel takes them.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Divisor, Lengths, Paging, Rules, Tensor, UNBOUNDED};
+use fmha_abi::{Bias, Divisor, Lengths, Paging, Rules, Tensor, UNBOUNDED};
 
 use crate::problem::Checked;
-use crate::{Align, Cache, Strides};
+use crate::{Align, Cache, ScoreStrides, Strides};
 
 /// A tensor that has no address yet.
 pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
@@ -17,8 +17,42 @@ pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
     }
 }
 
-pub(super) fn lengths(packed_tokens: Option<usize>, max: usize) -> Lengths {
-    Lengths { counts: 0, offsets: 0, tokens: packed_tokens.unwrap_or(0) as u32, max: max as u32 }
+/// The bias or the mask, likewise.
+fn table(strides: ScoreStrides, element_bytes: usize) -> Tensor {
+    tensor(Strides::new(strides.batch, strides.query, strides.head), element_bytes)
+}
+
+pub(super) fn bias(problem: &Checked) -> Bias {
+    let Some((kind, strides)) = problem.bias else { return Bias::zeroed() };
+    let bytes = kind.kind(problem.out_dtype).bytes();
+    Bias { tensor: table(strides, bytes), element_bytes: bytes as u32, aligned: 0 }
+}
+
+pub(super) fn mask(problem: &Checked) -> Tensor {
+    problem.mask.map_or(Tensor::zeroed(), |strides| table(strides, size_of::<u32>()))
+}
+
+/// The lengths of the queries, and of the keys.
+pub(super) fn lengths(problem: &Checked) -> [Lengths; 2] {
+    let keys = match problem.cache {
+        Cache::Packed { tokens } => tokens,
+        Cache::Dense { .. } | Cache::Paged { .. } => problem.max_len,
+    };
+    [
+        (problem.packed_queries.unwrap_or(problem.q_len), problem.limits.queries),
+        (keys, problem.limits.keys),
+    ]
+    .map(|(tokens, max)| Lengths {
+        counts: 0,
+        offsets: 0,
+        tokens: tokens as u32,
+        max: max as u32,
+    })
+}
+
+/// The pages of K and V.
+pub(super) fn main_paging(problem: &Checked) -> Paging {
+    paging(problem.cache, problem.batch, Some(problem.page_table_stride))
 }
 
 /// The rows of the page table are `table_stride` entries apart, or else follow one another.

@@ -16,7 +16,7 @@ mod sparse;
 #[cfg(test)]
 mod tests;
 
-use fmha_driver::{DeviceInfo, Driver, Kernel, Stream};
+use fmha_driver::{DeviceInfo, Driver, Kernel, Pdl, Stream};
 
 use self::call::Call;
 use self::questions::has_no_rows;
@@ -24,7 +24,7 @@ use self::route::Route;
 use self::sage::Quantising;
 pub(crate) use self::small::{append, merge, pack_mask, read_only};
 use crate::kernels::Embedded;
-use crate::problem::Checked;
+use crate::problem::{Checked, Limits};
 use crate::{Pointers, Result};
 
 /// The kernels for a problem and how to launch them. Only addresses are left to fill in.
@@ -39,26 +39,70 @@ pub(crate) struct Dispatch {
 /// The kernels of a [`Dispatch`] on a device: each call's own, and its helper's; and the one that quantises.
 pub(crate) struct Loaded(Vec<(Kernel, Option<Kernel>)>, Option<Kernel>);
 
+impl Loaded {
+    /// The largest cluster that all its attention kernels may have.
+    pub(crate) fn max_cluster(&self) -> u32 {
+        self.0.iter().map(|(kernel, _)| kernel.max_cluster).min().unwrap_or(1)
+    }
+}
+
+/// A GPU, and what launches on it may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub(crate) device: &'a DeviceInfo,
+    pub(crate) pdl: bool,
+    pub(crate) max_cluster: u32,
+}
+
+impl<'a> Target<'a> {
+    /// With the largest cluster that CUDA calls portable.
+    pub(crate) fn new(device: &'a DeviceInfo, pdl: bool) -> Self {
+        Self { device, pdl, max_cluster: 8 }
+    }
+}
+
 impl Dispatch {
-    pub(crate) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Self> {
+    /// Serves all that the buffers hold. Where the kernels could not count so much work, it serves only
+    /// up to the problem's bounds.
+    pub(crate) fn choose(target: Target<'_>, problem: &Checked) -> Result<Self> {
+        let within = |limits| Self::within_limits(target, &Checked { limits, ..problem.clone() });
+        Self::within_limits(target, problem)
+            .or_else(|_| within(Limits { queries: problem.q_len, ..problem.limits }))
+            .or_else(|_| within(Limits { queries: problem.q_len, keys: problem.max_len }))
+    }
+
+    fn within_limits(target: Target<'_>, problem: &Checked) -> Result<Self> {
+        let Target { device, pdl, max_cluster } = target;
         if problem.sage.is_some() && !problem.dtype.is_8_bit() {
-            let attention = Self::choose(device, &sage::int8_problem(problem)?)?;
-            let quantising = Quantising::new(device, problem, attention.workspace_bytes())?;
+            let mut attention = Self::within_limits(target, &sage::int8_problem(problem)?)?;
+            attention.calls[0].params.source_paging = layout::main_paging(problem);
+            let quantising = Quantising::new(device, problem, attention.workspace_bytes(), pdl)?;
             return Ok(Self { quantising: Some(quantising), ..attention });
         }
         let routes = route::choose(device, problem)?;
-        let decode_sms = cost::decode_sms_beside_prefill(device, problem, &routes);
+        let decode_sms = cost::decode_sms_beside_prefill(device, problem, &routes).filter(|_| pdl);
         let call = |route: Route| {
             let mut call = if route.is_queued {
                 prefill::call(device, problem, route)?
             } else {
-                decode::call(device, decode_sms.unwrap_or(device.sm_count), problem, route)?
+                let sms = decode_sms.unwrap_or(device.sm_count);
+                decode::call(device, sms, max_cluster, problem, route)?
             };
             call.params.side_by_side = decode_sms.is_some().into();
+            call.launch.pdl = match (decode_sms, route.is_queued) {
+                (None, _) => Pdl::dependent_if(pdl),
+                (Some(_), false) => Pdl::Off,
+                (Some(_), true) => Pdl::Independent,
+            };
+            call.helper.iter_mut().for_each(|helper| helper.launch.pdl = Pdl::dependent_if(pdl));
             Ok(call)
         };
         let calls = routes.into_iter().map(call).collect::<Result<_>>()?;
         Ok(Self { calls, quantising: None, is_empty: has_no_rows(problem) })
+    }
+
+    pub(crate) fn largest_cluster(&self) -> u32 {
+        self.calls.iter().map(|call| call.launch.cluster).max().unwrap_or(1)
     }
 
     /// The attention kernels, in the order of their launches.
@@ -69,13 +113,6 @@ impl Dispatch {
     pub(crate) fn workspace_bytes(&self) -> usize {
         let quantised = self.quantising.as_ref().map_or(0, Quantising::workspace_end);
         self.calls.iter().map(|call| call.workspace_bytes).fold(quantised, usize::max)
-    }
-
-    pub(crate) fn set_early_start(&mut self, allowed: bool) {
-        match &mut self.quantising {
-            Some(quantising) => quantising.early_start = allowed,
-            None => self.calls[0].launch.early_start = allowed,
-        }
     }
 
     pub(crate) fn load(&self, load: impl Fn(&Embedded) -> Result<Kernel>) -> Result<Loaded> {
@@ -101,6 +138,7 @@ impl Dispatch {
         if self.is_empty {
             return Ok(());
         }
+        let page_table = pointers.page_table;
         let pointers = match self.quantising.as_ref().zip(kernels.1) {
             Some((quantising, kernel)) => {
                 // SAFETY: the caller's promises.
@@ -110,7 +148,7 @@ impl Dispatch {
         };
         self.calls.iter().zip(&kernels.0).try_for_each(|(call, &kernels)| {
             // SAFETY: the caller's promises.
-            unsafe { call.launch(driver, kernels, stream, pointers) }
+            unsafe { call.launch(driver, kernels, stream, pointers, page_table) }
         })
     }
 }

@@ -1,15 +1,15 @@
 //! From a problem to the kernel's parameters. Validation has made every count fit in a `u32`.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Bias, Divisor, Params, PerHead, Tensor};
+use fmha_abi::{DECODE_TOKENS, Divisor, Params, PerHead, Tensor, Tiling, UNBOUNDED};
 
 use super::access::Access;
-use super::layout::{lengths, paging, rules, tensor};
+use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
 use super::questions::{group, has_no_rows, has_options};
 use super::route::Route;
 use super::sparse;
 use crate::problem::Checked;
-use crate::{Cache, DType, Error, HeadValues, Pointers, Result, Scale, ScoreStrides, Strides};
+use crate::{DType, Error, HeadValues, Pointers, Result, Scale};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +36,11 @@ impl RowBlocks {
             Some(blocks) => (group.div_ceil(blocks), blocks * route.served[1]),
             None => (rows, route.rows(problem).div_ceil(rows)),
         };
-        let in_batch = problem.batch as u128 * problem.kv_heads as u128 * u128::from(per_head);
+        let mut in_batch = problem.batch as u128 * problem.kv_heads as u128 * u128::from(per_head);
+        if let Some(tokens) = problem.packed_queries.filter(|_| route.is_queued) {
+            // Every block has a row.
+            in_batch = in_batch.min((tokens * problem.heads) as u128);
+        }
         if in_batch >= 1 << 31 {
             return Err(Error::unsupported(
                 "the batch's count of row blocks",
@@ -48,15 +52,18 @@ impl RowBlocks {
     }
 }
 
-/// The bias or the mask, likewise.
-fn table(strides: ScoreStrides, element_bytes: usize) -> Tensor {
-    tensor(Strides::new(strides.batch, strides.query, strides.head), element_bytes)
-}
-
-fn bias(problem: &Checked) -> Bias {
-    let Some((kind, strides)) = problem.bias else { return Bias::zeroed() };
-    let bytes = kind.kind(problem.out_dtype).bytes();
-    Bias { tensor: table(strides, bytes), element_bytes: bytes as u32, aligned: 0 }
+/// The most tiles behind the prefix that a block of rows sees, if a window or a chunk bounds them.
+fn window_tiles(problem: &Checked, tiling: Tiling) -> u32 {
+    let tokens = (tiling.rows as usize / group(problem) + 2).max(DECODE_TOKENS as usize);
+    let chunk = problem.chunk.unwrap_or(usize::MAX);
+    let reach = |edge: Option<usize>| edge.unwrap_or(usize::MAX).min(chunk);
+    let keys = tokens
+        .saturating_add(reach(problem.window_left))
+        .saturating_add(reach(problem.right_edge()));
+    match problem.indices {
+        None => (keys / tiling.keys as usize + 2).min(UNBOUNDED as usize) as u32,
+        Some(_) => UNBOUNDED,
+    }
 }
 
 /// The factors on Q, K or V, which is tensor number `which` and has so many `heads`.
@@ -100,10 +107,8 @@ pub(super) fn without_addresses(
         let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
         PerHead { address: 0, stride: if per_sequence { 4 * problem.heads as u64 } else { 0 } }
     };
-    let packed_keys = match problem.cache {
-        Cache::Packed { tokens } => Some(tokens),
-        _ => None,
-    };
+    let [queries, keys] = lengths(problem);
+    let is_last = route.serves_the_longest(problem);
     let tiling = route.variant.tiling;
     Params {
         q: tensor(problem.q_strides, problem.dtype.bytes()),
@@ -123,22 +128,25 @@ pub(super) fn without_addresses(
         sinks: per_head(problem.sinks),
         slopes: per_head(problem.alibi_slopes),
         bias: bias(problem),
-        mask: problem.mask.map_or(Tensor::zeroed(), |strides| table(strides, size_of::<u32>())),
-        queries: lengths(problem.packed_queries, problem.q_len),
-        keys: lengths(packed_keys, problem.max_len),
-        paging: paging(problem.cache, problem.batch, Some(problem.page_table_stride)),
+        mask: mask(problem),
+        queries,
+        keys,
+        paging: main_paging(problem),
+        source_paging: main_paging(problem),
+        zeroes_padding: (problem.zeroed_padding && is_last).into(),
         values_in_keys: problem.values_in_keys.into(),
         token_blocks: blocks.per_token.map_or(Divisor::zeroed(), Divisor::new),
-        compressed_slots: sparse::tiles(problem, tiling)[0] * tiling.keys,
+        compressed_slots: sparse::tiles(problem, tiling, problem.limits.keys)[0] * tiling.keys,
         list: sparse::list(problem, problem.indices),
         compressed: sparse::compressed(problem, pool.params),
         batch: problem.batch as u32,
-        served: route.served,
+        served: [route.served[0], route.most_queries(problem)],
         kv_heads: problem.kv_heads as u32,
         group: Divisor::new(group(problem) as u32),
         block_rows: Divisor::new(blocks.rows),
         row_blocks: blocks.per_head,
         rules: rules(problem),
+        window_tiles: window_tiles(problem, tiling),
         scale: problem.scale,
         softcap: problem.softcap.unwrap_or(0.0),
         has_options: has_options(problem).into(),

@@ -1,7 +1,7 @@
 //! The launch of a kernel that takes its work from a queue: one block for each SM, or fewer if there is less work.
 
 use fmha_abi::{BoundMaskParams, Divisor, Job, Order, Params, Tensor, WORKSPACE_HEADER_BYTES};
-use fmha_driver::{DeviceInfo, Launch};
+use fmha_driver::{DeviceInfo, Launch, Pdl};
 
 use super::access::Access;
 use super::call::{Call, Helper, Task};
@@ -12,7 +12,7 @@ use super::shared_memory::SharedMemory;
 use super::small::small_launch;
 use crate::Result;
 use crate::kernels::Embedded;
-use crate::problem::Checked;
+use crate::problem::{Checked, INDEX_BITS, below};
 
 /// L2 is two halves, each of which keeps its own copy of what its SMs read, and Q and the output
 /// pass through it too. So K and V get this fraction of it.
@@ -29,7 +29,7 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
     } else {
         SharedMemory::for_decode(device.max_shared_bytes, tiling, blocks.rows, 1, true)
     };
-    let (helper, bounds_bytes) = bound_mask(device, problem, common.mask).unzip();
+    let (helper, bounds_bytes) = bound_mask(device, problem, common.mask)?.unzip();
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
@@ -37,7 +37,7 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
             cluster: 1,
             threads: tiling.threads(),
             shared_bytes: memory.bytes,
-            early_start: true,
+            pdl: Pdl::Off,
         },
         params: Params {
             rings: memory.rings,
@@ -53,10 +53,16 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
 }
 
 /// The kernel that bounds each row of the mask, if there is one, and the size of what it writes.
-fn bound_mask(device: &DeviceInfo, problem: &Checked, mask: Tensor) -> Option<(Helper, usize)> {
+fn bound_mask(
+    device: &DeviceInfo,
+    problem: &Checked,
+    mask: Tensor,
+) -> Result<Option<(Helper, usize)>> {
     const ENTRY_BYTES: u64 = 8;
     // The tiles of a list are not in the order of the keys.
-    problem.mask.filter(|_| !has_no_rows(problem) && problem.indices.is_none())?;
+    if problem.mask.is_none() || has_no_rows(problem) || problem.indices.is_some() {
+        return Ok(None);
+    }
     // Each axis follows the last in the table. One that the mask broadcasts has a single entry.
     let mut rows = 1;
     let mut axis = |stride: u64, extent: usize| {
@@ -67,6 +73,7 @@ fn bound_mask(device: &DeviceInfo, problem: &Checked, mask: Tensor) -> Option<(H
     let (queries, row) = axis(mask.row, problem.q_len);
     let (heads, head) = axis(mask.head, problem.heads);
     let (batch, outer) = axis(mask.outer, problem.batch);
+    below("the mask's count of rows", rows as usize, INDEX_BITS)?;
     let task = Task::BoundMask(BoundMaskParams {
         mask,
         bounds: Tensor { address: 0, outer, row, head },
@@ -75,8 +82,9 @@ fn bound_mask(device: &DeviceInfo, problem: &Checked, mask: Tensor) -> Option<(H
         queries: Divisor::new(queries),
         words: problem.max_len.div_ceil(32) as u32,
     });
-    let kernel = Embedded::find(device.capability, Job::BoundMask)?;
-    Some((Helper { kernel, launch: small_launch(rows * 32), task }, (rows * ENTRY_BYTES) as usize))
+    let kernel = Embedded::find(device.capability, Job::BoundMask);
+    let helper = |kernel| Helper { kernel, launch: small_launch(rows * 32), task };
+    Ok(kernel.map(|kernel| (helper(kernel), (rows * ENTRY_BYTES) as usize)))
 }
 
 fn order(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks) -> Order {

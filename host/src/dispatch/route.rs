@@ -1,6 +1,8 @@
 //! Which kernel serves which sequences, by their number of queries.
 
-use fmha_abi::{Family, GROUP_ROWS, Job, Scores, Storage, Tiling, Variant, WARP_ROWS};
+use fmha_abi::{
+    DECODE_TOKENS, Family, GROUP_ROWS, Job, Scores, Storage, Tiling, Variant, WARP_ROWS,
+};
 use fmha_driver::DeviceInfo;
 
 use super::cost::prefill_pays;
@@ -9,16 +11,12 @@ use crate::kernels::{self, Embedded};
 use crate::problem::{Checked, ValueStrides};
 use crate::{DType, Error, Result, Splits};
 
-/// Up to so many queries are a decode step, which is right for any score. In batch-invariant mode
-/// they go to a decode kernel whatever else is in the batch.
-const DECODE_TOKENS: u32 = 16;
-
 /// A kernel, and the sequences that it serves.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Route {
     pub(super) kernel: &'static Embedded,
     pub(super) variant: Variant,
-    /// Their least and most queries.
+    /// Their least and most queries, if all keep to the problem's bound.
     pub(super) served: [u32; 2],
     /// Whether blocks take whole blocks of rows from a queue, and do not share out the keys.
     pub(super) is_queued: bool,
@@ -28,6 +26,20 @@ impl Route {
     /// The most rows that a sequence has for one KV head.
     pub(super) fn rows(&self, problem: &Checked) -> u32 {
         rows(problem, self.served[1])
+    }
+
+    /// Whether it also takes the sequences that pass the problem's bound.
+    pub(super) fn serves_the_longest(&self, problem: &Checked) -> bool {
+        self.served[1] == problem.q_len as u32
+    }
+
+    /// The most queries that it may meet in a sequence.
+    pub(super) fn most_queries(&self, problem: &Checked) -> u32 {
+        if self.serves_the_longest(problem) {
+            problem.limits.queries as u32
+        } else {
+            self.served[1]
+        }
     }
 
     /// Whether its kernel serves nothing but prefill.
@@ -50,6 +62,7 @@ pub(super) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Vec<Route
     let group = rows(problem, 1);
     let (short, many_rows) = (decode(group)?, decode(GROUP_ROWS)?);
     let prefill = prefill_route(device, problem, many_rows);
+    // In batch-invariant mode a decode step goes to a decode kernel, whatever else is in the batch.
     let (most_short, long) = if problem.splits == Splits::BatchInvariant {
         (DECODE_TOKENS, prefill.unwrap_or(many_rows))
     } else if rows(problem, q_len) <= GROUP_ROWS {
@@ -89,10 +102,7 @@ fn decode_kernel(device: &DeviceInfo, problem: &Checked, rows: u32) -> Option<Ro
 
 /// The narrowest prefill kernel, and a plain one if that will do.
 fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
-    // Sage has no decode to agree with, so its kernel need not follow the bound on queries.
-    let is_plain = (problem.q_len > DECODE_TOKENS as usize || problem.sage.is_some())
-        && has_tame_scale(problem)
-        && !has_options(problem);
+    let is_plain = has_tame_scale(problem) && !has_options(problem);
     candidates(device, problem)
         .filter(|route| route.is_queued && (is_plain || route.variant.scores == Scores::Full))
         .min_by_key(|Route { variant: Variant { tiling, scores, skips, .. }, .. }| {

@@ -9,17 +9,17 @@ use fmha_abi::{
     AppendParams, Divisor, MergeParams, PackMaskParams, Part, READ_BLOCKS_PER_SM, READ_THREADS,
     RowCopy, SMALL_THREADS, Tensor,
 };
-use fmha_driver::{Driver, Kernel, Launch, Stream};
+use fmha_driver::{Kernel, Launch, Pdl, Stream};
 
 use super::layout::tensor;
 use crate::problem::Checked;
-use crate::{AppendPointers, DType, Result, Scale, Strides};
+use crate::{AppendPointers, DType, Device, Result, Scale, Strides};
 
 /// Small blocks that fill an SM.
 const SMALL_BLOCKS_PER_SM: u32 = 16;
 
 fn plain_launch(blocks: u32, threads: u32) -> Launch {
-    Launch { blocks, cluster: 1, threads, shared_bytes: 0, early_start: true }
+    Launch { blocks, cluster: 1, threads, shared_bytes: 0, pdl: Pdl::Off }
 }
 
 /// A launch of small blocks, with at least so many threads.
@@ -27,10 +27,22 @@ pub(super) fn small_launch(threads: u64) -> Launch {
     plain_launch(threads.div_ceil(SMALL_THREADS.into()) as u32, SMALL_THREADS)
 }
 
+unsafe fn run(
+    device: &Device,
+    kernel: Kernel,
+    launch: Launch,
+    stream: Stream,
+    arguments: &[&[u8]],
+) -> Result<()> {
+    let launch = Launch { pdl: Pdl::dependent_if(device.pdl()), ..launch };
+    // SAFETY: the caller's promises.
+    Ok(unsafe { device.driver().launch(kernel, &launch, stream, arguments) }?)
+}
+
 /// Merges `parts`, each the addresses of an output and its LSE.
 #[expect(clippy::too_many_arguments, reason = "they are the kernel's")]
 pub(crate) unsafe fn merge(
-    driver: &dyn Driver,
+    device: &Device,
     kernel: Kernel,
     stream: Stream,
     parts: &[(u64, u64)],
@@ -51,12 +63,12 @@ pub(crate) unsafe fn merge(
     }
     let launch = small_launch(rows as u64 * params.chunks);
     // SAFETY: the caller's promises.
-    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
+    unsafe { run(device, kernel, launch, stream, &[bytes_of(&params)]) }
 }
 
 /// Appends to the cache. For K and for V, `strides` are those of the new rows and of the cache.
 pub(crate) unsafe fn append(
-    driver: &dyn Driver,
+    device: &Device,
     kernel: Kernel,
     stream: Stream,
     problem: &Checked,
@@ -89,12 +101,12 @@ pub(crate) unsafe fn append(
     };
     let launch = small_launch((pointers.tokens * problem.kv_heads) as u64 * 32);
     // SAFETY: the caller's promises.
-    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
+    unsafe { run(device, kernel, launch, stream, &[bytes_of(&params)]) }
 }
 
 /// Packs rows of bytes into rows of bits.
 pub(crate) unsafe fn pack_mask(
-    driver: &dyn Driver,
+    device: &Device,
     kernel: Kernel,
     stream: Stream,
     bools: u64,
@@ -103,22 +115,22 @@ pub(crate) unsafe fn pack_mask(
     keys: usize,
 ) -> Result<()> {
     let params = PackMaskParams { bools, words, rows: rows as u64, keys: keys as u64 };
-    let whole_gpu = driver.info().sm_count * SMALL_BLOCKS_PER_SM * SMALL_THREADS;
+    let whole_gpu = device.info().sm_count * SMALL_BLOCKS_PER_SM * SMALL_THREADS;
     let launch = small_launch((params.rows * params.keys.div_ceil(32)).min(whole_gpu.into()));
     // SAFETY: the caller's promises.
-    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?)
+    unsafe { run(device, kernel, launch, stream, &[bytes_of(&params)]) }
 }
 
 /// Reads memory, and does nothing else.
 pub(crate) unsafe fn read_only(
-    driver: &dyn Driver,
+    device: &Device,
     kernel: Kernel,
     stream: Stream,
     address: u64,
     bytes: usize,
 ) -> Result<()> {
-    let launch = plain_launch(driver.info().sm_count * READ_BLOCKS_PER_SM, READ_THREADS);
+    let launch = plain_launch(device.info().sm_count * READ_BLOCKS_PER_SM, READ_THREADS);
     let bytes = bytes as u64;
     // SAFETY: the caller's promises.
-    Ok(unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&address), bytes_of(&bytes)]) }?)
+    unsafe { run(device, kernel, launch, stream, &[bytes_of(&address), bytes_of(&bytes)]) }
 }

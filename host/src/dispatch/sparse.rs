@@ -12,19 +12,19 @@ pub(super) fn has_lists(problem: &Checked) -> bool {
     problem.indices.is_some() || problem.compressed.is_some_and(|pool| pool.indices.is_some())
 }
 
-/// The most entries that a sequence has.
-fn capacity(problem: &Checked, pool: CheckedCompressed) -> usize {
-    pool.cache.max_len().min(problem.max_len / pool.ratio)
+/// The most entries that a sequence of so many `keys` has.
+fn capacity(pool: CheckedCompressed, keys: usize) -> usize {
+    pool.cache.max_len().min(keys / pool.ratio)
 }
 
-/// The most slots that the pool takes.
-pub(super) fn compressed_slots(problem: &Checked) -> usize {
-    problem.compressed.map_or(0, |pool| pool.indices.unwrap_or(capacity(problem, pool)))
+/// The most slots that the pool takes, likewise.
+pub(super) fn compressed_slots(problem: &Checked, keys: usize) -> usize {
+    problem.compressed.map_or(0, |pool| pool.indices.unwrap_or(capacity(pool, keys)))
 }
 
 /// The most tiles that a block of rows reads: the pool's, and the cache's.
-pub(super) fn tiles(problem: &Checked, tiling: Tiling) -> [u32; 2] {
-    [compressed_slots(problem), problem.indices.unwrap_or(problem.max_len)]
+pub(super) fn tiles(problem: &Checked, tiling: Tiling, keys: usize) -> [u32; 2] {
+    [compressed_slots(problem, keys), problem.indices.unwrap_or(keys)]
         .map(|slots| (slots as u32).div_ceil(tiling.keys))
 }
 
@@ -42,7 +42,7 @@ pub(super) fn compressed(problem: &Checked, cache: fmha_abi::Cache) -> Compresse
     let Some(pool) = problem.compressed else { return Compressed::zeroed() };
     Compressed {
         ratio: Divisor::new(pool.ratio as u32),
-        capacity: capacity(problem, pool) as u32,
+        capacity: capacity(pool, problem.limits.keys) as u32,
         list: list(problem, pool.indices),
         paging: paging(pool.cache, problem.batch, None),
         cache,

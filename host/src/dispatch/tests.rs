@@ -3,7 +3,7 @@
 use fmha_abi::{MAX_STAGES, WORKSPACE_COUNTERS};
 use fmha_driver::DeviceInfo;
 
-use super::{Call, Dispatch};
+use super::{Call, Dispatch, Target};
 use crate::problem::Checked;
 use crate::{BiasType, Cache, DType, Problem, ScoreStrides, Splits};
 
@@ -21,7 +21,7 @@ fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Dispatch 
         memory_bytes: 80 << 30,
         driver_version: None,
     };
-    Dispatch::choose(&device, &Checked::new(problem).unwrap()).unwrap()
+    Dispatch::choose(Target::new(&device, true), &Checked::new(problem).unwrap()).unwrap()
 }
 
 fn problem(batch: usize, kv_heads: usize, group: usize, dim: usize, keys: usize) -> Problem {
@@ -102,6 +102,33 @@ fn a_blackwell_block_has_its_sm_to_itself() {
             assert!(2 * launch.shared_bytes > MAX_SHARED_BYTES, "{problem:?}");
         }
     }
+}
+
+#[test]
+fn a_packed_plan_counts_the_tokens_that_there_are() {
+    let mla = Problem::new(DType::Bf16, 128, 576, Cache::paged(4096, 64, 2048))
+        .with_kv_heads(1)
+        .with_values_in_keys()
+        .with_value_dim(512)
+        .with_batch(1024)
+        .with_packed_queries(16_384);
+    let gqa = problem(65_536, 8, 4, 128, 8192).with_packed_queries(1 << 20);
+    for problem in
+        [mla.clone().with_indices(2048), mla.clone().with_splits(Splits::BatchInvariant), mla, gqa]
+    {
+        for (capability, sms) in [(HOPPER, 132), (BLACKWELL, 148)] {
+            let calls = choose(capability, sms, &problem).calls;
+            assert_eq!(calls[1].params.served[1] as usize, problem.q_len(), "{problem:?}");
+        }
+    }
+}
+
+/// It is the length of a pass, and so the time that a block of rows takes.
+#[test]
+fn a_window_bounds_the_tiles_of_a_block_of_rows() {
+    let windowed = problem(1, 1, 1, 64, 20_000).with_q_len(20_000).with_window(Some(15), Some(0));
+    let calls = choose(HOPPER, 132, &windowed.with_splits(Splits::Fixed(2))).calls;
+    assert_eq!(calls[0].params.window_tiles, 3);
 }
 
 #[test]

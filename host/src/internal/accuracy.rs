@@ -19,7 +19,7 @@ pub fn plain_attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output>
 
 /// The right answer to one problem, and how far from it a kernel may be.
 ///
-/// Packed rows that belong to no sequence, or to several, are not judged.
+/// Packed rows that belong to no sequence are not judged. Rows whose input cannot be honoured must be NaN.
 #[derive(Clone, Debug)]
 pub struct Expected {
     problem: Checked,
@@ -69,7 +69,7 @@ impl Expected {
         let plain = plain_attention(problem, inputs)?;
         let problem = Checked::new(problem)?;
         let (mut largest_output, mut plain_error) = (0.0, 0.0);
-        for row in exact.owners.rows(&problem) {
+        for row in exact.owners.rows(&problem).filter(|&row| !is_refused(&exact, &problem, row)) {
             for (&plain, &exact) in
                 row_of(&plain, &problem, row).iter().zip(row_of(&exact, &problem, row))
             {
@@ -119,7 +119,7 @@ impl Expected {
         for row in self.exact.owners.rows(problem) {
             let start = problem.out_strides.offset(row.sequence, row.token, row.head);
             for (dim, &exact) in row_of(&self.exact, problem, row).iter().enumerate() {
-                let error = distance(out.get(start + dim).into(), exact);
+                let error = self.error(row, out.get(start + dim).into(), exact);
                 if error > report.error {
                     report.error = error;
                     report.error_at = [row.sequence, row.query, row.head, dim];
@@ -139,6 +139,14 @@ impl Expected {
         self.judge_rows(Role::RowSum, row_sum, &self.exact.row_sum, f64::ln)
     }
 
+    fn error(&self, row: OwnedRow, found: f64, exact: f64) -> f64 {
+        if found.is_nan() && is_refused(&self.exact, &self.problem, row) {
+            0.0
+        } else {
+            distance(found, exact)
+        }
+    }
+
     /// Compares values after `to_score` has brought them to the LSE's scale.
     fn judge_rows(
         &self,
@@ -150,9 +158,9 @@ impl Expected {
         let problem = &self.problem;
         let found: &[f32] = Source::new(found).checked(&problem.operand(role))?;
         let mut worst = RowReport::flawless(problem);
-        for OwnedRow { sequence, query, token, head } in self.exact.owners.rows(problem) {
+        for row @ OwnedRow { sequence, query, token, head } in self.exact.owners.rows(problem) {
             let index = problem.lse_strides.offset(sequence, token, head);
-            let error = distance(to_score(found[index].into()), to_score(exact[index]));
+            let error = self.error(row, to_score(found[index].into()), to_score(exact[index]));
             let allowed_error = lse_tolerance(problem, self.exact.lse[index]);
             if error / allowed_error > worst.error / worst.allowed_error {
                 worst = RowReport { error, error_at: [sequence, query, head], allowed_error };
@@ -210,6 +218,10 @@ impl fmt::Display for Report {
 fn row_of<'a>(output: &'a Output, problem: &Checked, row: OwnedRow) -> &'a [f64] {
     let index = problem.lse_strides.offset(row.sequence, row.token, row.head);
     &output.out[index * problem.value_dim..][..problem.value_dim]
+}
+
+fn is_refused(output: &Output, problem: &Checked, row: OwnedRow) -> bool {
+    output.is_refused[problem.lse_strides.offset(row.sequence, row.token, row.head)]
 }
 
 fn lse_tolerance(problem: &Checked, exact: f64) -> f64 {

@@ -65,7 +65,7 @@ pub fn copy<T: Pod>(
 
 /// The memory of a workspace, to inspect its header or spoil the rest.
 pub fn workspace_buffer(workspace: &mut Workspace) -> &mut Buffer<u8> {
-    &mut workspace.0
+    &mut workspace.buffer
 }
 
 /// [`Plan::check`] for lengths, offsets and a page table that are on the host.
@@ -125,12 +125,6 @@ pub fn kernel_name(plan: &Plan) -> &'static str {
     plan.kernel_names().pop().unwrap_or_default()
 }
 
-/// Whether a plan's runs may start before the previous kernel has ended. Without that they behave as
-/// they do after a kernel that knows nothing of programmatic dependent launch.
-pub fn set_early_start(plan: &mut Plan, allowed: bool) {
-    plan.set_early_start(allowed);
-}
-
 /// Describes a kernel, if the device has loaded it.
 pub fn loaded_kernel(device: &Device, name: &str) -> Option<LoadedKernel> {
     let (kernel, load_time) = device.kernels().get(name)?;
@@ -160,5 +154,5 @@ pub unsafe fn read_only(
     device.check_owns("stream", stream.device().origin())?;
     let kernel = device.load(Job::Read)?;
     // SAFETY: the stream is borrowed and belongs to the device; the caller vouches for the range.
-    unsafe { dispatch::read_only(device.driver(), kernel, stream.handle(), address, bytes) }
+    unsafe { dispatch::read_only(device, kernel, stream.handle(), address, bytes) }
 }

@@ -5,7 +5,7 @@ use fmha_driver::Driver;
 
 use super::Pointers;
 use super::index_input::Indices;
-use super::scale_input::Scales;
+use super::scale_input::{Scales, bad_entry};
 use crate::fallible::try_filled;
 use crate::problem::Checked;
 use crate::{Error, Result};
@@ -46,9 +46,25 @@ pub(super) unsafe fn check(
         score_offsets: &floats(pointers.score_offsets, sizes.score_offsets)?,
     }
     .check(problem, (0..problem.batch).flat_map(|index| on_host.sequence(problem, index)))?;
+    let sinks = floats(pointers.sinks, sizes.sinks)?;
+    check_each("sinks", &sinks, |sink| sink < f32::INFINITY, "finite or -inf")?;
+    let slopes = floats(pointers.alibi_slopes, sizes.alibi_slopes)?;
+    check_each("alibi_slopes", &slopes, f32::is_finite, "finite")?;
     match floats(pointers.scale, sizes.scale)?[..] {
         [scale] if !scale.is_finite() => Err(Error::invalid("scale", scale, "finite")),
         _ => Ok(()),
+    }
+}
+
+fn check_each(
+    argument: &'static str,
+    values: &[f32],
+    is_good: fn(f32) -> bool,
+    allowed: &str,
+) -> Result<()> {
+    match values.iter().position(|&value| !is_good(value)) {
+        Some(entry) => Err(bad_entry(argument, values[entry], entry, allowed)),
+        None => Ok(()),
     }
 }
 

@@ -23,17 +23,12 @@ use crate::{Device, Problem, Result, StreamRef, Workspace};
 /// long sequences. It never allocates, copies, synchronises or loads, so a CUDA graph can capture it.
 /// A plan has no state that runs change: threads may share it, each with its own stream and workspace.
 ///
-/// # Lengths, offsets and page ids
+/// # Input on the device
 ///
-/// These are read on the device, where no error can be returned, and are not trusted. Offsets are
-/// clamped to the packed tokens, and a sequence's lengths to between 0 and [`Problem::q_len`] or
-/// [`Problem::max_kv_len`]. A page id outside the pool reads as a page of zeros. [`Plan::check`] finds
-/// all of these.
-///
-/// # Range of scores
-///
-/// Plain prefill is right for scores up to 1e6 in magnitude. Any f32 score is right when `q_len` is at
-/// most 16 without Sage, or the problem has a bias, a mask, ALiBi, a softcap or a scale on the device.
+/// Lengths, offsets, page ids and scales are read on the device, where no error can be returned. One
+/// that cannot be honoured, such as a length past the cache or a page outside the pool, makes its
+/// sequence's output and LSE NaN. The other sequences stay right, and nothing is accessed out of bounds.
+/// [`Plan::check`] names the entry.
 pub struct Plan {
     device: Device,
     problem: Problem,
@@ -72,7 +67,7 @@ impl Plan {
     /// Queues attention on `stream`, after checking each tensor's type, size and device.
     ///
     /// It returns before the work is done. As with any kernel, results are undefined if work on
-    /// another stream writes these tensors or uses this workspace meanwhile.
+    /// another stream writes these tensors meanwhile. Runs that share a [`Workspace`] take turns.
     pub fn run<'a>(
         &self,
         stream: impl Into<StreamRef<'a>>,
@@ -81,14 +76,15 @@ impl Plan {
     ) -> Result<()> {
         let stream = stream.into();
         self.device.check_owns("stream", stream.origin)?;
-        self.device.check_owns("workspace", workspace.0.device().origin())?;
+        self.device.check_owns("workspace", workspace.buffer.device().origin())?;
         let pointers = Pointers {
             workspace: workspace.address(),
             workspace_bytes: workspace.bytes(),
             ..tensors.pointers(&self.device, &self.operands)?
         };
-        // SAFETY: the stream and all the memory belong to this context, and each tensor is large
-        // enough. Freeing a buffer waits for the work that uses it.
+        workspace.claim(stream)?;
+        // SAFETY: the stream and all the memory belong to this context, each tensor is large enough,
+        // and the workspace's other runs come first. Freeing a buffer waits for the work that uses it.
         stream.launch_using(tensors.views(), || unsafe { self.launch(stream.handle, &pointers) })
     }
 
@@ -110,7 +106,8 @@ impl Plan {
     }
 
     /// Makes the checks of [`Plan::run`] on the tensors, then reads back the lengths, offsets, page
-    /// tables, lists, scales and score offsets, and names the first bad entry. Page ids and block scales
+    /// tables, lists, scales and score offsets, and names the first that is bad or past the problem's
+    /// bounds, as are sinks and slopes that are NaN or +inf. Page ids and block scales
     /// that the lists and the length, causal, window and chunk rules hide from all of a sequence's
     /// queries may hold anything, and so may the page ids of compressed entries that no query sees. No
     /// entry of a list is bad: one out of range is no key.
@@ -125,7 +122,7 @@ impl Plan {
     /// [`Plan::check`] for device addresses. It needs no workspace.
     ///
     /// # Safety
-    /// The lengths, offsets, page tables, lists, scales and score offsets, where given, are memory of
+    /// The lengths, offsets, page tables, lists, scales, score offsets, sinks and slopes, where given, are memory of
     /// the plan's context with at least as many elements as [`Problem::sizes`] gives.
     pub unsafe fn check_raw(&self, pointers: &Pointers) -> Result<()> {
         pointers.check_tensors(&self.operands)?;
@@ -135,10 +132,6 @@ impl Plan {
 
     pub(crate) fn kernel_names(&self) -> Vec<&'static str> {
         self.dispatch.kernel_names()
-    }
-
-    pub(crate) fn set_early_start(&mut self, allowed: bool) {
-        self.dispatch.set_early_start(allowed);
     }
 
     /// # Safety

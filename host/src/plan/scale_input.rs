@@ -65,7 +65,7 @@ impl Scales<'_> {
     }
 }
 
-fn bad_entry(argument: &'static str, value: f32, entry: usize, allowed: &str) -> Error {
+pub(super) fn bad_entry(argument: &'static str, value: f32, entry: usize, allowed: &str) -> Error {
     Error::invalid(argument, format_args!("{value} at entry {entry}"), allowed)
 }
 

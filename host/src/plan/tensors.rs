@@ -73,7 +73,7 @@ impl<'a> Tensors<'a> {
     /// `b` up to entry `b + 1`.
     ///
     /// They need not start at 0 nor reach the last token. Output rows that belong to no sequence are
-    /// not written.
+    /// not written, unless the problem has [zeroed padding](crate::Problem::with_zeroed_padding).
     pub fn cu_seqlens_q(self, cu_seqlens_q: impl Into<View<'a>>) -> Self {
         self.with(Role::CuSeqlensQ, cu_seqlens_q.into())
     }

@@ -16,6 +16,13 @@ pub(crate) enum ValueStrides {
     Transposed(TransposedStrides),
 }
 
+/// The most queries and keys that a run serves in one sequence. A longer one gets NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub(crate) queries: usize,
+    pub(crate) keys: usize,
+}
+
 /// A problem within the documented limits, with every default resolved.
 ///
 /// Every count fits in an `i32`. Strides are in elements, and may be zero for an input, for an axis
@@ -42,6 +49,7 @@ pub(crate) struct Checked {
     /// Each sequence's queries or, if they are packed, a bound no larger than their number.
     pub(crate) q_len: usize,
     pub(crate) packed_queries: Option<usize>,
+    pub(crate) zeroed_padding: bool,
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
     pub(crate) head_dim: usize,
@@ -49,6 +57,8 @@ pub(crate) struct Checked {
     pub(crate) cache: Cache,
     /// The bound on each sequence's keys.
     pub(crate) max_len: usize,
+    /// At least `q_len` and `max_len`, which only guide the choice of kernels and grids.
+    pub(crate) limits: Limits,
     pub(crate) q_strides: Strides,
     pub(crate) k_strides: Strides,
     /// K's, if the values are in the keys.
@@ -73,7 +83,7 @@ pub(crate) struct Checked {
     pub(crate) window_right: Option<usize>,
     /// From 1 to 2^30.
     pub(crate) chunk: Option<usize>,
-    /// At most `max_len`.
+    /// At most the limit on keys.
     pub(crate) prefix: usize,
     pub(crate) softcap: Option<f32>,
     pub(crate) bias: Option<(BiasType, ScoreStrides)>,
@@ -109,7 +119,7 @@ impl Checked {
             )?;
         }
 
-        let max_len = problem.max_kv_len();
+        let (max_len, limits) = (problem.max_kv_len(), problem.limits());
         let binding = |reach: Option<usize>| reach.filter(|&reach| reach < 1 << POSITION_BITS);
         Ok(Self {
             dtype: problem.dtype,
@@ -121,7 +131,8 @@ impl Checked {
             scale_blocks: problem.scale_blocks(),
             skip_softmax: problem.skip_softmax.filter(|_| problem.skips_tiles()),
             batch: problem.batch,
-            q_len: problem.most_queries(),
+            q_len: problem.most_queries().max(limits.queries.min(1)),
+            zeroed_padding: problem.zeroed_padding,
             packed_queries: problem.packed_queries,
             heads: problem.heads,
             kv_heads: problem.kv_heads,
@@ -129,6 +140,7 @@ impl Checked {
             value_dim: problem.value_dim,
             cache: problem.cache,
             max_len,
+            limits,
             q_strides: problem.q_strides(),
             k_strides: problem.k_strides(),
             v_strides,
@@ -145,7 +157,7 @@ impl Checked {
             window_left: binding(problem.window.0),
             window_right: binding(problem.window.1),
             chunk: problem.chunk.map(|chunk| chunk.min(1 << POSITION_BITS)),
-            prefix: problem.prefix.min(max_len),
+            prefix: problem.prefix.min(limits.keys),
             softcap: problem.softcap,
             bias: problem.bias,
             mask: problem.mask,

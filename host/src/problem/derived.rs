@@ -1,6 +1,6 @@
 //! What follows from a [`Problem`]'s settings, for the crate's own use.
 
-use super::{Cache, CheckedCompressed, Problem, Strides};
+use super::{Cache, CheckedCompressed, Limits, POSITION_BITS, Problem, Strides};
 use crate::DType;
 
 impl Problem {
@@ -22,6 +22,24 @@ impl Problem {
     /// The most queries that a sequence can have: packed, no more than there are.
     pub(super) fn most_queries(&self) -> usize {
         self.q_len().min(self.packed_queries.unwrap_or(usize::MAX))
+    }
+
+    /// Whether some tensor has the bounds on queries and keys for its extents.
+    pub(super) fn is_sized_by_bounds(&self) -> bool {
+        self.bias.is_some() || self.mask.is_some() || self.sage.is_some()
+    }
+
+    /// The most queries and keys of one sequence that the buffers hold.
+    pub(super) fn limits(&self) -> Limits {
+        let (queries, keys) = (self.most_queries(), self.max_kv_len());
+        if self.is_sized_by_bounds() {
+            return Limits { queries, keys };
+        }
+        let positions = |count: usize| count.min((1 << POSITION_BITS) - 1);
+        Limits {
+            queries: self.packed_queries.map_or(queries, positions),
+            keys: positions(self.cache.max_len()),
+        }
     }
 
     /// The extents of the batch axis and the token axis of Q.

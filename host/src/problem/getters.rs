@@ -166,6 +166,11 @@ impl Problem {
         self.causal
     }
 
+    /// See [`Problem::with_zeroed_padding`].
+    pub fn zeroed_padding(&self) -> bool {
+        self.zeroed_padding
+    }
+
     /// Where the queries stand among the keys.
     pub fn align(&self) -> Align {
         self.align

@@ -35,16 +35,41 @@ pub(super) fn check_shape(problem: &Problem) -> Result<()> {
     below("q_len", q_len, POSITION_BITS)?;
     positive("heads", heads)?;
     below("heads", heads, INDEX_BITS)?;
-    below("batch * q_len * heads", batch.saturating_mul(q_len).saturating_mul(heads), INDEX_BITS)?;
-    if let Some(tokens) = problem.packed_queries {
-        below("packed_queries * heads", tokens.saturating_mul(heads), INDEX_BITS)?;
+    match problem.packed_queries {
+        Some(tokens) => {
+            below("packed_queries * heads", tokens.saturating_mul(heads), INDEX_BITS)?;
+            below("batch * heads", batch.saturating_mul(q_len.min(1) * heads), INDEX_BITS)?;
+        }
+        None => {
+            let rows = batch.saturating_mul(q_len).saturating_mul(heads);
+            below("batch * q_len * heads", rows, INDEX_BITS)?;
+        }
     }
+    check_packed_rows_are_written(problem)?;
     if !heads.is_multiple_of(kv_heads) {
         let allowed = format_args!("a divisor of heads ({heads})");
         return Err(Error::invalid("kv_heads", kv_heads, allowed));
     }
     check_dim("head_dim", head_dim, MAX_HEAD_DIM)?;
     check_value_dim(value_dim)
+}
+
+/// With no sequence, or no room for a query, nothing is launched.
+fn check_packed_rows_are_written(problem: &Problem) -> Result<()> {
+    match problem.packed_queries {
+        None if problem.zeroed_padding => {
+            Err(Error::invalid("zeroed_padding", true, "false unless queries are packed"))
+        }
+        Some(1..) if problem.batch == 0 && problem.zeroed_padding => {
+            Err(Error::invalid("batch", 0, "at least 1 when there is padding to zero"))
+        }
+        Some(1..) if problem.batch > 0 && problem.limits().queries == 0 => Err(Error::invalid(
+            "q_len",
+            0,
+            "at least 1 for packed queries with a bias, a mask or Sage",
+        )),
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn check_value_dim(dim: usize) -> Result<()> {

@@ -13,7 +13,7 @@ mod setters;
 mod sizes;
 mod strides;
 
-pub(crate) use checked::{Checked, ValueStrides};
+pub(crate) use checked::{Checked, Limits, ValueStrides};
 pub(crate) use compressed::CheckedCompressed;
 pub use compressed::Compressed;
 pub(crate) use limits::{
@@ -54,7 +54,7 @@ use crate::{DType, Result};
 /// | either dim, with an 8-bit cache | a multiple of 16 |
 /// | either dim, with [`Sage`] | a multiple of 16, up to 256 |
 /// | queries, keys or compressed entries in a sequence, page size, length of a list | below 2^30 |
-/// | `batch * q_len * heads`, packed queries times `heads` | below 2^31 |
+/// | `batch * q_len * heads` or, with packed queries, their number times `heads` | below 2^31 |
 /// | packed keys, pages, page-table stride | below 2^31 |
 /// | a stride | below 2^40 bytes |
 /// | a tensor, from first to last element | below 2^48 bytes |
@@ -82,6 +82,7 @@ pub struct Problem {
     batch: usize,
     q_len: Option<usize>,
     packed_queries: Option<usize>,
+    zeroed_padding: bool,
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
@@ -129,6 +130,7 @@ impl Problem {
             batch: 1,
             q_len: None,
             packed_queries: None,
+            zeroed_padding: false,
             heads,
             kv_heads: heads,
             head_dim,

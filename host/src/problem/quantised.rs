@@ -3,7 +3,7 @@
 /// The shape of the f32 factors on an e4m3 tensor: an element stands for its value times its factor.
 ///
 /// They are read on the device, so a replayed graph follows them. Each must be positive and finite:
-/// any other gives meaningless output, and [`Plan::check`](crate::Plan::check) names it.
+/// any other makes the rows that use it NaN, and [`Plan::check`](crate::Plan::check) names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Scale {

@@ -13,8 +13,8 @@ impl Problem {
         Self { batch, ..self }
     }
 
-    /// Sets the number of query tokens in each sequence or, if they are packed, the most that one
-    /// sequence may have.
+    /// Sets the number of query tokens in each sequence or, if they are packed, a bound on those of
+    /// one sequence. That bound is a [hint](Self::with_max_kv_len).
     pub fn with_q_len(self, q_len: usize) -> Self {
         Self { q_len: Some(q_len), ..self }
     }
@@ -29,8 +29,17 @@ impl Problem {
         Self { packed_queries: Some(tokens), ..self }
     }
 
-    /// Sets the most keys that one sequence may have, no more than [`Cache::max_len`], which is the
+    /// Has runs write the packed rows that belong to no sequence, as rows that see no key: an output of
+    /// zero and an LSE of `-inf`. That spares clearing an output whose buffer is longer than the batch.
+    pub fn with_zeroed_padding(self, zeroed_padding: bool) -> Self {
+        Self { zeroed_padding, ..self }
+    }
+
+    /// Sets a bound on the keys of one sequence, no more than [`Cache::max_len`], which is the
     /// default. A dense cache with no `kv_lens` has this many. The cache's strides do not change.
+    ///
+    /// The bound is a hint for choosing kernels, and a longer sequence is still right. With a bias, a mask
+    /// or [`Sage`] it is also the size of a tensor, and a longer sequence gets NaN.
     ///
     /// [`Cache::max_len`]: crate::Cache::max_len
     pub fn with_max_kv_len(self, max_kv_len: usize) -> Self {
@@ -161,7 +170,7 @@ impl Problem {
     /// Declares that every run gives a bias, which is added to the scores after the scale and the
     /// softcap. The strides count its elements.
     ///
-    /// A bias of `-inf` hides a key, whose values must still be finite. Where another rule hides the
+    /// A bias of `-inf` hides a key, whatever K holds there. A NaN or an infinity in its value still gives NaN. Where another rule hides the
     /// key, or past a sequence's lengths, the bias may be anything. Prefill reads it fastest when its
     /// address and strides are multiples of 16 bytes.
     pub fn with_bias(self, element: BiasType, strides: ScoreStrides) -> Self {
@@ -171,7 +180,7 @@ impl Problem {
     /// Declares that every run gives a mask: key `j` is kept if bit `j % 32` of word `j / 32` is set.
     /// A row has `ceil(max_kv_len / 32)` words, and the strides count words.
     ///
-    /// The values of a key that only the mask hides must be finite.
+    /// K may hold anything at a key that the mask hides. A NaN or an infinity in its value may give NaN.
     pub fn with_mask(self, strides: ScoreStrides) -> Self {
         Self { mask: Some(strides), ..self }
     }

@@ -1,8 +1,8 @@
 //! Attention in f64 on the host: the definition that the kernels are tested against.
 //!
 //! It takes the same [`Problem`] and the same memory as a plan, and shares no code with the
-//! kernels. Like them, it clamps lengths and offsets, reads a page outside the pool as zeros, and is
-//! not affected by slots, compressed entries or page ids that no query sees.
+//! kernels. Like them, it gives NaN for input that cannot be honoured, such as a length past the cache
+//! or a page outside the pool, and is not affected by slots, entries or page ids that no query sees.
 //!
 //! 8-bit elements are multiplied by their scales exactly. Sage on 16-bit input and Skip-Softmax change
 //! nothing here: the result is the exact attention that they approximate.
@@ -31,6 +31,7 @@ mod reader;
 mod rows;
 mod scales;
 mod softmax;
+mod validity;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -73,6 +74,8 @@ pub struct Output {
     /// The largest size that a row's elements would have if their terms had random signs.
     pub(crate) uncancelled_size: f64,
     pub(crate) owners: Owners,
+    /// For each row, whether it is NaN because its input cannot be honoured.
+    pub(crate) is_refused: Vec<bool>,
 }
 
 impl Output {
@@ -85,19 +88,31 @@ impl Output {
             row_sum: try_filled(0.0, rows)?,
             uncancelled_size: 0.0,
             owners,
+            is_refused: try_filled(false, rows)?,
         })
     }
 
     fn store(&mut self, problem: &Checked, row: &RowOutput) {
-        if self.owners.is_taken_from(row.sequence, row.token) {
-            return;
-        }
         let index = problem.lse_strides.offset(row.sequence, row.token, row.head);
         self.out[index * problem.value_dim..][..problem.value_dim].copy_from_slice(&row.out);
         self.lse[index] = row.softmax.lse();
         self.row_max[index] = row.softmax.max;
         self.row_sum[index] = row.softmax.total;
         self.uncancelled_size = self.uncancelled_size.max(row.uncancelled_size);
+    }
+
+    /// Makes the rows whose input cannot be honoured NaN.
+    fn refuse_bad_rows(&mut self, problem: &Checked, reader: &Reader<'_>) {
+        for OwnedRow { sequence, query, token, head } in self.owners.rows(problem) {
+            let own = &reader.sequences[sequence];
+            if !(own.is_valid && validity::row_is_valid(problem, reader, own, [query, head])) {
+                let index = problem.lse_strides.offset(sequence, token, head);
+                self.out[index * problem.value_dim..][..problem.value_dim].fill(f64::NAN);
+                (self.lse[index], self.row_max[index], self.row_sum[index]) =
+                    (f64::NAN, f64::NAN, f64::NAN);
+                self.is_refused[index] = true;
+            }
+        }
     }
 }
 
@@ -108,9 +123,9 @@ pub fn attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
 
 pub(crate) fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
     let problem = &Checked::new(problem)?;
-    let reader = &Reader::new(problem, inputs)?;
-    let rows = problem.sizes.lse;
-    let output = Mutex::new(Output::empty(rows, problem.value_dim, Owners::of(problem, reader)?)?);
+    let mut reader = Reader::new(problem, inputs)?;
+    let (rows, owners) = (problem.sizes.lse, Owners::claim(problem, &mut reader)?);
+    let (reader, output) = (&reader, Mutex::new(Output::empty(rows, problem.value_dim, owners)?));
 
     let next_block = AtomicUsize::new(0);
     let take_block = || RowBlock::nth(problem, reader, next_block.fetch_add(1, Ordering::Relaxed));
@@ -133,5 +148,7 @@ pub(crate) fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> 
             other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     })?;
-    Ok(output.into_inner().unwrap_or_else(PoisonError::into_inner))
+    let mut output = output.into_inner().unwrap_or_else(PoisonError::into_inner);
+    output.refuse_bad_rows(problem, reader);
+    Ok(output)
 }

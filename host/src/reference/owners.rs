@@ -10,15 +10,13 @@ use crate::problem::Checked;
 struct Owner {
     sequence: usize,
     query: usize,
-    /// Whether an earlier sequence claims the token too. Kernels may then write either's result.
-    contested: bool,
 }
 
 /// The last query to claim each packed token, if any does. Empty if queries are not packed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Owners(Vec<Option<Owner>>);
 
-/// A row of an output that has exactly one right answer.
+/// A row of an output that belongs to a sequence.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OwnedRow {
     pub(crate) sequence: usize,
@@ -29,22 +27,21 @@ pub(crate) struct OwnedRow {
 }
 
 impl Owners {
-    pub(super) fn of(problem: &Checked, reader: &Reader<'_>) -> Result<Self> {
+    /// Also marks the sequences that share a token as not valid.
+    pub(super) fn claim(problem: &Checked, reader: &mut Reader<'_>) -> Result<Self> {
         let Some(tokens) = problem.packed_queries else { return Ok(Self::default()) };
         let mut owners = try_filled(None, tokens)?;
-        for sequence in (0..problem.batch).map(|index| reader.sequence(index)) {
+        for index in 0..reader.sequences.len() {
+            let sequence = reader.sequences[index];
             let claimed = &mut owners[sequence.first_query..][..sequence.q_len];
             for (query, owner) in claimed.iter_mut().enumerate() {
-                *owner =
-                    Some(Owner { sequence: sequence.index, query, contested: owner.is_some() });
+                if let Some(earlier) = owner.replace(Owner { sequence: index, query }) {
+                    reader.sequences[earlier.sequence].is_valid = false;
+                    reader.sequences[index].is_valid = false;
+                }
             }
         }
         Ok(Self(owners))
-    }
-
-    /// Whether a later sequence takes this one's token, so that the result is the same every time.
-    pub(super) fn is_taken_from(&self, sequence: usize, token: usize) -> bool {
-        matches!(self.0.get(token), Some(Some(owner)) if owner.sequence != sequence)
     }
 
     pub(crate) fn rows(&self, problem: &Checked) -> impl Iterator<Item = OwnedRow> {
@@ -54,8 +51,8 @@ impl Owners {
                 let (sequence, query) = (token / problem.q_len, token % problem.q_len);
                 return Some(OwnedRow { sequence, query, token: query, head });
             }
-            let Owner { sequence, query, contested } = self.0[token]?;
-            (!contested).then_some(OwnedRow { sequence, query, token, head })
+            let Owner { sequence, query } = self.0[token]?;
+            Some(OwnedRow { sequence, query, token, head })
         })
     }
 }

@@ -3,13 +3,17 @@
 use super::keys::Key;
 use super::precision::Number;
 use super::scales::Scaled;
-use super::{Elements, Inputs};
+use super::{Elements, Inputs, validity};
+use crate::fallible::try_filled;
 use crate::problem::{Checked, Role, ValueStrides};
 use crate::{BiasType, Cache, HeadValues, Result};
 
 /// Inputs that fit their problem, so that no index is out of range. An absent tensor is empty.
 pub(super) struct Reader<'a> {
     problem: &'a Checked,
+    /// All of them, unless there is no row.
+    pub(super) sequences: Vec<Sequence>,
+    pub(super) most_queries: usize,
     q: Elements<'a>,
     k: Elements<'a>,
     v: Elements<'a>,
@@ -36,14 +40,16 @@ enum Bias<'a> {
     Input(Elements<'a>),
 }
 
-/// Where one sequence is, with its lengths clamped. Only packed tokens start anywhere but at 0.
-#[derive(Clone, Copy)]
+/// Where one sequence is, within its tensors. Only packed tokens start anywhere but at 0.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Sequence {
     pub(super) index: usize,
     pub(super) first_query: usize,
     pub(super) q_len: usize,
     first_key: usize,
     pub(super) kv_len: usize,
+    /// Whether its offsets, lengths and pages can be honoured. If not, nothing else of it is read.
+    pub(super) is_valid: bool,
 }
 
 impl Sequence {
@@ -68,8 +74,10 @@ impl Sequence {
 
 impl<'a> Reader<'a> {
     pub(super) fn new(problem: &'a Checked, inputs: &Inputs<'a>) -> Result<Self> {
-        Ok(Self {
+        let mut reader = Self {
             problem,
+            sequences: Vec::new(),
+            most_queries: 0,
             q: inputs.elements(problem, Role::Q, problem.dtype)?,
             k: inputs.elements(problem, Role::K, problem.k_dtype)?,
             v: inputs.elements(problem, Role::V, problem.v_dtype)?,
@@ -97,22 +105,34 @@ impl<'a> Reader<'a> {
                 inputs.checked(problem, Role::VScale)?,
             ],
             score_offsets: inputs.checked(problem, Role::ScoreOffsets)?,
-        })
+        };
+        let batch = if problem.sizes.lse == 0 { 0 } else { problem.batch };
+        reader.sequences = try_filled(Sequence::default(), batch)?;
+        for index in 0..batch {
+            let sequence = reader.sequence(index);
+            let is_valid =
+                sequence.is_valid && validity::has_its_pages(problem, &reader, &sequence);
+            reader.sequences[index] = Sequence { is_valid, ..sequence };
+            reader.most_queries = reader.most_queries.max(sequence.q_len);
+        }
+        Ok(reader)
     }
 
-    pub(super) fn sequence(&self, index: usize) -> Sequence {
-        let &Checked { q_len, max_len, .. } = self.problem;
-        let (first_query, q_len) = match self.problem.packed_queries {
-            Some(tokens) => packed_span(&self.cu_seqlens_q[index..], tokens, q_len),
-            None => (0, q_len),
+    fn sequence(&self, index: usize) -> Sequence {
+        let &Checked { q_len, max_len, limits, .. } = self.problem;
+        let (first_query, q_len, has_its_queries) = match self.problem.packed_queries {
+            Some(tokens) => packed_span(&self.cu_seqlens_q[index..], tokens),
+            None => (0, q_len, true),
         };
-        let (first_key, kv_len) = match self.problem.cache {
-            Cache::Packed { tokens } => packed_span(&self.cu_seqlens_k[index..], tokens, max_len),
-            Cache::Dense { .. } | Cache::Paged { .. } => {
-                (0, self.kv_lens.get(index).map_or(max_len, |&len| clamp(len, 0, max_len)))
-            }
+        let (first_key, kv_len, has_its_keys) = match (self.problem.cache, self.kv_lens.get(index))
+        {
+            (Cache::Packed { tokens }, _) => packed_span(&self.cu_seqlens_k[index..], tokens),
+            (_, Some(&length)) => (0, length.max(0) as usize, length >= 0),
+            (_, None) => (0, max_len, true),
         };
-        Sequence { index, first_query, q_len, first_key, kv_len }
+        let is_valid =
+            has_its_queries && has_its_keys && q_len <= limits.queries && kv_len <= limits.keys;
+        Sequence { index, first_query, q_len, first_key, kv_len, is_valid }
     }
 
     /// A query's list of keys and its list of compressed entries, where the problem has them.
@@ -176,14 +196,12 @@ impl<'a> Reader<'a> {
         kv_head: usize,
         row: &mut [S],
     ) {
-        let (tensor, strides, slot) = match key {
-            Key::Token(token) => (self.k, self.problem.k_strides, self.token_slot(sequence, token)),
-            Key::Entry(pool, entry) => {
-                let table = (self.compressed_page_table, pool.page_table_stride());
-                (self.compressed_k, pool.strides, sequence.slot(pool.cache, table, entry))
-            }
+        let (tensor, strides) = match key {
+            Key::Token(_) => (self.k, self.problem.k_strides),
+            Key::Entry(pool, _) => (self.compressed_k, pool.strides),
         };
-        let start = slot.map(|(outer, token)| strides.offset(outer, token, kv_head));
+        let start =
+            self.slot(sequence, key).map(|(outer, token)| strides.offset(outer, token, kv_head));
         // Entries have no block scales, so their index does not matter.
         let (Key::Token(token) | Key::Entry(_, token)) = key;
         read(tensor, start, 1, self.factor(Scaled::K, sequence, kv_head, token), row);
@@ -203,7 +221,7 @@ impl<'a> Reader<'a> {
         let factor = self.factor(Scaled::V, sequence, kv_head, token);
         match self.problem.v_strides {
             ValueStrides::Rows(strides) => {
-                let slot = self.token_slot(sequence, token);
+                let slot = self.slot(sequence, key);
                 let start = slot.map(|(outer, token)| strides.offset(outer, token, kv_head));
                 read(self.v, start, 1, factor, row);
             }
@@ -214,11 +232,33 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn token_slot(&self, sequence: &Sequence, token: usize) -> Option<(usize, usize)> {
-        sequence.slot(self.problem.cache, (self.page_table, self.problem.page_table_stride), token)
+    /// Whether a key's page is in its pool.
+    pub(super) fn has_page(&self, sequence: &Sequence, key: Key<'_>) -> bool {
+        self.slot(sequence, key).is_some()
     }
 
-    fn factor(&self, tensor: Scaled, sequence: &Sequence, head: usize, token: usize) -> f32 {
+    fn slot(&self, sequence: &Sequence, key: Key<'_>) -> Option<(usize, usize)> {
+        match key {
+            Key::Token(token) => sequence.slot(
+                self.problem.cache,
+                (self.page_table, self.problem.page_table_stride),
+                token,
+            ),
+            Key::Entry(pool, entry) => sequence.slot(
+                pool.cache,
+                (self.compressed_page_table, pool.page_table_stride()),
+                entry,
+            ),
+        }
+    }
+
+    pub(super) fn factor(
+        &self,
+        tensor: Scaled,
+        sequence: &Sequence,
+        head: usize,
+        token: usize,
+    ) -> f32 {
         let index = tensor.index(self.problem, sequence.index, head, token);
         index.map_or(1.0, |index| self.factors[tensor as usize][index])
     }
@@ -252,13 +292,10 @@ fn read<S: Number>(
     }
 }
 
-/// The start and length of the sequence between the first two of `offsets`.
-fn packed_span(offsets: &[i32], tokens: usize, bound: usize) -> (usize, usize) {
-    let start = clamp(offsets[0], 0, tokens);
-    let end = clamp(offsets[1], start, tokens);
-    (start, bound.min(end - start))
-}
-
-fn clamp(value: i32, min: usize, max: usize) -> usize {
-    usize::try_from(value).unwrap_or(0).clamp(min, max)
+/// The start and length of what lies within `tokens` between the first two of `offsets`, and whether that
+/// is all that they say.
+fn packed_span(offsets: &[i32], tokens: usize) -> (usize, usize, bool) {
+    let [start, end] = [offsets[0], offsets[1]].map(|offset| (offset.max(0) as usize).min(tokens));
+    let is_whole = start <= end && [start, end].map(|token| token as i32) == offsets[..2];
+    (start, end.saturating_sub(start), is_whole)
 }

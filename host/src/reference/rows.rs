@@ -54,17 +54,17 @@ impl RowBlock {
     /// sequence are empty.
     pub(super) fn nth(problem: &Checked, reader: &Reader<'_>, index: usize) -> Option<Self> {
         let group = problem.heads / problem.kv_heads;
-        // A run is the rows that have the same candidates, and no block spans two.
+        // A run is the rows that have the same lists, and no block spans two.
         let (runs, run_rows) = if keys::are_listed(problem) {
-            (problem.q_len, group)
+            (reader.most_queries, group)
         } else {
-            (1, problem.q_len * group)
+            (1, reader.most_queries * group)
         };
         let run_blocks = run_rows.div_ceil(BLOCK_ROWS);
         let blocks = runs * run_blocks;
         let pair =
             index.checked_div(blocks).filter(|pair| pair / problem.kv_heads < problem.batch)?;
-        let sequence = reader.sequence(pair / problem.kv_heads);
+        let sequence = reader.sequences[pair / problem.kv_heads];
         let run_start = index % blocks / run_blocks * run_rows;
         let first = run_start + index % run_blocks * BLOCK_ROWS;
         let rows =
@@ -77,11 +77,12 @@ impl RowBlock {
         problem: &Checked,
         reader: &Reader<'_>,
     ) -> Result<Vec<RowOutput>> {
-        if self.rows.is_empty() {
+        if self.rows.is_empty() || !self.sequence.is_valid {
             return Ok(Vec::new());
         }
-        let first_query = self.rows.start / (problem.heads / problem.kv_heads);
-        let keys = keys::candidates(problem, reader, &self.sequence, first_query);
+        let group = problem.heads / problem.kv_heads;
+        let queries = [self.rows.start, self.rows.end - 1].map(|row| row / group);
+        let keys = keys::candidates(problem, reader, &self.sequence, queries);
         let key_count = keys.clone().count();
         let mut rows = (self.rows.clone())
             .map(|row| self.start_row(problem, reader, row, key_count))

@@ -108,12 +108,12 @@ impl<const STEPS: usize> Fragment<STEPS> {
         }
     }
 
-    /// Adds to those values.
+    /// Adds a bias to those values.
     #[inline(always)]
-    pub fn add_to_quartet(&mut self, half: usize, step: usize, values: [f32; 4]) {
+    pub fn add_bias(&mut self, half: usize, step: usize, bias: [f32; 4]) {
         for index in 0..4 {
-            let sum = &mut self.0[step][register(half, index)];
-            *sum = math::add(*sum, values[index]);
+            let score = &mut self.0[step][register(half, index)];
+            *score = math::add_bias(*score, bias[index]);
         }
     }
 
@@ -150,10 +150,11 @@ impl<const STEPS: usize> Fragment<STEPS> {
         combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
     }
 
-    /// The largest of this thread's values of each row, times `scale`.
+    /// The largest of this thread's values of each row, times `scale`. It is NaN if any is, so that
+    /// Skip-Softmax cannot pass over one.
     #[inline(always)]
     pub fn largest(&self, scale: f32) -> [f32; 2] {
-        [self.reduce(0, math::max) * scale, self.reduce(1, math::max) * scale]
+        [self.reduce(0, math::max_or_nan) * scale, self.reduce(1, math::max_or_nan) * scale]
     }
 
     /// Gives `change(half, value)` for each value, step by step.

@@ -4,6 +4,7 @@ pub mod element;
 pub mod fragment;
 pub mod output;
 pub mod rows;
+pub mod sage;
 pub mod scales;
 pub mod score;
 pub mod skip;

@@ -23,7 +23,8 @@ pub struct Rows {
 /// One query token of one head.
 #[derive(Clone, Copy)]
 pub struct Row {
-    sequence: u32,
+    /// The sequence that it belongs to.
+    pub sequence: u32,
     /// The token's index among the queries of its sequence.
     pub token: u32,
     /// The first query of the sequence, in a packed tensor.
@@ -70,6 +71,12 @@ impl Rows {
         self.sequence * p.units() + self.kv_head * p.row_blocks + row_block
     }
 
+    /// Whether they are the first of their sequence.
+    #[inline(always)]
+    pub fn are_first(self) -> bool {
+        self.kv_head | self.first == 0
+    }
+
     /// How many rows exist. The tensor cores compute the rest too, and they are dropped.
     #[inline(always)]
     pub fn count(self) -> u32 {
@@ -90,6 +97,12 @@ impl Rows {
 }
 
 impl Row {
+    /// A row of packed queries, by its token among those of all sequences.
+    #[inline(always)]
+    pub fn packed(token: u32, head: u32) -> Self {
+        Self { sequence: 0, token, start: 0, head }
+    }
+
     /// This row's address in Q, the output or the LSE.
     #[inline(always)]
     pub fn address(self, tensor: &Tensor) -> u64 {

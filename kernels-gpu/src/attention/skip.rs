@@ -60,10 +60,10 @@ impl Skipper {
         })
     }
 
-    /// Whether either of these `scores` matters to its row.
+    /// Whether either of these `scores` matters to its row. NaN does.
     #[inline(always)]
     pub fn matters(&self, scores: [f32; 2]) -> bool {
-        (scores[0] >= self.bars[0]) | (scores[1] >= self.bars[1])
+        !((scores[0] < self.bars[0]) & (scores[1] < self.bars[1]))
     }
 
     /// Takes in each row's `largest` score among this thread's of a tile.

@@ -4,7 +4,7 @@
 //! wide heads first try the maximum that they have, and look at the sum of the weights, which is needed anyway.
 
 use core::f32::consts::{LN_2, LOG2_E};
-use core::hint::cold_path;
+use core::hint::{cold_path, select_unpredictable};
 
 use fmha_abi::{Params, Scores};
 
@@ -18,8 +18,8 @@ use crate::variant::Variant;
 /// With an old maximum, a thread's weights may add up to 2 to this power times that of the maximum.
 pub const HEADROOM_EXPONENT: u32 = 7;
 
-/// Up to this maximum, [`Mass::quick_weight`] is as good as any.
-const QUICK_RANGE: f32 = 256.0;
+/// Up to this maximum, [`quick_weight`] errs by less than half of what rounding a weight to f16 does.
+const QUICK_RANGE: f32 = 2048.0;
 
 /// A tile is weighed from at most this far below its row's maximum, so that the sums fit in f32.
 const DEEPEST_MAXIMUM: f32 = 20.0;
@@ -67,12 +67,10 @@ impl Mass {
         exp2(fma(score - self.max, LOG2_E, exponent as f32))
     }
 
-    /// The weight of the score `product * scale`, for one instruction beside the exponential. The
-    /// shift's rounding grows with the maximum, which limits the range.
+    /// The same mass, with NaN for all that follows from it unless the input `is_valid`.
     #[inline(always)]
-    fn quick_weight(self, product: f32, scale: f32, exponent: u32) -> f32 {
-        let shift = min(fma(self.max, -LOG2_E, exponent as f32), f32::MAX);
-        exp2(fma(product, scale * LOG2_E, shift))
+    pub fn or_nan(self, is_valid: bool) -> Self {
+        Self { sum: select_unpredictable(is_valid, self.sum, f32::NAN), ..self }
     }
 
     /// Adds the sink. Returns the factor from weighted sums to the output, and the mass with the
@@ -215,9 +213,16 @@ impl Softmax {
         tile: &Fragment<STEPS>,
         scales: [f32; 2],
     ) -> Fragment<STEPS> {
-        let (weights, sums) = weigh(tile, |half, product| match V::SCORES {
+        let (mut tile, mut scales, mut maxima) =
+            (Fragment(tile.0), scales, self.0.map(|row| row.max));
+        if V::SCORES == Scores::Plain && warp::any(self.is_past_quick_range()) {
+            cold_path();
+            tile = tile.map(|half, product| product * scales[half] - maxima[half]);
+            (scales, maxima) = ([1.0; 2], [0.0; 2]);
+        }
+        let (weights, sums) = weigh(&tile, |half, product| match V::SCORES {
             Scores::Full => self.0[half].weight(product * scales[half], V::WEIGHT_EXPONENT),
-            Scores::Plain => self.0[half].quick_weight(product, scales[half], V::WEIGHT_EXPONENT),
+            Scores::Plain => quick_weight(product, scales[half], maxima[half], V::WEIGHT_EXPONENT),
         });
         self.add(sums);
         weights
@@ -238,23 +243,28 @@ impl Softmax {
         allowed: bool,
     ) -> Attempt<STEPS> {
         let (weights, sums) = weigh(tile, |half, product| {
-            self.0[half].quick_weight(product, scale, V::WEIGHT_EXPONENT)
+            quick_weight(product, scale, self.0[half].max, V::WEIGHT_EXPONENT)
         });
         let weights = weights.pack::<V::Element>();
         let limit = (1 << (V::WEIGHT_EXPONENT + HEADROOM_EXPONENT)) as f32;
-        let too_far = V::SCORES == Scores::Full && self.is_too_far();
-        let will_do = !warp::any(!allowed | too_far | (max(sums[0], sums[1]) > limit));
+        let will_do =
+            !warp::any(!allowed | self.is_past_quick_range() | (max(sums[0], sums[1]) > limit));
         Attempt { weights, sums, will_do }
     }
 
+    /// So is a row that has seen no key yet.
     #[inline(always)]
-    fn is_too_far(&self) -> bool {
+    fn is_past_quick_range(&self) -> bool {
         max(self.0[0].max.abs(), self.0[1].max.abs()) > QUICK_RANGE
     }
 
     #[inline(always)]
     fn raise(&mut self, largest: [f32; 2], slack: f32) -> Factors {
-        let is_too_low = |half: usize| largest[half] - slack > self.0[half].max;
+        // Beside a large score, the slack itself would be rounded away.
+        let is_too_low = |half: usize| match slack {
+            0.0 => largest[half] > self.0[half].max,
+            _ => largest[half] - self.0[half].max > slack,
+        };
         if !warp::any(is_too_low(0) | is_too_low(1)) {
             return None;
         }
@@ -268,6 +278,12 @@ impl Softmax {
         self.0[1].sum += sums[1];
     }
 
+    /// Makes both rows NaN unless the input `is_valid`.
+    #[inline(always)]
+    pub fn spoil_unless(&mut self, is_valid: bool) {
+        self.0 = self.0.map(|mass| mass.or_nan(is_valid));
+    }
+
     /// The mass of each whole row, to go with sums that are [settled](scales::settle).
     #[inline(always)]
     pub fn total<V: Variant>(mut self) -> [Mass; 2] {
@@ -276,6 +292,13 @@ impl Softmax {
         }
         self.0
     }
+}
+
+/// The weight of the score `product * scale` under a maximum within [`QUICK_RANGE`], for one instruction
+/// beside the exponential. It multiplies before it subtracts, so its error grows with the maximum.
+#[inline(always)]
+fn quick_weight(product: f32, scale: f32, max: f32, exponent: u32) -> f32 {
+    exp2(fma(product, scale * LOG2_E, fma(max, -LOG2_E, exponent as f32)))
 }
 
 /// Each `weight(half, score)`, and this thread's sum of them for each row.

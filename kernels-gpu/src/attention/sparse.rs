@@ -60,9 +60,10 @@ impl Part {
         self.list.given != 0
     }
 
-    /// What the list has for the tile at `first_slot`, a lane for each slot. The list is not trusted.
+    /// What the list has for `N` words of slots from `first_slot` on, a lane for each slot. The list is not
+    /// trusted.
     #[inline(always)]
-    pub fn picks(self, own: OwnRows, first_slot: u32) -> [u32; WORDS] {
+    pub fn picks<const N: usize>(self, own: OwnRows, first_slot: u32) -> [u32; N] {
         let (p, row) = (own.p, own.rows.get(own.p, 0));
         let visible = match self.is_compressed {
             true => Visible::first(complete_entries(p, own.position(row), own.keys)),
@@ -70,9 +71,10 @@ impl Part {
         };
         let (list, first) =
             (row.address(&self.list.tensor), first_slot - self.origin + warp::lane());
-        [first, first + WORD_KEYS].map(
+        core::array::from_fn(
             #[inline(always)]
-            |nth| {
+            |word| {
+                let nth = first + word as u32 * WORD_KEYS;
                 let exists = nth < self.list.len;
                 // SAFETY: each query has a list of this length.
                 let key = unsafe { global::load_if::<32>(exists, list + u64::from(nth) * 4) };

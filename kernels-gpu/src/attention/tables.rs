@@ -80,7 +80,7 @@ impl<'a> Direct<'a> {
                     }
                 };
                 // SAFETY: a row has a value for each key.
-                math::add(score, widen(unsafe { global::load_if::<BITS>(exists, address) }))
+                math::add_bias(score, widen(unsafe { global::load_if::<BITS>(exists, address) }))
             },
         );
     }

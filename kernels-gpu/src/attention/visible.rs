@@ -1,5 +1,7 @@
 //! Which keys a query sees, and so which tiles have to be read.
 
+use core::ops::Range;
+
 use fmha_abi::{Params, Rules, Tiling};
 
 use super::sparse;
@@ -101,6 +103,13 @@ impl Visible {
         }
     }
 
+    /// What lies in `start..end` of the set's first range, the prefix, or of its second.
+    #[inline(always)]
+    pub fn range_within(self, index: u32, [start, end]: [u32; 2]) -> Range<u32> {
+        let whole = if index == 0 { 0..self.prefix_end } else { self.start..self.end };
+        whole.start.max(start)..whole.end.min(end)
+    }
+
     /// Whether `key` is in the set.
     #[inline(always)]
     pub fn contains(self, key: u32) -> bool {
@@ -140,6 +149,12 @@ pub struct Tiles {
 }
 
 impl Tiles {
+    /// How many there are, if no more than `most` are counted behind the prefix.
+    #[inline(always)]
+    pub fn count_with_at_most(self, most: u32) -> u32 {
+        self.count.min(self.leading + most)
+    }
+
     /// The position of tile `index` among all the tiles of the sequence.
     #[inline(always)]
     pub fn position(self, index: u32) -> u32 {

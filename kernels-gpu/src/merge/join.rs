@@ -55,13 +55,8 @@ fn join<E: Element, const COUNT: usize, const BATCH: usize>(p: &Params, layout: 
     let (count, counter) =
         unsafe { (global::load_u32(entry(p, pass)), global::load_u32(entry(p, pass) + 4)) };
     if count > 1 {
-        let whole = workspace::add_up::<COUNT, BATCH>(
-            p,
-            layout,
-            Split { index: 0, count, counter },
-            row,
-            quartet,
-        );
+        let split = Split::within_slots(&p.sharing, count, counter);
+        let whole = workspace::add_up::<COUNT, BATCH>(p, layout, split, row, quartet);
         whole.write_output::<E>(p, rows.get(p, row), quartet);
     }
 }

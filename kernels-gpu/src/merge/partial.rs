@@ -74,7 +74,8 @@ impl<const COUNT: usize> Partial<COUNT> {
     /// Writes the quartets from `first` on of a `row` that has seen all its keys.
     #[inline(always)]
     pub fn write_output<E: Element>(&self, p: &Params, row: Row, first: u32) {
-        let output = Output::<E>::new(p, row, self.mass, first);
+        let largest = self.quartets.as_flattened().iter().fold(0.0, |top, sum| max(top, sum.abs()));
+        let output = Output::<E>::new(p, row, self.mass, first, largest);
         for step in 0..COUNT {
             output.write(step as u32, self.quartets[step]);
         }

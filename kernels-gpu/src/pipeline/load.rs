@@ -231,7 +231,7 @@ impl<'a> Load<'a> {
         warp::sync();
     }
 
-    /// Loads by TMA. A page outside the pool arrives as zeros.
+    /// Loads by TMA. A page outside the pool arrives as zeros, and the validator finds it.
     #[inline(always)]
     fn boxes(&self, ring: &mut Ring, policy: CachePolicy) {
         // Each lane asks for the page of one box before the wait, so the answers are in after it.
@@ -261,7 +261,7 @@ impl<'a> Load<'a> {
         }
     }
 
-    /// Gathers the visible rows. A page outside the pool arrives as zeros.
+    /// Gathers the visible rows, likewise.
     #[inline(always)]
     fn rows<V: Variant>(&self, ring: &mut Ring) {
         // A list and a page table are two loads in a row, so a sparse kernel makes them before the wait.

@@ -1,11 +1,12 @@
 //! Passes pieces of work from the scheduler to the other warps.
 
-use core::mem::transmute;
+use core::mem::{offset_of, transmute};
 
 use fmha_abi::Tiling;
 
 use super::memory;
 use super::ring::{Ring, Stage};
+use crate::attention::softmax::Mass;
 use crate::ptx::{block, shared, warp};
 use crate::schedule::Piece;
 
@@ -13,10 +14,39 @@ use crate::schedule::Piece;
 struct Message {
     piece: Piece,
     present: u32,
-    _padding: u32,
+    /// 1 when the input of the piece before this one was found valid.
+    last_was_valid: u32,
 }
 
 type Words = [[f32; 4]; memory::PIECE_BYTES as usize / 16];
+
+impl Message {
+    /// # Safety
+    /// The slot at `address` holds a message.
+    #[inline(always)]
+    unsafe fn load(address: u32) -> Self {
+        // SAFETY: the caller's promise.
+        let message = unsafe {
+            let words =
+                core::array::from_fn(|index| shared::load_f32x4(address + index as u32 * 16));
+            transmute::<Words, Message>(words)
+        };
+        warp::sync();
+        message
+    }
+}
+
+/// The slot of the scheduler's last message. Reading the piece back spares its registers meanwhile.
+pub struct Sent(u32);
+
+impl Sent {
+    /// The piece. This comes before the next message is sent.
+    #[inline(always)]
+    pub fn piece(self) -> Piece {
+        // SAFETY: only the scheduler writes the slot.
+        unsafe { Message::load(self.0) }.piece
+    }
+}
 
 /// One warp's end of the ring of pieces. In decode, the first message is the scheduler's guess.
 pub struct Pieces(Ring);
@@ -45,13 +75,13 @@ impl Pieces {
         self.0.peek_vacancy();
     }
 
-    /// Sends a piece, or word that there are no more.
+    /// Sends a piece, or word that there are no more, with the verdict on the piece before.
     #[inline(always)]
-    pub fn send(&mut self, piece: Option<Piece>) {
+    pub fn send(&mut self, piece: Option<Piece>, last_was_valid: bool) -> Sent {
         let message = Message {
             present: u32::from(piece.is_some()),
             piece: piece.unwrap_or_default(),
-            _padding: 0,
+            last_was_valid: last_was_valid.into(),
         };
         let vacancy = self.0.await_vacancy();
         if warp::lane() == 0 {
@@ -64,6 +94,23 @@ impl Pieces {
             vacancy.filled.arrive_if(true);
         }
         warp::sync();
+        Sent(vacancy.address)
+    }
+
+    /// Whether the input of the piece last received was valid. That comes with the next message.
+    #[inline(always)]
+    pub fn await_verdict(&self) -> bool {
+        // SAFETY: the slot holds a message until this warp has received it.
+        unsafe {
+            shared::load(self.0.peek_stage() + offset_of!(Message, last_was_valid) as u32) != 0
+        }
+    }
+
+    /// A piece's `masses`, or NaN if the verdict on it is bad.
+    #[inline(always)]
+    pub fn validated(&self, masses: [Mass; 2]) -> [Mass; 2] {
+        let is_valid = self.await_verdict();
+        masses.map(|mass| mass.or_nan(is_valid))
     }
 
     /// The next piece, and whether there is one. As an `Option` it would be copied under a condition,
@@ -78,13 +125,7 @@ impl Pieces {
     pub fn receive_holding_slot(&mut self) -> ((Piece, bool), Stage) {
         let stage = self.0.await_stage();
         // SAFETY: the slot holds a message.
-        let message = unsafe {
-            let words = core::array::from_fn(|index| {
-                shared::load_f32x4(stage.address() + index as u32 * 16)
-            });
-            transmute::<Words, Message>(words)
-        };
-        warp::sync();
+        let message = unsafe { Message::load(stage.address()) };
         ((message.piece, message.present != 0), stage)
     }
 }

@@ -10,8 +10,8 @@ use super::ring::Ring;
 use super::{memory, query};
 use crate::attention::rows::Rows;
 use crate::ptx::tma::CachePolicy;
-use crate::ptx::{block, global, math, mbarrier};
-use crate::schedule::{Piece, Queue};
+use crate::ptx::{block, math, mbarrier};
+use crate::schedule::{Piece, Queue, Validator};
 use crate::variant::Variant;
 
 /// The next piece is chosen when so many K tiles are left to load: soon enough to hide the wait for
@@ -37,11 +37,9 @@ pub fn start<V: Variant>(p: &Params, warp: u32, readers: Readers) {
     }
     mbarrier::publish_init();
     block::sync();
+    // Beside decode, nothing here depends on that kernel, which itself did not start early.
     if p.side_by_side == 0 {
         block::await_earlier_kernels();
-    } else {
-        // Decode has done that wait, and only then let this kernel start.
-        global::acquire();
     }
 }
 
@@ -49,15 +47,18 @@ pub fn start<V: Variant>(p: &Params, warp: u32, readers: Readers) {
 #[inline(always)]
 pub fn schedule<V: Variant>(p: &Params, mut then: impl FnMut(Rows)) {
     let (mut pieces, mut queue) = (Pieces::new(V::TILING), Queue::<V>::new(p));
+    let (mut validator, mut is_valid) = (Validator::new(p), true);
     loop {
         pieces.await_demand();
         let piece = queue.next();
-        pieces.send(piece);
+        let sent = pieces.send(piece, is_valid);
         if piece.is_none() {
             break;
         }
         then(piece.unwrap_or_default().rows);
+        is_valid = validator.accepts::<V>(&sent.piece());
     }
+    validator.zero_padding();
     // What follows waits only for this kernel, which so must outlast a decode beside it.
     block::await_earlier_kernels();
     block::let_next_kernel_start();

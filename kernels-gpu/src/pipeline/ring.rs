@@ -158,11 +158,17 @@ impl Ring {
     /// For a reader: waits until the next slot is filled.
     #[inline(always)]
     pub fn await_stage(&mut self) -> Stage {
-        self.filled().wait(self.parity);
-        warp::sync();
-        let stage = Stage(Slot { address: self.address(), emptied: self.emptied() });
+        let stage = Stage(Slot { address: self.peek_stage(), emptied: self.emptied() });
         self.skip(self.step);
         stage
+    }
+
+    /// Likewise, but stays at that slot, and gives its address.
+    #[inline(always)]
+    pub fn peek_stage(&self) -> u32 {
+        self.filled().wait(self.parity);
+        warp::sync();
+        self.address()
     }
 
     #[inline(always)]

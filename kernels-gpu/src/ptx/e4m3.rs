@@ -44,22 +44,15 @@ pub fn to_f16(word: u32) -> [u32; 2] {
     [first, second]
 }
 
-/// Widens to two pairs of bf16, for which there is no instruction. NaN becomes 480.
+/// Widens to two pairs of bf16, for which there is no instruction. Going through f32 keeps NaN, and the
+/// halves that are dropped are zero.
 #[inline(always)]
 pub fn to_bf16(word: u32) -> [u32; 2] {
-    const SIGN_AND_SEVEN_BITS: u32 = 0x87f0_87f0;
-    // 2^120, twice: the difference of the two exponent biases.
-    const FACTOR: u32 = 0x7b80_7b80;
-    [0x9180, 0xb3a2].map(
+    to_f16(word).map(
         #[inline(always)]
-        |with_signs| {
-            let tiny = (permute(word, 0, with_signs) << 4) & SIGN_AND_SEVEN_BITS;
-            let pair;
-            // SAFETY: touches only its operands.
-            unsafe {
-                asm!("mul.rn.bf16x2 {}, {}, {};", out(reg32) pair, in(reg32) tiny, in(reg32) FACTOR, options(pure, nomem))
-            };
-            pair
+        |pair| {
+            let widen = |bits: u32| super::math::widen_f16(bits as u16).to_bits();
+            permute(widen(pair), widen(pair >> 16), 0x7632)
         },
     )
 }

@@ -128,10 +128,3 @@ pub unsafe fn add(address: u64, amount: u32) {
 pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }
-
-/// Makes this thread's later loads see what other kernels are known to have written.
-#[inline(always)]
-pub fn acquire() {
-    // SAFETY: only orders.
-    unsafe { asm!("fence.acq_rel.gpu;") }
-}

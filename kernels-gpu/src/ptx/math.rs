@@ -41,6 +41,10 @@ instruction! {
     max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};"
 }
 instruction! {
+    /// The larger, or NaN if either is.
+    max_or_nan(a: f32, b: f32) -> f32 = "max.NaN.f32 {}, {}, {};"
+}
+instruction! {
     /// The smaller, or the one that is not NaN.
     min(a: f32, b: f32) -> f32 = "min.f32 {}, {}, {};"
 }
@@ -59,6 +63,19 @@ instruction! {
 instruction! {
     /// The larger of the low halves, and of the high ones, as unsigned integers.
     max_pairs(a: u32, b: u32) -> u32 = "max.u16x2 {}, {}, {};"
+}
+
+/// `score + bias`, except that a bias of -inf hides even a score that is NaN or infinite.
+#[inline(always)]
+pub fn add_bias(score: f32, mut bias: f32) -> f32 {
+    // SAFETY: touches only its operands.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.neu.f32 p, {0}, 0fFF800000; @p add.f32 {0}, {1}, {0}; }}",
+            inout(reg32) bias, in(reg32) score, options(pure, nomem),
+        )
+    };
+    bias
 }
 
 /// Widens an f16.

@@ -95,23 +95,30 @@ impl Barrier {
         }
     }
 
-    /// A fault in kernels that have not run on hardware must not hang a GPU, so after 30 s their wait
-    /// traps. No wait spans another kernel's run, and one block gets through a terabyte in that time.
+    /// A fault in kernels that have not run on hardware must not hang a GPU, so their wait traps after
+    /// 30 s. No wait spans another kernel's run, and one block gets through a terabyte in that time.
+    ///
+    /// The timer alone will not do: it runs on while a debugger or a migration has the GPU frozen, and
+    /// PTX leaves its value to the target. So the wait must also have polled for a long time.
     #[inline(always)]
     #[allow(named_asm_labels, reason = "the braces give the labels a scope of their own")]
     fn wait_or_trap(self, parity: u32) {
-        const LIMIT_NANOSECONDS: u64 = 30_000_000_000;
+        /// Of 2^32 nanoseconds.
+        const LIMIT_TICKS: u32 = 8;
+        const LEAST_POLLS: u32 = 1 << 22;
         // SAFETY: the barrier owns its address.
         unsafe {
             asm!(
-                "{{ .reg .pred p; .reg .b64 now, deadline;",
+                "{{ .reg .pred p; .reg .b32 start, elapsed, polls;",
                 "mbarrier.try_wait.parity.shared::cta.b64 p, [{0}], {1}; @p bra DONE;",
-                "mov.u64 deadline, %globaltimer; add.u64 deadline, deadline, {2};",
+                "mov.u32 start, %globaltimer_hi; mov.u32 polls, {3};",
                 "WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [{0}], {1}; @p bra DONE;",
-                "mov.u64 now, %globaltimer; setp.lt.u64 p, now, deadline; @p bra WAIT;",
+                "setp.ne.u32 p, polls, 0; @p sub.u32 polls, polls, 1; @p bra WAIT;",
+                "mov.u32 elapsed, %globaltimer_hi; sub.u32 elapsed, elapsed, start;",
+                "setp.lt.u32 p, elapsed, {2}; @p bra WAIT;",
                 "trap;",
                 "DONE: }}",
-                in(reg32) self.0, in(reg32) parity, const LIMIT_NANOSECONDS,
+                in(reg32) self.0, in(reg32) parity, const LIMIT_TICKS, const LEAST_POLLS,
             );
         }
     }

@@ -27,6 +27,8 @@ unsafe extern "unadjusted" {
     safe fn reduce_min(value: u32, members: u32) -> u32;
     #[link_name = "llvm.nvvm.redux.sync.umax"]
     safe fn reduce_max(value: u32, members: u32) -> u32;
+    #[link_name = "llvm.nvvm.redux.sync.or"]
+    safe fn reduce_or(value: u32, members: u32) -> u32;
     #[link_name = "llvm.nvvm.elect.sync"]
     safe fn elect_sync(members: u32) -> Elected;
     #[link_name = "llvm.nvvm.bar.warp.sync"]
@@ -96,6 +98,12 @@ pub fn min(value: u32) -> u32 {
 #[inline(always)]
 pub fn max(value: u32) -> u32 {
     reduce_max(value, EVERY_LANE)
+}
+
+/// The bits that any lane has set.
+#[inline(always)]
+pub fn or(value: u32) -> u32 {
+    reduce_or(value, EVERY_LANE)
 }
 
 /// Each lane's vote, the first in the lowest bit.

@@ -27,7 +27,7 @@ pub struct Extent {
 }
 
 impl Span {
-    /// Those of `N` sequences from `first` on, `step` apart, within the tensor and the plan's bound.
+    /// Those of `N` sequences from `first` on, `step` apart, within the tensor and the launch's limit.
     /// All loads are made before any is used.
     #[inline(always)]
     pub fn load<const N: usize>(lengths: &Lengths, first: u32, step: u32, batch: u32) -> [Self; N] {
@@ -38,7 +38,6 @@ impl Span {
                 unsafe { global::load_u32(table + u64::from(sequence) * 4) }
             })
         };
-        let clamp = |entry: u32, limit: u32| ((entry as i32).max(0) as u32).min(limit);
         if lengths.offsets != 0 {
             let (starts, ends) = (entries(lengths.offsets), entries(lengths.offsets + 4));
             return array::from_fn(|index| {
@@ -48,10 +47,40 @@ impl Span {
             });
         }
         if lengths.counts == 0 {
-            return [Self { start: 0, count: lengths.max }; N];
+            return [Self { start: 0, count: lengths.tokens }; N];
         }
         entries(lengths.counts).map(|count| Self { start: 0, count: clamp(count, lengths.max) })
     }
+
+    /// The packed tokens from where sequence `first` starts to where sequence `end` does.
+    #[inline(always)]
+    pub fn between(lengths: &Lengths, first: u32, end: u32) -> Self {
+        let [start, end] =
+            [first, end].map(|index| clamp(entry(lengths.offsets, index), lengths.tokens));
+        Self { start, count: end.saturating_sub(start) }
+    }
+
+    /// Whether this span of `sequence` is what the caller gave, with nothing clamped.
+    #[inline(always)]
+    pub fn is_as_given(self, lengths: &Lengths, sequence: u32) -> bool {
+        if lengths.offsets != 0 {
+            let [start, end] = [sequence, sequence + 1].map(|index| entry(lengths.offsets, index));
+            return (start == self.start) & (end == self.start + self.count);
+        }
+        lengths.counts == 0 || entry(lengths.counts, sequence) == self.count
+    }
+}
+
+/// A count or an offset, once the previous kernel has ended.
+#[inline(always)]
+fn entry(table: u64, index: u32) -> u32 {
+    // SAFETY: there is a count for each sequence, and one more offset than that.
+    unsafe { global::load_u32_cached(table + u64::from(index) * 4) }
+}
+
+#[inline(always)]
+fn clamp(entry: u32, limit: u32) -> u32 {
+    ((entry as i32).max(0) as u32).min(limit)
 }
 
 impl Extent {

@@ -13,9 +13,9 @@ pub struct Sequence {
     pub keys: Span,
     /// Those that any of its queries sees. The others may hold anything.
     pub visible: Visible,
-    /// Those that all of its queries see; in prefill, all of the piece's.
+    /// Those that all of its queries see; once it is narrowed, all of the piece's.
     pub common: Visible,
-    /// The tiles that hold visible keys; in prefill, those that the piece's rows see.
+    /// The tiles that hold visible keys; once it is narrowed, those that the piece's rows see.
     pub tiles: Tiles,
 }
 
@@ -28,10 +28,26 @@ impl Sequence {
         Self { keys, visible, common, tiles: visible.tiles(tiling.keys) }
     }
 
-    /// The length of a pass in the line. An empty one takes room too, since someone must write zeros.
+    /// Narrowed to what a block of `rows` sees, which `trim` may narrow further.
     #[inline(always)]
-    pub(super) fn pass_length(self) -> u32 {
-        self.tiles.count.max(1)
+    pub(super) fn narrowed(
+        self,
+        p: &Params,
+        tiling: Tiling,
+        rows: Rows,
+        trim: impl Fn(Visible) -> Visible,
+    ) -> Self {
+        let tokens = [rows.get(p, 0).token, rows.get(p, tiling.rows).token];
+        let [seen, common] =
+            Visible::to_any_and_all(p, tiling, tokens, rows.queries.count, self.keys.count);
+        Self { common, tiles: trim(seen).tiles(tiling.keys), ..self }
+    }
+
+    /// The length of a pass in the line: the most tiles that any block of rows sees. An empty one takes
+    /// room too, since someone must write zeros.
+    #[inline(always)]
+    pub(super) fn pass_length(self, p: &Params) -> u32 {
+        self.tiles.count_with_at_most(p.window_tiles).max(1)
     }
 }
 
@@ -67,6 +83,16 @@ impl Piece {
         self.sequence.tiles.position(self.tiles[0] + index) * tiling.keys
     }
 
+    /// The slots from this block's first tile to the next block's. The pieces of a pass cover all slots so.
+    #[inline(always)]
+    pub(super) fn slots_to_check(&self, tiling: Tiling) -> [u32; 2] {
+        let (is_first, is_last) = (self.tiles[0] == 0, self.tiles[1] >= self.sequence.tiles.count);
+        [
+            if is_first { 0 } else { self.first_key(tiling, 0) },
+            if is_last { u32::MAX } else { self.first_key(tiling, self.tile_count()) },
+        ]
+    }
+
     /// Whether the sequence sees every key of that tile.
     #[inline(always)]
     pub fn is_whole(&self, tiling: Tiling, index: u32) -> bool {
@@ -86,6 +112,15 @@ pub struct Split {
 }
 
 impl Split {
+    /// A pass that shares cut into `count` pieces, at least one. Whatever the two numbers are, its slots
+    /// lie in the workspace.
+    #[inline(always)]
+    pub fn within_slots(sharing: &Sharing, count: u32, counter: u32) -> Self {
+        let (teams, team_size) = (sharing.teams.get(), sharing.team_size.get());
+        let count = count.min(teams);
+        Self { index: 0, count, counter: counter.min((teams - count + 1) * team_size - 1) }
+    }
+
     /// The workspace slot of piece `index`.
     #[inline(always)]
     pub fn slot(self, sharing: &Sharing, index: u32) -> u32 {

@@ -12,7 +12,6 @@ use super::extent::Extent;
 use super::piece::{Piece, Sequence, Split};
 use crate::attention::rows::Rows;
 use crate::attention::sparse;
-use crate::attention::visible::Visible;
 use crate::ptx::math::opaque_address;
 use crate::ptx::{block, global, warp};
 use crate::variant::Variant;
@@ -33,6 +32,7 @@ pub struct Queue<'a, V> {
 }
 
 /// Where an item lies.
+#[derive(Clone, Copy)]
 struct Item {
     sequence: u32,
     kv_head: u32,
@@ -106,7 +106,7 @@ impl<'a, V: Variant> Queue<'a, V> {
     #[inline(always)]
     fn find_in_even_batch(&self, number: u32) -> Option<Item> {
         let p = self.p;
-        let later = (p.batch * p.units()).checked_sub(number + 1)?;
+        let later = (p.batch * p.units() - 1).checked_sub(number)?;
         let (lane, row_block) = self.place(later, p.batch * p.kv_heads, p.row_blocks);
         let by_head = p.order.by_head != 0;
         let period = if by_head { p.batch } else { p.kv_heads }.max(1);
@@ -148,25 +148,29 @@ impl<V: Variant> Iterator for Queue<'_, V> {
             0 => self.find_in_even_batch(number),
             _ => self.find_in_packed_batch(number),
         };
-        let Some(Item { sequence, kv_head, row_block }) = found else {
+        let extent = Extent::load(p, found.map_or(0, |item| item.sequence));
+        // Neither the counter nor the lengths, which are read twice, may lead past the last row.
+        let exists = |item: &Item| {
+            (item.kv_head < p.kv_heads) & (item.row_block < extent.row_blocks(p, V::TILING))
+        };
+        let Some(Item { sequence, kv_head, row_block }) = found.filter(exists) else {
             self.leave();
             return None;
         };
-        let extent = Extent::load(p, sequence);
         let by_token = sparse::is_by_token(p, V::TILING);
         let rows = Rows::new(p, by_token, sequence, extent.queries, [kv_head, row_block]);
-        let tokens = [rows.get(p, 0).token, rows.get(p, V::TILING.rows).token];
-        let [mut seen, common] =
-            Visible::to_any_and_all(p, V::TILING, tokens, extent.queries.count, extent.keys.count);
-        if V::SCORES == Scores::Full && p.mask_bounds.address != 0 {
-            seen = seen.within(self.mask_bounds(rows));
-        }
-        let sequence = Sequence {
-            common,
-            tiles: seen.tiles(V::TILING.keys),
-            ..Sequence::new(p, extent, V::TILING)
-        };
+        let sequence = Sequence::new(p, extent, V::TILING).narrowed(
+            p,
+            V::TILING,
+            rows,
+            #[inline(always)]
+            |seen| match V::SCORES == Scores::Full && p.mask_bounds.address != 0 {
+                true => seen.within(self.mask_bounds(rows)),
+                false => seen,
+            },
+        );
         // Rows that see nothing get one hidden tile, which spares every role a special case.
-        Some(Piece { rows, sequence, tiles: [0, sequence.pass_length()], split: Split::default() })
+        let tiles = [0, sequence.tiles.count.max(1)];
+        Some(Piece { rows, sequence, tiles, split: Split::default() })
     }
 }

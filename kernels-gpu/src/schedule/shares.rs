@@ -8,7 +8,7 @@
 use core::marker::PhantomData;
 use core::ops::Range;
 
-use fmha_abi::Params;
+use fmha_abi::{DECODE_TOKENS, Params};
 
 use super::extent::Extent;
 use super::piece::{Piece, Sequence, Split};
@@ -113,7 +113,7 @@ impl<'a, V: Variant, const HELD: usize> Shares<'a, V, HELD> {
     /// The length of all passes over a sequence.
     #[inline(always)]
     fn length_of(&self, extent: Extent) -> u32 {
-        Sequence::new(self.p, extent, V::TILING).pass_length() * self.passes(extent)
+        Sequence::new(self.p, extent, V::TILING).pass_length(self.p) * self.passes(extent)
     }
 
     /// The passes that a team makes over a sequence, to cover all its heads and rows.
@@ -162,7 +162,8 @@ impl<'a, V: Variant, const HELD: usize> Shares<'a, V, HELD> {
     #[inline(always)]
     fn cut_by_share(&self, pass: Range<u32>, tile: u32, place: Place) -> (Range<u32>, Split) {
         let (sharing, share) = (&self.p.sharing, self.share.max(1));
-        let (first_team, last_team) = (pass.start / share, (pass.end - 1) / share);
+        let first_team = pass.start / share;
+        let last_team = ((pass.end - 1) / share).min(sharing.teams.get() - 1);
         let counter = first_team * sharing.team_size.get() + place.member;
         let split =
             Split { index: place.team - first_team, count: last_team - first_team + 1, counter };
@@ -201,7 +202,8 @@ impl<V: Variant, const HELD: usize> Iterator for Shares<'_, V, HELD> {
     #[inline(always)]
     fn next(&mut self) -> Option<Piece> {
         let (p, sharing, place) = (self.p, &self.p.sharing, Place::of_block(self.p, V::TILING));
-        // Lengths that change meanwhile, as they may under a guess, must not lead past the batch.
+        // Lengths that change meanwhile, as they may under a guess, must lead past neither the batch nor
+        // the last head.
         while !self.left.is_empty() && self.sequence < p.batch {
             let extent = self.next_extent();
             let passes = self.passes(extent);
@@ -210,9 +212,12 @@ impl<V: Variant, const HELD: usize> Iterator for Shares<'_, V, HELD> {
                 continue;
             }
             let sequence = Sequence::new(p, extent, V::TILING);
-            let length = sequence.pass_length();
+            let length = sequence.pass_length(p);
             let offset = self.left.start - self.sequence_start;
             let (passes_done, tile) = div_rem(offset, length);
+            if passes_done >= passes {
+                break;
+            }
             let unit = passes_done * sharing.team_size.get() + place.member;
             let (kv_head, row_block) = div_rem(unit, extent.row_blocks(p, V::TILING));
             let by_token = sparse::is_by_token(p, V::TILING);
@@ -229,7 +234,13 @@ impl<V: Variant, const HELD: usize> Iterator for Shares<'_, V, HELD> {
             }
             // A piece belongs to the team in whose share it begins.
             if tiles.start == tile {
-                let tiles = place.part_of(tiles.start..tiles.end.min(sequence.tiles.count));
+                // A few tokens see much the same keys, and their bits must not depend on the blocks of rows.
+                let sequence = match extent.queries.count > DECODE_TOKENS {
+                    true => sequence.narrowed(p, V::TILING, rows, |seen| seen),
+                    false => sequence,
+                };
+                let end = tiles.end.min(sequence.tiles.count);
+                let tiles = place.part_of(tiles.start.min(end)..end);
                 return Some(Piece { rows, sequence, tiles, split });
             }
         }

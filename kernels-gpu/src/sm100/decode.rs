@@ -41,7 +41,7 @@ pub fn run<V: Variant, const KEY_STEPS: usize>(p: &Params, maps: TensorMaps) {
     let mut pieces = Pieces::of_consumer(V::TILING);
     while let (piece, true) = pieces.receive() {
         merger.begin(&piece);
-        let masses = softmax::attend::<V, KEY_STEPS>(p, &piece, &mut columns);
+        let masses = pieces.validated(softmax::attend::<V, KEY_STEPS>(p, &piece, &mut columns));
         softmax::for_each_panel::<V>(
             &piece,
             &columns,

@@ -52,7 +52,7 @@ fn attend<V: Variant, const KEY_STEPS: usize>(p: &Params, warp: u32) {
     let mut columns = Columns::of_softmax(V::TILING, warp);
     let mut pieces = Pieces::of_consumer(V::TILING);
     while let (piece, true) = pieces.receive() {
-        let masses = softmax::attend::<V, KEY_STEPS>(p, &piece, &mut columns);
+        let masses = pieces.validated(softmax::attend::<V, KEY_STEPS>(p, &piece, &mut columns));
         softmax::for_each_panel::<V>(
             &piece,
             &columns,

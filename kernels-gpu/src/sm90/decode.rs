@@ -43,7 +43,7 @@ pub fn run<V: Variant, const DIM_STEPS: usize>(
     while let (piece, true) = pieces.receive() {
         merger.begin(&piece);
         let (sums, masses) = attend(&piece, &mut queries, &mut cache);
-        merger.take::<V, _>(&piece, 0, sums, masses);
+        merger.take::<V, _>(&piece, 0, sums, pieces.validated(masses));
         merger.finish::<V>(&piece);
     }
 }

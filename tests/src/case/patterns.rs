@@ -37,6 +37,9 @@ pub enum Scores {
     Levels,
     /// `q.k` is minus one of those.
     NegativeLevels,
+    /// `q.k` is the square of this, with either sign for each row, plus a whole number up to 8. It is exact
+    /// up to 2048.
+    Raised(f32),
     /// `q.k` is zero for one key and -1 for the rest.
     OneAboveRest {
         key: usize,
@@ -49,6 +52,8 @@ pub enum Values {
     Normal,
     /// The output is 1 exactly when the weights add up.
     Ones,
+    /// As large as f16 holds, with a sign for each sequence. Only for 16 bits.
+    Largest,
     /// `V[j] = j`, scaled down in long sequences. The output is the mean position attended to.
     Index,
 }
@@ -67,6 +72,14 @@ impl Scores {
             Self::Peaked => 8.0 * normal(rng),
             Self::Coarse => coarse(rng),
             Self::Equal => 0.0,
+            Self::Raised(size) if column == 0 => {
+                if rng.bool() {
+                    size
+                } else {
+                    -size
+                }
+            }
+            Self::Raised(_) => f32::from(column == 1),
             Self::Fan(_) if column == 0 => f32::from(rng.i8(-4..=4)) / 4.0,
             _ => f32::from(column == 0),
         }
@@ -77,6 +90,7 @@ impl Scores {
         match self {
             Self::Normal | Self::Peaked | Self::Coarse | Self::Shifted(_) => false,
             Self::Equal => true,
+            Self::Raised(_) => column > 1,
             _ => column > 0,
         }
     }
@@ -88,6 +102,8 @@ impl Scores {
             (Self::Rising, 0) => (key as f32).sqrt() * 8.0,
             (Self::Falling, 0) => (key as f32).sqrt() * -8.0,
             (Self::Ramp(step) | Self::Fan(step), 0) => key as f32 * step,
+            (Self::Raised(size), 0) => size,
+            (Self::Raised(_), 1) => f32::from(rng.u8(..=8)),
             (Self::Levels, 0) => f32::from(rng.u8(1..=4)) / 4.0,
             (Self::NegativeLevels, 0) => f32::from(rng.u8(1..=4)) / -4.0,
             (Self::OneAboveRest { key: peak }, 0) => -f32::from(key != peak),
@@ -103,6 +119,13 @@ impl Case {
         match self.values {
             Values::Normal => normal(rng),
             Values::Ones => 1.0,
+            Values::Largest => {
+                if self.lengths[sequence].is_multiple_of(2) {
+                    65504.0
+                } else {
+                    -65504.0
+                }
+            }
             Values::Index => key as f32 * (top / self.lengths[sequence] as f32).min(1.0),
         }
     }

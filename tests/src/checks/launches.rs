@@ -4,12 +4,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use fmha::internal::device_over;
 use fmha::{DType, Device, HeadValues, Splits};
-use fmha_driver::Launch;
+use fmha_driver::{Launch, Pdl};
 
 use super::lists::at_each_width;
 use super::mixed::step;
-use crate::case::{Case, Rules, Sinks, Statistics, Storage};
+use crate::case::{Case, Mask, MaskPattern, Rules, Sinks, Statistics, Storage};
 use crate::harness::{Harness, describe};
 use crate::run::Run;
 use crate::sample::Sample;
@@ -25,6 +26,9 @@ checks! { "launches":
     a_prompt_takes_one,
     a_mixed_step_takes_two,
     wide_and_sparse_runs_only_launch,
+    pdl_can_be_turned_off,
+    clusters_are_no_larger_than_the_driver_allows,
+    a_workspace_waits_for_its_last_stream,
 }
 
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
@@ -32,8 +36,12 @@ const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 /// What a plan's first run launches on a device like this one. Any allocation, copy, wait or load
 /// is an error, since it would break a capture.
 fn launches(device: &Device, sample: &Sample) -> Result<Vec<Launch>> {
-    let spy = Arc::new(Spy::like(device));
-    let mut run = Run::new(&fmha::internal::device_over(spy.clone()), sample)?;
+    launches_under(Spy::like(device), true, sample)
+}
+
+fn launches_under(spy: Spy, pdl: bool, sample: &Sample) -> Result<Vec<Launch>> {
+    let spy = Arc::new(spy);
+    let mut run = Run::new(&device_over(spy.clone()).with_pdl(pdl), sample)?;
     spy.take_calls();
     // Captured, so that nothing has to be emulated.
     let _graph = run.capture()?;
@@ -148,14 +156,61 @@ fn a_prompt_takes_one(harness: &Harness) -> Result<()> {
     })
 }
 
-/// One serves its short sequences, and one its long ones.
+/// One serves its short sequences, and one beside it the long ones.
 fn a_mixed_step_takes_two(harness: &Harness) -> Result<()> {
     let case = step(&[(1, 300), (100, 100), (1, 20)]);
-    verify(harness, &Case { splits: Splits::Fixed(1), ..case }, |launches| launches.len() == 2)
+    verify(
+        harness,
+        &Case { splits: Splits::Fixed(1), ..case },
+        |launches| matches!(launches, [decode, prefill] if (decode.pdl, prefill.pdl) == (Pdl::Off, Pdl::Independent)),
+    )
 }
 
 fn wide_and_sparse_runs_only_launch(harness: &Harness) -> Result<()> {
     let cases = [Case::mla(4), Case::sparse_mla(4, 20), Case::deepseek_v4(4, 4, Some(20))];
     (cases.into_iter().flat_map(at_each_width))
         .try_for_each(|case| verify(harness, &case, |launches| matches!(launches.len(), 1 | 2)))
+}
+
+fn pdl_can_be_turned_off(harness: &Harness) -> Result<()> {
+    let mixed = Case { splits: Splits::Fixed(1), ..step(&[(1, 300), (100, 100)]) };
+    let masked = Case { mask: Some(Mask::new(MaskPattern::OneIn(2))), ..Case::prefill(70, 70) };
+    for case in [mixed, masked, many_rows(64)] {
+        let (device, sample) = (harness.widest_device().with_pdl(false), Sample::new(&case)?);
+        let launches = launches_under(Spy::like(&device), device.pdl(), &sample)?;
+        let is_off = launches.len() == 2 && launches.iter().all(|launch| launch.pdl == Pdl::Off);
+        ensure!(is_off, "a run made the launches {launches:?}");
+        Run::verified(&device, &sample).with_context(|| describe(&case))?;
+    }
+    Ok(())
+}
+
+/// As in a green context.
+fn clusters_are_no_larger_than_the_driver_allows(harness: &Harness) -> Result<()> {
+    let sample = Sample::new(&Case { lengths: vec![1000], ..Case::of_dim(128) })?;
+    for max_cluster in [8, 2, 1] {
+        let mut spy = Spy::like(harness.widest_device());
+        spy.max_cluster = max_cluster;
+        let largest = launches_under(spy, true, &sample)?[0].cluster;
+        ensure!(
+            largest <= max_cluster && (largest > 2) == (max_cluster == 8),
+            "clusters of {largest}"
+        );
+    }
+    Ok(())
+}
+
+/// Even for one that the caller has dropped. Runs on one stream need no wait.
+fn a_workspace_waits_for_its_last_stream(harness: &Harness) -> Result<()> {
+    let spy = Arc::new(Spy::like(harness.narrow_device()));
+    let device = device_over(spy.clone());
+    let mut run = Run::new(&device, &Sample::new(&Case::default())?)?;
+    let waits =
+        || spy.take_calls().iter().filter(|&&call| call == Call::Other("order_streams")).count();
+    run.launch().and_then(|()| run.launch())?;
+    ensure!(waits() == 0, "runs on one stream waited");
+    run.stream = device.stream()?.into();
+    run.launch().and_then(|()| run.launch())?;
+    ensure!(waits() == 1, "a change of stream did not wait once");
+    Ok(())
 }

@@ -16,9 +16,11 @@ macro_rules! checks {
 mod append;
 mod bias_and_mask;
 mod bits;
+mod bounds;
 mod compressed;
 mod contexts;
 mod early_start;
+mod extremes;
 mod invalid;
 mod kernels;
 mod large;
@@ -62,12 +64,14 @@ pub const GROUPS: &[&[crate::Check]] = &[
     modes::random::CHECKS,
     numerics::CHECKS,
     prefill_numerics::CHECKS,
+    extremes::CHECKS,
     merge::CHECKS,
     append::CHECKS,
     modes::e4m3_append::CHECKS,
     mask_packing::CHECKS,
     bits::CHECKS,
     invalid::CHECKS,
+    bounds::CHECKS,
     untrusted::CHECKS,
     reads::CHECKS,
     streams::CHECKS,

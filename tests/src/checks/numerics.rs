@@ -7,10 +7,11 @@ use proptest::sample::select;
 
 use crate::case::{Case, Scores, Sinks, Values};
 use crate::harness::Harness;
-use crate::strategies::{cases, masked, split};
+use crate::strategies::{cases, extreme, masked, split, wide_cases};
 
 checks! { "numerics":
     huge_and_very_negative_scores,
+    extreme_scores_and_values,
     scores_at_the_edge_of_f32,
     huge_scores_under_a_softcap,
     sinks_far_from_the_scores,
@@ -31,10 +32,11 @@ fn variants(case: &Case) -> impl Iterator<Item = Case> {
     })
 }
 
+/// Those with few rows and with more, and then with the queries of a prompt.
 fn verify_variants(harness: &Harness, case: &Case) -> Result<()> {
-    variants(case)
-        .flat_map(Case::narrow_and_wide)
-        .try_for_each(|case| harness.verify(&case).map(drop))
+    let prompts = variants(case).filter(|case| case.splits == Splits::Fixed(1));
+    harness.verify_each(variants(case).flat_map(Case::narrow_and_wide))?;
+    harness.verify_each(prompts.map(|case| Case { q_len: 17, ..case }))
 }
 
 /// These catch a finite stand-in for minus infinity, and a maximum that is rounded differently
@@ -48,6 +50,11 @@ fn huge_and_very_negative_scores(harness: &Harness) -> Result<()> {
         scale: Some(scale),
         ..case
     }))
+}
+
+fn extreme_scores_and_values(harness: &Harness) -> Result<()> {
+    harness.verify_all(cases(&[masked, split, extreme]))?;
+    harness.verify_all_heavy(wide_cases(&[masked, split, extreme]))
 }
 
 /// Such a score overflows if it is multiplied by log2(e) before the maximum is taken off.

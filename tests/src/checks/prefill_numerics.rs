@@ -1,19 +1,21 @@
 //! Scores that try prefill's softmax, which rescales only when a row's maximum has grown by much.
 
 use anyhow::Result;
-use fmha::DType;
+use fmha::{Chip, DType};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::case::{Case, Rules, Scores, Sinks, Values};
-use crate::harness::Harness;
-use crate::strategies::{masked, prefill_cases};
+use crate::case::{Blocks, Case, Rules, Scores, Sinks, Values};
+use crate::harness::{Harness, chip};
+use crate::strategies::{extreme, masked, prefill_cases, sometimes_packed};
 
 checks! { "prefill_numerics":
     every_tile_calls_for_a_rescaling,
     the_maximum_creeps_up,
     weights_add_up_to_one,
-    scores_up_to_a_million,
+    plain_scores_of_any_size,
+    extreme_scores_and_values,
+    huge_scores_in_the_approximate_modes,
     a_device_scale_serves_the_whole_range,
     sinks_far_from_the_scores,
     many_tiny_f16_weights_add_up,
@@ -76,9 +78,31 @@ fn verify_levels(harness: &Harness, scales: &'static [f32], device_scale: bool) 
     }))
 }
 
-/// That is the documented range of the kernels that serve no options.
-fn scores_up_to_a_million(harness: &Harness) -> Result<()> {
-    verify_levels(harness, &[1e3, 7e4, 777_777.0, 1e6], false)
+fn plain_scores_of_any_size(harness: &Harness) -> Result<()> {
+    verify_levels(harness, &[1e3, 7e4, 777_777.0, 8e7, 3e9, 1e20, 9e29, 3e38], false)
+}
+
+fn extreme_scores_and_values(harness: &Harness) -> Result<()> {
+    harness.verify_all_prefills(prefill_cases(&[sometimes_packed, masked, extreme]))
+}
+
+/// Each has a softmax step of its own. Equal scales keep tied scores tied.
+fn huge_scores_in_the_approximate_modes(harness: &Harness) -> Result<()> {
+    for scale in [7e4, 3e9, 1e20] {
+        let case = Case {
+            scores: Scores::Levels,
+            scale: Some(scale),
+            rules: Rules::causal(),
+            ..Case::prefill(70, 300)
+        };
+        harness.verify_prefill(&Case { skip_softmax: Some(0.01), ..case.clone() })?;
+        harness.verify_prefill(&case.clone().in_e4m3().unscaled())?;
+        if chip(harness.device()) == Chip::Sm90 {
+            let case = case.with_sage(DType::Int8, Blocks::of([1, 512, 512]));
+            harness.verify_prefill(&case)?;
+        }
+    }
+    Ok(())
 }
 
 fn a_device_scale_serves_the_whole_range(harness: &Harness) -> Result<()> {

@@ -6,10 +6,10 @@ use fmha::{Align, Cache, Pointers, Problem, Splits};
 
 use super::lists::at_each_width;
 use crate::buffers::Buffers;
-use crate::case::{Case, Lists, Rules, Storage};
+use crate::case::{Case, Lists, Part, Rules, Storage};
 use crate::harness::{Harness, describe, expect_prefill};
 use crate::run::Run;
-use crate::sample::{HostTensor, POISON, Sample};
+use crate::sample::{HostTensor, Sample};
 
 checks! { "reads":
     nothing_past_the_page_table,
@@ -148,19 +148,28 @@ fn each_block_of_rows_skips_its_hidden_tiles(harness: &Harness) -> Result<()> {
         (Rules { left: Some(REACH), prefix: 4, ..Rules::causal() }, 2 * TILE_KEYS),
         (Rules { chunk: Some(REACH), ..Rules::default() }, 0),
     ] {
-        let case = Case { rules, ..Case::prefill(TOKENS, TOKENS) };
-        let (device, mut sample) = (harness.device(), Sample::new(&case)?);
-        expect_prefill(device, &case)?;
-        sample.v.iter_mut().for_each(|v| v.buffer[bad_key * case.value_dim] = POISON);
-        let outputs = Run::new(device, &sample)?.once()?;
+        let prefill = Case { rules, ..Case::prefill(TOKENS, TOKENS) };
+        expect_prefill(harness.device(), &prefill)?;
+        // These two run on a decode kernel.
+        let split = Case { splits: Splits::Fixed(2), ..prefill.clone() };
+        let transposed = Case { storage: Storage::TransposedV, ..prefill.clone() };
+        for case in [prefill, if bad_key == 0 { split } else { transposed }] {
+            let mut sample = Sample::new(&case)?;
+            sample.change(
+                &case,
+                Part::V,
+                |at, _, old| if at[1] == bad_key { f32::NAN } else { old },
+            );
+            let outputs = Run::new(harness.device(), &sample)?.once()?;
 
-        let spoilt = outputs.rows().filter(|&row| outputs.values(row).any(f32::is_nan));
-        let farthest = spoilt.map(|row| row.at[1].abs_diff(bad_key)).max();
-        ensure!(
-            farthest.is_some_and(|distance| distance < REACH + BLOCK_ROWS + TILE_KEYS),
-            "key {bad_key} reached rows as far as {farthest:?} from it: {}",
-            describe(&case)
-        );
+            let spoilt = outputs.rows().filter(|&row| outputs.values(row).any(f32::is_nan));
+            let farthest = spoilt.map(|row| row.at[1].abs_diff(bad_key)).max();
+            ensure!(
+                farthest.is_some_and(|distance| distance < REACH + BLOCK_ROWS + TILE_KEYS),
+                "key {bad_key} reached rows as far as {farthest:?} from it: {}",
+                describe(&case)
+            );
+        }
     }
     Ok(())
 }

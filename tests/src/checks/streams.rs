@@ -20,6 +20,7 @@ checks! { "streams":
     graph_follows_changed_queries: Capture,
     each_output_feeds_the_next_run: Capture,
     all_kinds_of_call_share_a_workspace,
+    two_streams_share_a_workspace,
     planning_does_not_race_with_running,
     two_threads_on_two_streams,
 }
@@ -158,17 +159,28 @@ fn unlike_samples(harness: &Harness) -> Result<Vec<Sample>> {
 }
 
 fn all_kinds_of_call_share_a_workspace(harness: &Harness) -> Result<()> {
+    verify_sharing(harness, 1)
+}
+
+/// Nothing but the workspace orders them.
+fn two_streams_share_a_workspace(harness: &Harness) -> Result<()> {
+    verify_sharing(harness, 2)
+}
+
+/// Unlike runs take so many streams in turn.
+fn verify_sharing(harness: &Harness, streams: usize) -> Result<()> {
     let (device, samples) = (harness.device(), unlike_samples(harness)?);
     let mut runs =
         samples.iter().map(|sample| Run::new(device, sample)).collect::<Result<Vec<_>>>()?;
     let bytes = runs.iter().map(|run| run.plan.workspace_bytes()).fold(0, usize::max);
-    let (stream, mut workspace) = (device.stream()?, spoilt_workspace(device, bytes)?);
-    for _ in 0..harness.sized(3, 50) {
-        for run in &mut runs {
-            run.plan.run(&stream, run.buffers.tensors(), &mut workspace)?;
+    let streams = (0..streams).map(|_| device.stream()).collect::<fmha::Result<Vec<_>>>()?;
+    let mut workspace = spoilt_workspace(device, bytes)?;
+    for _ in 0..harness.sized(2, 50) {
+        for (run, stream) in runs.iter_mut().zip(streams.iter().cycle()) {
+            run.plan.run(stream, run.buffers.tensors(), &mut workspace)?;
         }
     }
-    stream.synchronize()?;
+    workspace.synchronize()?;
     expect_zero_header(&mut workspace)?;
     runs.iter_mut().zip(&samples).try_for_each(|(run, sample)| run.finish()?.judge(sample))
 }

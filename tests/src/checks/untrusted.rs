@@ -1,39 +1,53 @@
-//! Bad lengths, offsets and page ids on the device. Lengths and offsets are clamped, and a page
-//! outside the pool reads as zeros; the reference does the same.
+//! Bad lengths, offsets, page ids and scales on the device. They make their sequence NaN, as they do in the
+//! reference, and leave the others right.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use fmha::{Cache, Chip, DType, Error};
+use fmha::internal::{device_over, workspace_buffer};
+use fmha::{Cache, Chip, DType, Device, Error, Splits};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::lists::at_each_width;
 use crate::case::{
-    Blocks, Case, ListPattern, Lists, Packing, Padding, Part, Pool, Rules, Scores, Storage,
-    ValueSource, Values,
+    Blocks, Case, ListPattern, Lists, Mask, MaskPattern, Packing, Padding, Pool, Rules, Statistics,
+    Storage, ValueSource,
 };
 use crate::harness::{Harness, chip, describe};
 use crate::outputs::Outputs;
 use crate::run::Run;
 use crate::sample::{POISON, Sample};
+use crate::spy::Spy;
 use crate::strategies::{
     Cases, Layer, cases, masked, paged, prefill_cases, split, strided, unpacked_storage,
     wide_or_sparse_cases,
 };
 
 checks! { "untrusted":
-    lengths_are_clamped,
-    lengths_are_clamped_when_wide_or_sparse,
-    pages_outside_the_pool_read_as_zeros,
-    pages_read_as_zeros_when_wide_or_sparse,
+    bad_lengths_give_nan,
+    bad_lengths_give_nan_when_wide_or_sparse,
+    bad_pages_give_nan,
+    bad_pages_give_nan_when_wide_or_sparse,
+    one_bad_page_spoils_its_whole_sequence,
     lengths_and_pages_in_eight_bits,
-    bad_scales_are_named_and_harmless,
+    bad_scales_are_named_and_give_nan,
     lists_reach_nothing_around_the_cache,
-    offsets_are_clamped,
-    overlapping_sequences_stay_within_their_rows,
+    bad_offsets_give_nan,
+    overlapping_sequences_give_nan,
+    a_spoilt_workspace_leads_nowhere: Emulator,
     check_names_the_bad_entry,
     check_names_the_bad_compressed_page,
     check_names_the_bad_offset,
+}
+
+/// Judges a run, in which exactly these `sequences` must be NaN.
+fn expect_nan_in(device: &Device, sample: &Sample, sequences: &[usize]) -> Result<()> {
+    let outputs = Run::new(device, sample)?.once()?;
+    outputs.expect_nan_in(sequences)?;
+    outputs.judge(sample)
 }
 
 /// Mostly decode, under the same layers.
@@ -41,37 +55,32 @@ fn some_of_them_long(layers: &[Layer]) -> Cases {
     prop_oneof![4 => split(cases(layers)), 1 => prefill_cases(layers)].boxed()
 }
 
-fn lengths_are_clamped(harness: &Harness) -> Result<()> {
+fn bad_lengths_give_nan(harness: &Harness) -> Result<()> {
     let excess = select(&[1, 64, 1 << 30, i32::MAX][..]);
     let inputs =
         (some_of_them_long(&[unpacked_storage, masked]), any::<Index>(), any::<bool>(), excess);
     harness.for_all(inputs, |(case, victim, negative, excess)| {
-        // The data is made for the length that the bad one is clamped to.
-        let mut case = Case { min_capacity: 0, ..case.clone() };
+        let case = Case { min_capacity: 0, ..case.clone() };
         let bound = case.problem().cache().max_len();
         let victim = victim.index(case.lengths.len());
-        case.lengths[victim] = if *negative { 0 } else { bound };
         let mut sample = Sample::new(&case)?;
 
         let mut kv_lens: Vec<_> = case.lengths.iter().map(|&length| length as i32).collect();
         kv_lens[victim] = if *negative { -excess } else { excess.saturating_add(bound as i32) };
         sample.kv_lens = Some(kv_lens);
-        Run::new(harness.device_for(case.seed), &sample)?.once()?.judge(&sample)
+        expect_nan_in(harness.device_for(case.seed), &sample, &[victim])
     })
 }
 
 /// A list or the pool may then name keys that the bad length would have reached.
-fn lengths_are_clamped_when_wide_or_sparse(harness: &Harness) -> Result<()> {
+fn bad_lengths_give_nan_when_wide_or_sparse(harness: &Harness) -> Result<()> {
     let listed = Case { lists: Some(Lists::of(&[63, 64, 1, 1 << 20])), ..Case::mla(4) };
     let pool = Some(Pool { capacity: Some(40), ..Pool::new(4) });
     let cases = [Case::mla(4), listed, Case { pool, ..Case::mla(4) }];
     for case in cases.into_iter().flat_map(at_each_width) {
-        let sample = Sample::new(&Case { lengths: vec![64, 0, 64], ..case.clone() })?;
-        let sample = Sample { kv_lens: Some(vec![100, i32::MIN, i32::MAX]), ..sample };
-        Run::new(harness.device(), &sample)?
-            .once()?
-            .judge(&sample)
-            .with_context(|| describe(&case))?;
+        let sample = Sample::new(&Case { lengths: vec![64, 0, 64, 50], ..case.clone() })?;
+        let sample = Sample { kv_lens: Some(vec![100, i32::MIN, i32::MAX, 50]), ..sample };
+        expect_nan_in(harness.device(), &sample, &[0, 1, 2]).with_context(|| describe(&case))?;
     }
     Ok(())
 }
@@ -101,21 +110,52 @@ fn verify_with_bad_pages(harness: &Harness, case: &Case, bad: &[(Index, i32)]) -
     Run::new(harness.device_for(case.seed), &sample)?.once()?.judge(&sample)
 }
 
-fn pages_outside_the_pool_read_as_zeros(harness: &Harness) -> Result<()> {
+fn bad_pages_give_nan(harness: &Harness) -> Result<()> {
     let inputs = (some_of_them_long(&[paged, strided]), bad_pages());
     harness.for_all(inputs, |(case, bad)| verify_with_bad_pages(harness, case, bad))
 }
 
-fn pages_read_as_zeros_when_wide_or_sparse(harness: &Harness) -> Result<()> {
+fn bad_pages_give_nan_when_wide_or_sparse(harness: &Harness) -> Result<()> {
     let inputs = (wide_or_sparse_cases(&[paged, strided]), bad_pages());
     harness.for_heavy(inputs, |(case, bad)| verify_with_bad_pages(harness, case, bad))
+}
+
+/// Wherever the page lies: also for the queries before it, and whichever split has its keys.
+fn one_bad_page_spoils_its_whole_sequence(harness: &Harness) -> Result<()> {
+    let window = Rules { left: Some(15), ..Rules::causal() };
+    let case = Case {
+        storage: Storage::paged(2),
+        wants: Statistics::ALL,
+        lengths: vec![600; 3],
+        ..Case::default()
+    };
+    for (case, entries) in [
+        (case.clone(), [0, 299]),
+        (Case { splits: Splits::Fixed(4), ..case.clone() }, [130, 299]),
+        (Case { q_len: 3, group: 16, ..case.clone() }, [1, 200]),
+        (
+            Case { q_len: 300, group: 1, rules: window, splits: Splits::Fixed(1), ..case.clone() },
+            [143, 299],
+        ),
+        (
+            Case { q_len: 300, group: 1, rules: window, splits: Splits::Fixed(2), ..case },
+            [143, 299],
+        ),
+    ] {
+        for entry in entries {
+            let mut sample = Sample::new(&case)?;
+            sample.page_table.iter_mut().for_each(|table| table[300 + entry] = -1);
+            expect_nan_in(harness.device(), &sample, &[1]).with_context(|| describe(&case))?;
+        }
+    }
+    Ok(())
 }
 
 /// A paged decode step and prompt, with each 8-bit type that the device has.
 fn in_eight_bits(harness: &Harness) -> Vec<Case> {
     let [decode, prompt] = [Case::default(), Case::prefill(65, 0)].map(|case| Case {
         storage: Storage::paged(16),
-        lengths: vec![160, 0],
+        lengths: vec![160, 0, 160, 40],
         ..case
     });
     let mut cases =
@@ -128,29 +168,30 @@ fn in_eight_bits(harness: &Harness) -> Vec<Case> {
 
 /// A length past the bound would also lead past the end of Sage's scales, or of its workspace.
 fn lengths_and_pages_in_eight_bits(harness: &Harness) -> Result<()> {
-    const BAD: [(usize, i32); 2] = [(1, -1), (9, 1 << 28)];
     for case in in_eight_bits(harness) {
         let quantising = case.sage.map(|_| Case { dtype: DType::F16, ..case.clone() });
         for case in quantising.into_iter().chain([case]) {
-            let mut sample = Sample { kv_lens: Some(vec![i32::MAX, -7]), ..Sample::new(&case)? };
-            // The bound on what quantising costs must know that those pages read as zeros.
-            for part in [Part::K, Part::V] {
-                let is_lost = |key: usize| BAD.iter().any(|&(entry, _)| entry == key / 16);
-                sample.change(&case, part, |at, _, old| if is_lost(at[1]) { 0.0 } else { old });
-            }
-            sample.quantise(&case)?;
-            for (entry, id) in BAD {
-                sample.page_table.iter_mut().for_each(|table| table[entry] = id);
-            }
-            let outputs = Run::new(harness.device(), &sample)?.once()?;
-            outputs.judge(&sample).with_context(|| describe(&case))?;
+            let mut sample =
+                Sample { kv_lens: Some(vec![i32::MAX, -7, 160, 40]), ..Sample::new(&case)? };
+            sample.page_table.iter_mut().for_each(|table| table[29] = 1 << 28);
+            expect_nan_in(harness.device(), &sample, &[0, 1, 2])
+                .with_context(|| describe(&case))?;
         }
     }
     Ok(())
 }
 
-/// The output means nothing then, but the run ends and writes only its rows.
-fn bad_scales_are_named_and_harmless(harness: &Harness) -> Result<()> {
+/// The first scale is that of the first row, and there is one KV head.
+fn bad_scales_are_named_and_give_nan(harness: &Harness) -> Result<()> {
+    let verify = |sample: &Sample, name: &str| {
+        let found = check(harness, sample)?;
+        let is_named = found.as_ref().is_err_and(|error| error.to_string().contains(name));
+        ensure!(is_named, "a bad {name} gave {found:?}");
+        let outputs = Run::new(harness.device(), sample)?.once()?;
+        let mut first = outputs.rows().take(1).flat_map(|row| outputs.values(row).chain(row.lse));
+        ensure!(first.all(f32::is_nan), "a bad {name} did not give NaN");
+        outputs.expect_gaps_untouched()
+    };
     let mut values = [f32::NAN, 0.0, -1.0, f32::INFINITY].into_iter().cycle();
     for case in in_eight_bits(harness) {
         for (index, name) in ["q_scale", "k_scale", "v_scale"].into_iter().enumerate() {
@@ -159,11 +200,13 @@ fn bad_scales_are_named_and_harmless(harness: &Harness) -> Result<()> {
                 continue;
             };
             scales[0] = bad;
-            let found = check(harness, &sample)?;
-            let is_named = found.as_ref().is_err_and(|error| error.to_string().contains(name));
-            ensure!(is_named, "{bad} in {name} gave {found:?}");
-            Run::new(harness.device(), &sample)?.once()?.expect_gaps_untouched()?;
+            verify(&sample, name).with_context(|| format!("{bad}, {}", describe(&case)))?;
         }
+    }
+    // The cap would make an infinite score finite.
+    for case in [Case::default(), Case::prefill(65, 70)] {
+        let sample = Sample::new(&Case { device_scale: true, softcap: Some(5.0), ..case })?;
+        verify(&Sample { scale: Some(vec![f32::INFINITY]), ..sample }, "scale")?;
     }
     Ok(())
 }
@@ -219,8 +262,8 @@ fn verify_with_offsets(harness: &Harness, case: Case, offsets: [&Vec<i32>; 2]) -
     Ok(outputs)
 }
 
-/// Negative, decreasing, too large and too far apart. Rows that no sequence keeps stay unwritten.
-fn offsets_are_clamped(harness: &Harness) -> Result<()> {
+/// Negative, decreasing, too large and too far apart. Rows that no sequence claims stay unwritten.
+fn bad_offsets_give_nan(harness: &Harness) -> Result<()> {
     let case =
         split(any::<u64>().no_shrink().prop_map(|seed| Case { seed, ..Case::default() }).boxed());
     harness.for_all((case, any_offsets(150), any_offsets(300)), |(case, queries, keys)| {
@@ -228,12 +271,37 @@ fn offsets_are_clamped(harness: &Harness) -> Result<()> {
     })
 }
 
-/// A row that two sequences claim holds the result of either. Here both give 1.
-fn overlapping_sequences_stay_within_their_rows(harness: &Harness) -> Result<()> {
-    let case = Case { scores: Scores::Equal, values: Values::Ones, ..Case::default() };
-    for queries in [vec![10, 60, 30, 80], vec![10, 60, 59, 60], vec![7, 9, 7, 9]] {
-        verify_with_offsets(harness, case.clone(), [&queries, &vec![0, 100, 200, 300]])?
-            .expect_all(1.0)?;
+/// Both are NaN in all their rows. Sequences that only lie out of order are right.
+fn overlapping_sequences_give_nan(harness: &Harness) -> Result<()> {
+    for (queries, spoilt) in [
+        ([10, 60, 30, 80], &[0, 2][..]),
+        ([10, 60, 59, 60], &[0, 2]),
+        ([7, 9, 7, 9], &[0, 2]),
+        ([100, 150, 0, 50], &[]),
+        ([0, 40, 50, 0], &[]),
+    ] {
+        verify_with_offsets(harness, Case::default(), [&queries.into(), &vec![0, 100, 200, 300]])?
+            .expect_nan_in(spoilt)?;
+    }
+    Ok(())
+}
+
+/// What a racing run might leave: counters of any value, and a table of splits that decode did not write.
+/// The emulator reports an access outside every allocation.
+fn a_spoilt_workspace_leads_nowhere(harness: &Harness) -> Result<()> {
+    let joined = Case { q_len: 3, group: 16, min_capacity: 4096, ..Case::default() };
+    let masked = Case { mask: Some(Mask::new(MaskPattern::OneIn(2))), ..Case::prefill(300, 100) };
+    let packed = Case::prefill(0, 0).with_packed(&[(200, 200), (1, 90)]);
+    for (case, has_helper) in
+        [(joined, true), (masked, true), (packed, false), (Case::prefill(300, 100), false)]
+    {
+        for byte in [0x01, 0x7f, 0xff] {
+            let spy = Arc::new(Spy::like(harness.widest_device()));
+            let mut run = Run::new(&device_over(spy.clone()), &Sample::new(&case)?)?;
+            workspace_buffer(&mut run.workspace).fill(.., byte)?;
+            spy.drops_next_launch.store(has_helper, Ordering::Relaxed);
+            run.launch().with_context(|| describe(&case))?;
+        }
     }
     Ok(())
 }

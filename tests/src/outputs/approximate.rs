@@ -96,7 +96,7 @@ impl Outputs {
     }
 }
 
-/// Zero between equal infinities.
+/// Zero between equal infinities, and where the reference refuses a row too.
 fn distance(found: f64, exact: f64) -> f64 {
-    if found == exact { 0.0 } else { (found - exact).abs() }
+    if found == exact || (found.is_nan() && exact.is_nan()) { 0.0 } else { (found - exact).abs() }
 }

@@ -136,35 +136,81 @@ impl Outputs {
         self.expect_row(row, 0.0)
     }
 
+    /// Checks that these sequences are NaN in every output, and that no other is in any.
+    pub fn expect_nan_in(&self, sequences: &[usize]) -> Result<()> {
+        for row in self.rows() {
+            let is_bad = sequences.contains(&row.at[0]);
+            let mut values = self.values(row).chain(row.lse).chain(row.max).chain(row.sum);
+            ensure!(
+                values.all(|value| value.is_nan() == is_bad),
+                "row {:?}: NaN is not {is_bad}",
+                row.at
+            );
+        }
+        Ok(())
+    }
+
     pub fn is_untouched(&self) -> bool {
         self.out.buffer.iter().all(|&bits| bits == POISON)
     }
 
-    /// The outer index of a sequence's queries, and their tokens, clamped as the library promises.
+    /// The outer index of a sequence's queries, and those of their tokens that lie in the tensor.
     fn tokens(&self, sequence: usize) -> (usize, Range<usize>) {
-        let bound = self.problem.q_len();
         let Some((offsets, tokens)) = self.cu_seqlens_q.as_ref().zip(self.problem.packed_queries())
         else {
-            return (sequence, 0..bound);
+            return (sequence, 0..self.problem.q_len());
         };
         let clamped = |entry: usize| (offsets[entry].max(0) as usize).min(tokens);
         let start = clamped(sequence);
-        (0, start..clamped(sequence + 1).clamp(start, start + bound))
+        (0, start..clamped(sequence + 1).max(start))
     }
 
+    /// The packed rows that a run zeroes, as their places in the output and in the LSE.
+    fn zeroed_rows(&self) -> Vec<[usize; 2]> {
+        let problem = &self.problem;
+        let claimed: Vec<_> =
+            (0..problem.batch()).map(|sequence| self.tokens(sequence).1).collect();
+        let tokens = problem.packed_queries().filter(|_| problem.zeroed_padding()).unwrap_or(0);
+        let padding = (0..tokens).filter(|token| claimed.iter().all(|own| !own.contains(token)));
+        let places = |token, head| {
+            [problem.out_strides(), problem.lse_strides()].map(|it| it.offset(0, token, head))
+        };
+        padding
+            .flat_map(|token| (0..problem.heads()).map(move |head| places(token, head)))
+            .collect()
+    }
+
+    /// Checks that every row was written, even with NaN, and that nothing else was but zeroed padding.
     pub fn expect_gaps_untouched(&self) -> Result<()> {
-        let mut gaps = self.out.clone();
+        let (mut gaps, padding, dim) =
+            (self.out.clone(), self.zeroed_rows(), self.problem.value_dim());
         for row in self.rows() {
-            gaps.elements_mut()[row.start..][..row.bits.len()].fill(POISON);
+            ensure!(!row.bits.contains(&POISON), "row {:?} was not written whole", row.at);
+            gaps.elements_mut()[row.start..][..dim].fill(POISON);
+        }
+        for &[start, _] in &padding {
+            let row = &mut gaps.elements_mut()[start..][..dim];
+            ensure!(
+                row.iter().all(|&bits| bits == 0),
+                "the padding at element {start} is not zero"
+            );
+            row.fill(POISON);
         }
         if let Some(index) = gaps.buffer.iter().position(|&bits| bits != POISON) {
             bail!("element {index} of the output buffer is in no row, but was written");
         }
 
         let Statistics { lse, row_max, row_sum } = self.statistics.clone();
-        for (name, gaps) in [("lse", lse), ("row_max", row_max), ("row_sum", row_sum)] {
+        let no_key = f32::NEG_INFINITY;
+        for (name, gaps, empty) in
+            [("lse", lse, no_key), ("row_max", row_max, no_key), ("row_sum", row_sum, 0.0)]
+        {
             let Some(mut gaps) = gaps else { continue };
             self.rows().for_each(|row| gaps[row.index] = POISON_F32);
+            for &[_, index] in &padding {
+                let found = std::mem::replace(&mut gaps[index], POISON_F32);
+                ensure!(found == empty, "{name}[{index}] is padding, but holds {found}");
+            }
             if let Some(index) = gaps.iter().position(|gap| gap.to_bits() != POISON_F32.to_bits()) {
                 bail!("{name}[{index}] belongs to no row, but was written");
             }

@@ -191,3 +191,18 @@ pub fn any_statistics(cases: Cases) -> Cases {
         })
         .boxed()
 }
+
+/// Scores on both sides of where prefill leaves its fast path, and far past it; and the largest values.
+pub fn extreme(cases: Cases) -> Cases {
+    let size = select(&[32.0, 45.0, 64.0, 640.0, 2048.0][..]);
+    let scale = select(vec![1.0, 0.5, 2f32.powi(20), 2f32.powi(90)]);
+    let values = select(&[Values::Normal, Values::Index, Values::Largest][..]);
+    (cases, size, scale, values)
+        .prop_map(|(case, size, scale, values)| Case {
+            scores: Scores::Raised(size),
+            scale: Some(scale),
+            values,
+            ..case
+        })
+        .boxed()
+}

@@ -54,8 +54,9 @@ impl Step {
             seqlens_k,
             table,
             ranges.as_ref(),
-            40,
-            75,
+            // They are only hints, also where the ranges become a mask.
+            39,
+            4,
             SCALE,
             left,
             right,

@@ -4,7 +4,16 @@ use super::plain::Plain;
 use super::*;
 use crate::*;
 
-on_each_device!(each_sequence_attends_alone);
+on_each_device!(each_sequence_attends_alone, rows_of_no_sequence_are_zero);
+
+fn rows_of_no_sequence_are_zero(device: &Device) -> Result<()> {
+    let (q, k) = (&random(1, (64, HEADS, DIM), device)?, &random(2, (64, KV_HEADS, DIM), device)?);
+    let offsets = &at_an_offset(&[0u32, 9, 40], device)?;
+    let padding = flash_attn_varlen(q, k, k, offsets, offsets, 31, 31, SCALE, true)?.i(40..)?;
+    let values = padding.to_device(&Device::Cpu)?.to_dtype(candle_core::DType::F32)?.flatten_all()?;
+    assert_eq!(values.to_vec1::<f32>()?, [0.0; 24 * HEADS * DIM]);
+    Ok(())
+}
 
 fn each_sequence_attends_alone(device: &Device) -> Result<()> {
     let (q_offsets, k_offsets) = ([0u32, 1, 41, 46], [0u32, 30, 80, 83]);
@@ -19,6 +28,8 @@ fn each_sequence_attends_alone(device: &Device) -> Result<()> {
         (flash_attn_varlen(q, k, v, sq, sk, 40, 50, SCALE, false), Plain::default()),
         // The bounds may be loose, even past the size of the tensors.
         (flash_attn_varlen(q, k, v, sq, sk, 4096, 4096, SCALE, true), Plain::causal()),
+        // They are only hints.
+        (flash_attn_varlen(q, k, v, sq, sk, 39, 4, SCALE, true), Plain::causal()),
         (flash_attn_varlen_windowed(q, k, v, sq, sk, 40, 50, SCALE, left, right), window),
         (
             flash_attn_varlen_alibi(q, k, v, slopes, sq, sk, 40, 50, SCALE, true),

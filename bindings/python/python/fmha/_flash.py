@@ -251,10 +251,11 @@ def flash_attn_varlen_func(
     """Attention over sequences that lie end to end. Other arguments are `flash_attn_func`'s.
 
     Args:
-        q: `[tokens, heads, dim]`. Output rows of no sequence are not written.
+        q: `[tokens, heads, dim]`. Output rows of no sequence are zero.
         k, v: `[tokens, kv_heads, dim]`, or with `block_table` `[pages, page_size, kv_heads, dim]`.
         cu_seqlens_q, cu_seqlens_k: int32 `[batch + 1]`, where each sequence starts.
-        max_seqlen_q, max_seqlen_k: Bounds on one sequence. A longer one is cut short.
+        max_seqlen_q, max_seqlen_k: Hints of the longest sequence. A longer one is still right,
+            except that with `sage` it gets NaN.
         block_table: int32 `[batch, pages]`.
         value_dim, indices, compressed: As in `flash_attn_with_kvcache`, with `v` None for values in
             the keys. Lists are `[tokens, count]`.

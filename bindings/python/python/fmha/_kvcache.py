@@ -136,11 +136,12 @@ def flash_attn_with_kvcache(
         k_cache, v_cache: `[batch, max_len, kv_heads, dim]`, or with `block_table`
             `[pages, page_size, kv_heads, dim]`. Pages may have any size. With `v_cache` None, the
             values are in the keys, and an append gives no `v`.
-        k, v: `[batch, tokens, kv_heads, dim]`, written in place at `cache_seqlens`. A token for
-            which its sequence has no room is dropped. 16-bit rows for a float8_e4m3fn cache are
-            divided by `k_descale` and `v_descale`, and rounded. An int8 cache takes none.
+        k, v: `[batch, tokens, kv_heads, dim]`, written in place at `cache_seqlens`. 16-bit rows
+            for a float8_e4m3fn cache are divided by `k_descale` and `v_descale`, and rounded. An
+            int8 cache takes none.
         cache_seqlens: Each sequence's length before the append: int32 `[batch]`, or one for all.
-            It is not updated. None means a full cache.
+            It is not updated. None means a full cache. An int that leaves no room for `k` is
+            refused. In a tensor, such a length or a negative one makes its sequence's output NaN.
         cache_batch_idx: int32 `[batch]`, each sequence's row of a dense cache.
         block_table, page_table: Two names for int32 `[batch, pages]`.
         num_splits: Into how many parts each sequence's keys are cut. 0 balances them on the device.
@@ -233,8 +234,10 @@ def _lengths(
         given = capacity
     if not isinstance(given, (int, torch.SymInt)):
         raise TypeError(f"cache_seqlens is a {type(given).__name__}, but must be a tensor or int")
-    if not 0 <= given <= capacity:
-        raise ValueError(f"cache_seqlens is {given}, but must be from 0 to {capacity}")
+    new = k.shape[1] if isinstance(k, Tensor) and k.ndim == 4 else 0
+    if not 0 <= given <= capacity - new:
+        why = f", since the cache holds {capacity} and k adds {new}" if new else ""
+        raise ValueError(f"cache_seqlens is {given}, but must be from 0 to {capacity - new}{why}")
     return q.new_full(q.shape[:1], given, dtype=torch.int32)
 
 
@@ -263,6 +266,8 @@ def _append(
             raise ValueError(f"{name} has {new.shape[0]} on its batch axis, but must have {batch}")
     if table is None and k_cache.shape[0] != batch:
         raise ValueError(f"k_cache has {k_cache.shape[0]} on its batch axis, but must have {batch}")
+    # A negative length is moved past every cache, so that it writes nothing and gives NaN.
+    lengths = lengths.masked_fill(lengths < 0, 2**30)
     slots = slots_after(lengths, k.shape[1], k_cache.shape[1], table)
     if k.dtype == k_cache.dtype:  # Such rows are copied, and only attention uses the factors.
         descales = None, None

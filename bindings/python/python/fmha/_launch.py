@@ -1,5 +1,6 @@
 """Allocates outputs, and hands real tensors to the native module on the right stream."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -34,8 +35,8 @@ class Call(NamedTuple):
     v_scale: Tensor | None = None
     score_offsets: Tensor | None = None  # as the LSE
     value_dim: int | None = None  # with no v, how many of k's columns are the values
-    max_q_len: int | None = None  # the bound on one packed sequence
-    max_kv_len: int | None = None  # the bound on lengths, or with none the length itself
+    max_q_len: int | None = None  # a hint of the longest packed sequence
+    max_kv_len: int | None = None  # likewise for keys, or with no lengths the length itself
     scale: float | None = None
     causal: bool = False
     top_left: bool = False
@@ -105,6 +106,10 @@ def attention(call: Call) -> Outputs:
     out, lse, skip_counts = outputs(call)
     if call.mask is not None:
         call = call._replace(mask=_pack(gpu, stream, call.mask, call.k.shape[1]))
+    if isinstance(call.cu_seqlens_q, Tensor) and call.cu_seqlens_q.numel() == 1:
+        out.zero_()  # Every row is padding, and no kernel runs.
+        if lse is not None:
+            lse.fill_(-math.inf)
     new_workspace = partial(_graph_workspace, out) if is_capturing(stream, out) else None
     _native.attention(gpu, stream, call, out, lse, skip_counts, new_workspace)
     return out, lse, skip_counts

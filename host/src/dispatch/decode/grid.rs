@@ -1,7 +1,7 @@
 //! How many blocks to launch and how they share the work, from a problem's bounds and a model of
 //! the GPU. The kernels' `schedule` module explains the terms.
 
-use fmha_abi::{Divisor, SLAB_COLUMNS, Sharing, Storage, Tiling};
+use fmha_abi::{DECODE_TOKENS, Divisor, SLAB_COLUMNS, Sharing, Storage, Tiling};
 
 use crate::dispatch::params::RowBlocks;
 use crate::dispatch::questions::{group, has_no_rows};
@@ -10,8 +10,6 @@ use crate::dispatch::sparse;
 use crate::problem::Checked;
 use crate::{Error, Result, Splits};
 
-/// The largest cluster that every GPU can run.
-const MAX_CLUSTER: u32 = 8;
 /// Merging within a cluster, and not through the workspace, saves as long as this many tiles take.
 const CLUSTER_SAVING_IN_TILES: u32 = 3;
 /// A team of this many reads a kilobyte or more in one piece from pages that interleave their heads,
@@ -30,16 +28,21 @@ pub(super) struct Work {
     pub(super) blocks: RowBlocks,
     /// Blocks of rows that every sequence has a multiple of.
     units: u32,
-    /// The most tiles that a sequence can have to read.
+    /// The most tiles that a sequence has to read, if it keeps to the problem's bound.
     tiles: u32,
+    /// The blocks of rows in the batch, and a sequence's tiles, at the most that a run serves.
+    most_blocks: u32,
+    most_tiles: u32,
     is_packed: bool,
 }
 
 impl Work {
     pub(super) fn of(problem: &Checked, route: Route) -> Result<Self> {
         let (rows, tiling) = (route.rows(problem), route.variant.tiling);
-        // A block's rows vote on skipping, so for the same bits they must not follow the plan's bound.
-        let is_fixed = problem.splits == Splits::BatchInvariant && problem.skip_softmax.is_some();
+        // A block's rows vote on skipping, and past a decode step they decide which tiles it reads. So for
+        // the same bits they must not follow the plan's bound.
+        let is_fixed = problem.splits == Splits::BatchInvariant
+            && (problem.skip_softmax.is_some() || route.served[1] > DECODE_TOKENS);
         let block_rows = if is_fixed {
             rows.min(tiling.rows)
         } else {
@@ -47,16 +50,26 @@ impl Work {
         };
         let blocks = RowBlocks::new(problem, route, block_rows)?;
         if has_no_rows(problem) {
-            return Ok(Self { blocks, units: 1, tiles: 1, is_packed: false });
+            return Ok(Self {
+                blocks,
+                units: 1,
+                tiles: 1,
+                most_blocks: 1,
+                most_tiles: 1,
+                is_packed: false,
+            });
         }
         let is_packed = problem.packed_queries.is_some();
         let group = group(problem) as u32;
         let per_token = if group.is_multiple_of(blocks.rows) { group / blocks.rows } else { 1 };
         let per_head =
             if is_packed { blocks.per_token.unwrap_or(per_token) } else { blocks.per_head };
-        let [pool_tiles, key_tiles] = sparse::tiles(problem, tiling);
+        let [tiles, most_tiles] = [problem.max_len, problem.limits.keys]
+            .map(|keys| sparse::tiles(problem, tiling, keys).iter().sum::<u32>().max(1));
+        let longest = Route { served: [1, route.most_queries(problem)], ..route };
+        let most_blocks = RowBlocks::new(problem, longest, block_rows)?.in_batch;
         let units = problem.kv_heads as u32 * per_head;
-        Ok(Self { blocks, units, tiles: (pool_tiles + key_tiles).max(1), is_packed })
+        Ok(Self { blocks, units, tiles, most_blocks, most_tiles, is_packed })
     }
 }
 
@@ -72,14 +85,21 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    pub(super) fn choose(sms: u32, work: Work, tiling: Tiling, splits: Splits) -> Result<Self> {
+    pub(super) fn choose(
+        sms: u32,
+        max_cluster: u32,
+        work: Work,
+        tiling: Tiling,
+        splits: Splits,
+    ) -> Result<Self> {
         let (max_pieces, min_piece) = match splits {
             Splits::Balanced => (0, 1),
-            Splits::Fixed(pieces) => (work.tiles.min(pieces as u32), 1),
-            Splits::BatchInvariant => (work.tiles.min(INVARIANT_PIECES.0), INVARIANT_PIECES.1),
+            Splits::Fixed(pieces) => (work.most_tiles.min(pieces as u32), 1),
+            Splits::BatchInvariant => (work.most_tiles.min(INVARIANT_PIECES.0), INVARIANT_PIECES.1),
         };
         let balanced = splits == Splits::Balanced;
-        let cluster = if balanced && tiling.may_cluster() { cluster_size(sms, work) } else { 1 };
+        let cluster =
+            if balanced && tiling.may_cluster() { cluster_size(sms, max_cluster, work) } else { 1 };
         // With few rows of 16-bit keys, one block keeps up with an SM's share of memory. With many
         // rows, or twice the keys to a byte, a second one fills the gaps between its products.
         let keeps_up = tiling.has_few_rows() && tiling.storage != Storage::Bytes;
@@ -88,11 +108,16 @@ impl Grid {
 
         let fits = |&size: &u32| work.units.is_multiple_of(size);
         let team_size = (1..=MAX_TEAM.min(room)).rev().find(fits).unwrap_or(1);
-        let line = u64::from(work.blocks.in_batch / team_size) * u64::from(work.tiles);
-        if line >= 1 << 31 {
-            return Err(Error::unsupported("the batch's count of tiles", line, "fewer than 2^31"));
+        let longest = u64::from(work.most_blocks / team_size) * u64::from(work.most_tiles);
+        if longest >= 1 << 31 {
+            return Err(Error::unsupported(
+                "the batch's count of tiles",
+                longest,
+                "fewer than 2^31",
+            ));
         }
-        let mut teams = (room / team_size).min((line as u32).div_ceil(cluster)).max(1);
+        let line = work.blocks.in_batch / team_size * work.tiles;
+        let mut teams = (room / team_size).min(line.div_ceil(cluster)).max(1);
         if tiling.dim > SLAB_COLUMNS {
             teams = with_few_cuts(teams, work.blocks.in_batch / team_size, work);
         }
@@ -103,7 +128,9 @@ impl Grid {
             teams: Divisor::new(teams),
             max_pieces,
             min_piece,
-            slots_per_pass: u32::from(work.blocks.in_batch <= 2 * clusters),
+            slots_per_pass: u32::from(
+                work.most_blocks == work.blocks.in_batch && work.most_blocks <= 2 * clusters,
+            ),
         };
         let pieces_in_a_pass = clusters / work.blocks.in_batch;
         let joined_later = balanced
@@ -131,7 +158,8 @@ impl Grid {
         match self.sharing.max_pieces {
             0 => for_clusters,
             1 => 0,
-            pieces => for_clusters.min(work.blocks.in_batch as usize) * pieces as usize,
+            pieces if self.sharing.slots_per_pass != 0 => (work.blocks.in_batch * pieces) as usize,
+            pieces => for_clusters * pieces as usize,
         }
     }
 }
@@ -149,9 +177,9 @@ fn with_few_cuts(teams: u32, passes: u32, work: Work) -> u32 {
 
 /// A cluster for each pass pays when the passes are few and short. Clusters must lie within one
 /// group of SMs, and the groups are uneven, so they are given only half of the GPU.
-fn cluster_size(sms: u32, work: Work) -> u32 {
+fn cluster_size(sms: u32, max_cluster: u32, work: Work) -> u32 {
     let Some(bits) =
-        (sms / 2 / work.blocks.in_batch).min(MAX_CLUSTER).min(work.tiles).checked_ilog2()
+        (sms / 2 / work.blocks.in_batch).min(max_cluster).min(work.tiles).checked_ilog2()
     else {
         return 1;
     };

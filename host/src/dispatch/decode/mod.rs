@@ -4,7 +4,7 @@ mod grid;
 mod workspace;
 
 use fmha_abi::{Job, Params, SMALL_THREADS};
-use fmha_driver::{DeviceInfo, Launch};
+use fmha_driver::{DeviceInfo, Launch, Pdl};
 
 use self::grid::{Grid, Work};
 use self::workspace::WorkspaceLayout;
@@ -22,11 +22,17 @@ use crate::{Result, Splits};
 /// Threads of the join kernel that fit on an SM.
 const JOIN_THREADS_PER_SM: u32 = 3 * SMALL_THREADS;
 
-/// A call that uses `sms` of the multiprocessors.
-pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Route) -> Result<Call> {
+/// A call that uses `sms` of the multiprocessors, in clusters of at most `max_cluster`.
+pub(super) fn call(
+    device: &DeviceInfo,
+    sms: u32,
+    max_cluster: u32,
+    problem: &Checked,
+    route: Route,
+) -> Result<Call> {
     let tiling = route.variant.tiling;
     let work = Work::of(problem, route)?;
-    let grid = Grid::choose(sms, work, tiling, problem.splits)?;
+    let grid = Grid::choose(sms, max_cluster, work, tiling, problem.splits)?;
     let shared = SharedMemory::for_decode(
         device.max_shared_bytes,
         tiling,
@@ -54,7 +60,7 @@ pub(super) fn call(device: &DeviceInfo, sms: u32, problem: &Checked, route: Rout
             cluster: grid.cluster(),
             threads: tiling.threads(),
             shared_bytes: shared.bytes,
-            early_start: true,
+            pdl: Pdl::Off,
         },
         params: Params {
             sharing: grid.sharing,

@@ -1,4 +1,4 @@
-//! Sage on 16-bit tensors: two launches quantise them into the workspace, and attention then runs as
+//! Sage on 16-bit tensors: two or three launches quantise them into the workspace, and attention then runs as
 //! if the caller had given int8.
 
 #[cfg(all(test, feature = "emulator"))]
@@ -6,11 +6,12 @@ mod tests;
 
 use bytemuck::{Zeroable, bytes_of};
 use fmha_abi::{
-    Crew, Divisor, Job, MEAN_SHARES, Narrowing, QUANTISE_TOKENS, QuantiseParams, Tensor,
+    Crew, Divisor, Job, KernelSpec, MEAN_SHARES, Narrowing, QUANTISE_THREADS, QUANTISE_TOKENS,
+    QuantiseParams, QuantiseStep, Tensor,
 };
-use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Stream};
+use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Pdl, Stream};
 
-use super::layout::{lengths, paging, rules, tensor};
+use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
 use super::questions::{group, has_no_rows};
 use crate::element::Kind;
 use crate::kernels::{self, Embedded};
@@ -28,8 +29,7 @@ const LEAST_PARTS: usize = 4;
 /// The launches that quantise.
 pub(super) struct Quantising {
     pub(super) kernel: &'static Embedded,
-    /// Whether the first of them may start early.
-    pub(super) early_start: bool,
+    pdl: bool,
     /// With no addresses of input yet, and offsets in the workspace for what is written.
     params: QuantiseParams,
     workspace_end: usize,
@@ -141,6 +141,7 @@ impl Quantising {
         device: &DeviceInfo,
         problem: &Checked,
         workspace_offset: usize,
+        pdl: bool,
     ) -> Result<Self> {
         let (Some(kernel), ValueStrides::Rows(v_strides)) =
             (kernel(device, problem), problem.v_strides)
@@ -157,14 +158,26 @@ impl Quantising {
         // Each share is a row of f32, and a sequence has no more of them than tiles.
         let shares = k.length.div_ceil(QUANTISE_TOKENS as usize).min(MEAN_SHARES as usize);
         let means = Shape { packed: None, length: shares, ..k };
+        // A bit for each key, in words that a warp finds one at a time.
+        let words = if problem.mask.is_some() || problem.bias.is_some() {
+            k.length.div_ceil(32)
+        } else {
+            0
+        };
+        let live = Shape { packed: None, length: words, dim: 1, ..k };
+        let [queries, keys] = lengths(problem);
         let mut params = QuantiseParams {
             batch: problem.batch as u32,
-            queries: lengths(q.packed, q.length),
-            keys: lengths(k.packed, k.length),
+            queries,
+            keys,
             rules: rules(problem),
             group: Divisor::new(group(problem) as u32),
             summers: k.crew_of(shares)?,
-            paging: paging(problem.cache, problem.batch, Some(problem.page_table_stride)),
+            finders: k.crew_of(words.div_ceil(QUANTISE_THREADS as usize / 32))?,
+            paging: main_paging(problem),
+            mask: mask(problem),
+            bias: bias(problem),
+            live: place(live.strides(), size_of::<u32>(), live.bytes()?),
             shares: place(means.strides(), size_of::<f32>(), means.bytes()?),
             offsets: place(problem.lse_strides, size_of::<f32>(), problem.sizes.lse),
             ..Zeroable::zeroed()
@@ -184,7 +197,7 @@ impl Quantising {
         params.q = narrowing(q, problem.q_strides)?;
         params.k = narrowing(k, problem.k_strides)?;
         params.v = narrowing(v, v_strides)?;
-        Ok(Self { kernel, early_start: true, params, workspace_end })
+        Ok(Self { kernel, pdl, params, workspace_end })
     }
 
     pub(super) fn workspace_end(&self) -> usize {
@@ -203,17 +216,25 @@ impl Quantising {
         pointers: &Pointers,
     ) -> Result<Pointers> {
         let mut params = self.with_addresses(pointers);
-        let QuantiseParams { summers, q, k, v, offsets, .. } = params;
-        let (spec, mut early_start) = (self.kernel.spec, self.early_start);
-        for blocks in [summers.blocks + v.crew.blocks, k.crew.blocks + q.crew.blocks] {
+        let QuantiseParams { finders, summers, q, k, v, offsets, .. } = params;
+        let KernelSpec { threads, shared_bytes, .. } = self.kernel.spec;
+        for (step, blocks) in [
+            (QuantiseStep::FindLiveKeys, finders.blocks),
+            (QuantiseStep::SumKeys, summers.blocks + v.crew.blocks),
+            (QuantiseStep::ApplyMean, k.crew.blocks + q.crew.blocks),
+        ] {
             if blocks != 0 {
-                let (threads, shared_bytes) = (spec.threads, spec.shared_bytes);
-                let launch = Launch { blocks, cluster: 1, threads, shared_bytes, early_start };
+                params.step = step as u32;
+                let launch = Launch {
+                    blocks,
+                    cluster: 1,
+                    threads,
+                    shared_bytes,
+                    pdl: Pdl::dependent_if(self.pdl),
+                };
                 // SAFETY: the caller's promises.
                 unsafe { driver.launch(kernel, &launch, stream, &[bytes_of(&params)]) }?;
-                early_start = true;
             }
-            params.has_mean = 1;
         }
         Ok(Pointers {
             q: q.to.address,
@@ -234,6 +255,10 @@ impl Quantising {
         params.keys.offsets = pointers.cu_seqlens_k;
         params.keys.counts = pointers.kv_lens;
         params.paging.table = pointers.page_table;
+        params.mask.address = pointers.mask;
+        params.bias.tensor.address = pointers.bias;
+        params.live.address =
+            if params.finders.blocks == 0 { 0 } else { params.live.address + pointers.workspace };
         params.shares.address += pointers.workspace;
         params.offsets.address += pointers.workspace;
         let tensors = [&mut params.q, &mut params.k, &mut params.v];

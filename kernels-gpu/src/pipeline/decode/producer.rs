@@ -115,10 +115,7 @@ fn load<'a>(
 pub fn produce_queries<V: Variant>(p: &Params, map: TensorMap) {
     let tiling = V::TILING;
     let (mut pieces, mut ring) = (Pieces::new(tiling), memory::query_ring(p, tiling));
-    // Lengths that change under a guess can lead it past the last head.
-    if let (guess, true) = pieces.receive()
-        && guess.rows.kv_head < p.kv_heads
-    {
+    if let (guess, true) = pieces.receive() {
         query::prefetch(p, tiling, guess.rows);
     }
     block::await_earlier_kernels();

@@ -9,7 +9,7 @@ use crate::pipeline::ring::Ring;
 use crate::pipeline::{memory, query};
 use crate::ptx::tma::TensorMap;
 use crate::ptx::{block, math, shared};
-use crate::schedule::{Piece, Queue, Shares};
+use crate::schedule::{Piece, Queue, Shares, Validator};
 use crate::variant::Variant;
 
 /// Runs the scheduler.
@@ -36,25 +36,27 @@ pub fn schedule<V: Variant>(p: &Params, q: TensorMap) {
 #[inline(always)]
 fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params, q: TensorMap) {
     let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
-    let mut guessing = true;
+    let (mut validator, mut is_valid, mut guessing) = (Validator::new(p), true, true);
     'restart: loop {
         let mut schedule = Shares::<V, HELD>::new(p);
         loop {
             let piece = schedule.next();
             if math::opaque(u32::from(guessing)) != 0 {
                 guessing = false;
-                pieces.send(piece);
+                pieces.send(piece, true);
                 block::await_earlier_kernels();
                 if !schedule.is_current() {
                     continue 'restart;
                 }
             }
-            pieces.send(piece);
+            let sent = pieces.send(piece, is_valid);
             let Some(piece) = piece else { break 'restart };
             load_queries::<V>(p, q, &piece, &mut queries);
             join::record(p, V::TILING, &piece);
+            is_valid = validator.accepts::<V>(&sent.piece());
         }
     }
+    validator.zero_padding();
     shared::await_copies();
 }
 
@@ -62,16 +64,18 @@ fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params, q: TensorMap) {
 #[inline(always)]
 fn hand_out_queue<V: Variant>(p: &Params, q: TensorMap) {
     let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
-    pieces.send(None);
+    pieces.send(None, true);
     block::await_earlier_kernels();
-    let mut queue = Queue::<V>::new(p);
+    let (mut queue, mut validator, mut is_valid) = (Queue::<V>::new(p), Validator::new(p), true);
     loop {
         pieces.await_demand();
         let piece = queue.next();
-        pieces.send(piece);
+        let sent = pieces.send(piece, is_valid);
         let Some(piece) = piece else { break };
         load_queries::<V>(p, q, &piece, &mut queries);
+        is_valid = validator.accepts::<V>(&sent.piece());
     }
+    validator.zero_padding();
     shared::await_copies();
 }
 

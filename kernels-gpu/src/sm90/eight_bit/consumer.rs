@@ -74,6 +74,7 @@ where
             turns.pass();
             add_values::<V, _, _>(&mut sums, &mut tile, weights, v);
         }
+        progress.softmax.spoil_unless(pieces.await_verdict());
         progress.write::<V, _>(sums);
         // Without this, ptxas cannot tell that the warp is together again.
         warp::sync();

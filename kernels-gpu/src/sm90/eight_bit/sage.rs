@@ -2,15 +2,16 @@
 
 use core::hint::select_unpredictable;
 
-use fmha_abi::{Scores, Tensor};
+use fmha_abi::Scores;
 
 use crate::attention::fragment::{Fragment, STEP_COLUMNS};
 use crate::attention::rows::OwnRows;
+use crate::attention::sage::{query_scale, score_offset};
 use crate::attention::scales::of_token;
 use crate::attention::score::Scorer;
 use crate::attention::softmax::Mass;
-use crate::ptx::math::{fma, max, min, opaque_address, reciprocal};
-use crate::ptx::{global, warp};
+use crate::ptx::math::{fma, max, min, reciprocal};
+use crate::ptx::warp;
 use crate::variant::Variant;
 
 /// A block of V is taken to have a scale at most 2 to this power below the largest so far, so that the
@@ -65,18 +66,12 @@ pub fn fetch(own: OwnRows, first_key: u32) -> [f32; 2] {
 
 #[inline(always)]
 fn row_scale(own: OwnRows, half: usize) -> f32 {
-    let row = own.get(half);
-    own.p.scale * of_token(&own.p.q_scale, true, [own.rows.sequence, row.token, row.head])
+    own.p.scale * query_scale(own.p, own.get(half))
 }
 
-/// The term that K's mean would have added to each score of a row.
 #[inline(always)]
 fn offset(own: OwnRows, half: usize) -> f32 {
-    let p = own.p;
-    let offsets = opaque_address(p.score_offsets);
-    let address = own.get(half).address(&Tensor { address: offsets, ..p.lse });
-    // SAFETY: each row has one.
-    p.scale * f32::from_bits(unsafe { global::load_if::<32>(offsets != 0, address) })
+    own.p.scale * score_offset(own.p, own.get(half))
 }
 
 /// The factor for each row that [`score`] leaves for the softmax.

@@ -108,7 +108,8 @@ fn sum<V: Variant, P: Products<V>>(p: &Params, mut merger: Merger) {
             release(v);
         }
         let first_column = fragment::own_columns(V::TILING);
-        merger.take::<V, _>(&piece, first_column, P::in_order(sums), softmax.total::<V>());
+        let masses = pieces.validated(softmax.total::<V>());
+        merger.take::<V, _>(&piece, first_column, P::in_order(sums), masses);
         merger.finish::<V>(&piece);
     }
 }

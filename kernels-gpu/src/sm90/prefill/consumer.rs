@@ -79,6 +79,7 @@ where
         skipper.report::<V>(p, &piece);
 
         let (rows, v) = (piece.rows, values.await_stage());
+        softmax.spoil_unless(pieces.await_verdict());
         let (next, true) = pieces.receive() else {
             turns.take();
             // SAFETY: as above.

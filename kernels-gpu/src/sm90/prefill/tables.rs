@@ -124,7 +124,7 @@ impl<'a> Ahead<'a> {
         for step in 0..STEPS {
             let pair = |column| load(swizzled(own, (step as u32 * STEP_COLUMNS + column) * BYTES));
             let ([a, b], [c, d]) = (pair(0), pair(8));
-            tile.add_to_quartet(half, step, [a, b, c, d]);
+            tile.add_bias(half, step, [a, b, c, d]);
         }
     }
 }

@@ -42,7 +42,7 @@ pub fn run<V: Variant>(p: &Params, maps: TensorMaps) {
         while let (piece, true) = pieces.receive() {
             let (sums, masses) =
                 consumers::lead::<V>(p, &piece, &mut queries, &mut slabs, &mut relay);
-            merger.take::<V, _>(&piece, LEADER_SLAB * SLAB_COLUMNS, sums, masses);
+            merger.take::<V, _>(&piece, LEADER_SLAB * SLAB_COLUMNS, sums, pieces.validated(masses));
             merger.finish::<V>(&piece);
         }
     } else {
@@ -51,7 +51,12 @@ pub fn run<V: Variant>(p: &Params, maps: TensorMaps) {
         let mut pieces = Pieces::of_consumer(V::TILING);
         while let (piece, true) = pieces.receive() {
             let (sums, masses) = consumers::follow::<V>(p, &piece, &mut slab, &mut relay);
-            merger.take::<V, _>(&piece, FOLLOWER_SLAB * SLAB_COLUMNS, sums, masses);
+            merger.take::<V, _>(
+                &piece,
+                FOLLOWER_SLAB * SLAB_COLUMNS,
+                sums,
+                pieces.validated(masses),
+            );
             merger.finish::<V>(&piece);
         }
     }

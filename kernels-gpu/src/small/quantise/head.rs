@@ -76,11 +76,11 @@ impl<'a> Head<'a> {
         tensor.at(self.sequence, self.span.start + token, self.index)
     }
 
-    /// The 16-bit rows of `N` tokens from `first` on. One that is not wanted, or whose page is outside
-    /// the pool, has the address zero.
+    /// The 16-bit rows of `N` tokens from `first` on. One whose bit in `wanted` is clear, or whose page is
+    /// outside the pool, has the address zero.
     #[inline(always)]
-    pub fn sources<const N: usize>(&self, first: u32) -> [u64; N] {
-        let (paging, from, wanted) = (&self.p.paging, &self.tensor.from, self.wanted.bits(first));
+    pub fn sources<const N: usize>(&self, first: u32, wanted: u32) -> [u64; N] {
+        let (paging, from) = (&self.p.paging, &self.tensor.from);
         let is_wanted = |index: usize| wanted & (1 << index) != 0;
         let mut sources = [0; N];
         if self.role == Role::Queries || paging.table == 0 {

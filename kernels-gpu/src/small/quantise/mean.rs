@@ -1,4 +1,4 @@
-//! The mean of a head's visible keys.
+//! The mean of a head's live keys.
 //!
 //! Share `n` is made of the tiles whose number leaves `n` when divided by [`MEAN_SHARES`], and all sums
 //! have a fixed order. So the bits depend on nothing but the sequence itself.
@@ -6,6 +6,7 @@
 use fmha_abi::{MEAN_SHARES, PANEL_COLUMNS, QUANTISE_THREADS, QUANTISE_TOKENS, QuantiseParams};
 
 use super::head::{Head, Role};
+use super::live;
 use super::tile::{self, LANE_COLUMNS, LANE_ROWS, ROW_LANES, Tile};
 use crate::attention::element::Element;
 use crate::ptx::{block, global, math, narrow, shared, warp};
@@ -19,7 +20,7 @@ pub fn sum_share<E: Element, const PANELS: usize>(p: &QuantiseParams, index: u32
         return;
     }
     // Each key is weighed as it is added, so that no sum overflows.
-    let weight = math::reciprocal(head.keys.count().max(1) as f32);
+    let weight = math::reciprocal(live::count(&head).max(1) as f32);
     let mut sums = [[0.0; LANE_COLUMNS]; PANELS];
     while number < tiles.count {
         math::keep_rolled();

@@ -1,14 +1,16 @@
 //! Sage's own quantising: int8 Q, int8 K less its mean, e4m3 V, and their scales.
 //!
 //! The mean needs all of a head's keys, so there are two launches. V needs no mean, and keeps memory
-//! busy in the first. Keys that no query of their sequence sees are neither read nor written.
+//! busy in the first. Keys that the rules hide from their whole sequence are neither read nor written.
+//! With a mask or a bias, a launch before those finds what else is hidden, and that is read as zeros.
 
 mod head;
+mod live;
 mod mean;
 mod scale;
 mod tile;
 
-use fmha_abi::{Narrowing, QUANTISE_TOKENS, QuantiseParams};
+use fmha_abi::{Narrowing, QUANTISE_TOKENS, QuantiseParams, QuantiseStep};
 
 use self::head::{Head, Role};
 use self::tile::{LANE_COLUMNS, LANE_ROWS, Tile};
@@ -23,7 +25,9 @@ pub fn run<E: Element, const PANELS: usize>(p: &QuantiseParams) {
     block::let_next_kernel_start();
     block::await_earlier_kernels();
     // The sums go first because their blocks take longest, and then K while L2 still has some of it.
-    if p.has_mean == 0 {
+    if p.step == QuantiseStep::FindLiveKeys as u32 {
+        live::find::<E>(p, index);
+    } else if p.step == QuantiseStep::SumKeys as u32 {
         match index.checked_sub(p.summers.blocks) {
             None => mean::sum_share::<E, PANELS>(p, index),
             Some(index) => quantise::<E, PANELS>(p, Role::Values, &p.v, index),
@@ -96,7 +100,7 @@ fn largest<E: Element, const PANELS: usize>(head: &Head, tile: &Tile<PANELS>) ->
     }
     // A hidden key reads as zeros, which the mean would move.
     for row in 0..LANE_ROWS {
-        largest[row] = if tile.has(row) { largest[row] } else { 0.0 };
+        largest[row] = if tile.is_live(row) { largest[row] } else { 0.0 };
     }
     largest
 }

@@ -7,6 +7,7 @@ use core::hint::select_unpredictable as select;
 use fmha_abi::{PANEL_COLUMNS, QUANTISE_THREADS, QUANTISE_TOKENS, UNBOUNDED};
 
 use super::head::Head;
+use super::live;
 use crate::attention::element::Element;
 use crate::ptx::{block, math, narrow, warp};
 
@@ -47,12 +48,12 @@ pub fn across_row(mut value: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
     value
 }
 
-/// This lane's part of a tile. Rows that are not wanted, and columns past the last, are zeros.
+/// This lane's part of a tile. Rows that are not live, and columns past the last, are zeros.
 pub struct Tile<const PANELS: usize> {
     /// The tile's first token.
     pub first: u32,
-    /// A bit for each row that is wanted.
-    wanted: u32,
+    /// A bit for each row that is wanted, and above those one for each that is also live.
+    flags: u32,
     pairs: [[[u32; LANE_COLUMNS / 2]; PANELS]; LANE_ROWS],
 }
 
@@ -61,7 +62,9 @@ impl<const PANELS: usize> Tile<PANELS> {
     #[inline(always)]
     pub fn load<const AGAIN: bool>(head: &Head, first: u32) -> Self {
         let (first_token, first_column) = (token(math::opaque(first), 0), column(0));
-        let sources = head.after(first).sources::<LANE_ROWS>(first_token);
+        let (head, wanted) = (head.after(first), head.wanted.bits(first_token) % (1 << LANE_ROWS));
+        let live = wanted & live::bits(&head, first_token);
+        let sources = head.sources::<LANE_ROWS>(first_token, live);
         let mut pairs = [[[0; _]; PANELS]; LANE_ROWS];
         for row in 0..LANE_ROWS {
             for panel in 0..PANELS {
@@ -72,13 +75,19 @@ impl<const PANELS: usize> Tile<PANELS> {
                 pairs[row][panel] = unsafe { narrow::load_if::<AGAIN>(chosen, address) };
             }
         }
-        Self { first, wanted: head.wanted.bits(first_token), pairs }
+        Self { first, flags: math::opaque(wanted | (live << LANE_ROWS)), pairs }
     }
 
     /// Whether one of this lane's rows is wanted.
     #[inline(always)]
     pub fn has(&self, row: usize) -> bool {
-        self.wanted & (1 << row) != 0
+        self.flags & (1 << row) != 0
+    }
+
+    /// Whether some query sees it, too.
+    #[inline(always)]
+    pub fn is_live(&self, row: usize) -> bool {
+        self.has(LANE_ROWS + row)
     }
 
     /// This lane's values in a row and panel.

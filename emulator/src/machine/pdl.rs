@@ -1,5 +1,7 @@
 //! What a block may do, and what it sees, while the kernel ahead of it may still be running.
 
+use fmha_driver::Pdl;
+
 use super::Cluster;
 use super::fault::{Result, Site};
 use crate::memory::Place;
@@ -39,8 +41,18 @@ impl Cluster<'_> {
         Ok(())
     }
 
+    /// What follows this grid waits only for it, so it must outlast the one that it ran beside.
+    pub(super) fn require_waited(&self) -> std::result::Result<(), String> {
+        let has_waited = self.blocks.iter().all(|block| block.waited_for_prior_grid);
+        if self.launch.pdl == Pdl::Independent && !has_waited {
+            return Err("a block ended without griddepcontrol.wait".to_owned());
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn prior_grid_may_run(&self, site: Site) -> bool {
-        self.launch.early_start && !self.blocks[self.warps[site.warp].block].waited_for_prior_grid
+        self.launch.pdl == Pdl::Dependent
+            && !self.blocks[self.warps[site.warp].block].waited_for_prior_grid
     }
 }
