@@ -6,6 +6,21 @@ use crate::harness::*;
 use crate::outcomes::*;
 
 #[test]
+fn the_reference_slides_a_window_along_a_long_sequence() {
+    const TOKENS: usize = 20_000;
+    let value = |key: usize| (key % 251) as f64;
+    let input = Input::ramp(1, TOKENS, TOKENS)
+        .with("v", Tensor::from_fn([1, TOKENS, 1, 8], |[_, key, ..]| value(key)));
+    let row = |query: usize| {
+        let keys = query.saturating_sub(15)..query + 1;
+        let count = keys.len() as f64;
+        (keys.map(value).sum::<f64>() / count, count)
+    };
+    let rows: Vec<_> = (0..TOKENS).map(row).collect();
+    assert_rows_on(&["reference"], &input, "--window=15,0", &rows);
+}
+
+#[test]
 fn every_key_is_visible_by_default() {
     assert_rows(&Input::ramp(1, 2, 8), "", &[(3.5, 8.0); 2]);
 }

@@ -1,5 +1,7 @@
 //! Which keys a query reads.
 
+use std::ops::Range;
+
 use super::reader::{Reader, Sequence};
 use crate::problem::{Checked, CheckedCompressed};
 
@@ -33,19 +35,40 @@ pub(super) fn most(problem: &Checked) -> usize {
     problem.indices.unwrap_or(problem.max_len) + entries
 }
 
-/// The keys and entries that exist and that a query may see, each as often as it is listed.
+/// Every key and entry that is seen from the first to the last of `queries`, each as often as it is
+/// listed, and perhaps others. With lists, the two queries are the same.
 pub(super) fn candidates<'a>(
     problem: &'a Checked,
     reader: &Reader<'a>,
     sequence: &Sequence,
-    query: usize,
+    queries: [usize; 2],
 ) -> impl Iterator<Item = Key<'a>> + Clone + use<'a> {
-    let ([token_list, entry_list], kv_len) = (reader.lists(sequence, query), sequence.kv_len);
+    let ([token_list, entry_list], kv_len) = (reader.lists(sequence, queries[0]), sequence.kv_len);
+    let [first, last] = queries.map(|query| problem.position(query, sequence.q_len, kv_len));
+    let [prefix, run] = match token_list {
+        Some(_) => [0..0, 0..0],
+        None => reach(problem, [first, last], kv_len),
+    };
+    let named = listed(Some(token_list.unwrap_or_default()), kv_len);
     let entries = problem.compressed.iter().flat_map(move |pool| {
-        let written = pool.complete(kv_len as i64 - 1, kv_len);
-        listed(entry_list, written).map(move |entry| Key::Entry(pool, entry))
+        listed(entry_list, pool.complete(last, kv_len)).map(move |entry| Key::Entry(pool, entry))
     });
-    listed(token_list, kv_len).map(Key::Token).chain(entries)
+    prefix.chain(run).chain(named).map(Key::Token).chain(entries)
+}
+
+/// The keys that queries at `first` to `last` can see: some of the prefix, then a run after it.
+///
+/// This only saves time, by leaving out keys that [`is_visible`] would hide from all of them.
+fn reach(problem: &Checked, [first, last]: [i64; 2], kv_len: usize) -> [Range<usize>; 2] {
+    let right_end = problem.right_edge().map_or(i64::MAX, |right| last + right as i64 + 1);
+    let mut start = problem.window_left.map_or(0, |left| first - left as i64);
+    let mut end = right_end;
+    if let Some(chunk) = problem.chunk.map(|chunk| chunk as i64) {
+        start = start.max(first.div_euclid(chunk) * chunk);
+        end = end.min((last.div_euclid(chunk) + 1) * chunk);
+    }
+    let clamp = |key: i64| key.clamp(0, kv_len as i64) as usize;
+    [0..clamp(right_end).min(problem.prefix), clamp(start).max(problem.prefix)..clamp(end)]
 }
 
 /// What a list names of `0..len`, in its order and with its duplicates. With no list, all of it.
@@ -65,4 +88,47 @@ pub(crate) fn is_visible(problem: &Checked, position: i64, key: usize) -> bool {
     let chunk = (problem.chunk)
         .is_none_or(|chunk| key.div_euclid(chunk as i64) == position.div_euclid(chunk as i64));
     causal && right && (in_prefix || (left && chunk))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Cache, DType, Problem};
+
+    const KEYS: usize = 9;
+
+    fn every_rule_combination() -> impl Iterator<Item = Problem> {
+        let edges = [None, Some(0), Some(2)];
+        (0..3 * 3 * 2 * 3 * 4).map(move |case| {
+            let problem = Problem::new(DType::F16, 1, 8, Cache::dense(KEYS))
+                .with_window(edges[case % 3], edges[case / 3 % 3])
+                .with_causal(case / 9 % 2 == 1)
+                .with_prefix([0, 2, KEYS][case / 18 % 3]);
+            match case / 54 {
+                0 => problem,
+                chunk => problem.with_chunk(chunk),
+            }
+        })
+    }
+
+    /// No fewer keeps the reference right, and no more keeps a window's time linear.
+    #[test]
+    fn the_reach_is_exactly_the_keys_that_some_query_sees() {
+        for problem in every_rule_combination() {
+            let problem = &Checked::new(&problem).unwrap();
+            for (first, last) in
+                (-4..12).flat_map(|first| (first..12).map(move |last| (first, last)))
+            {
+                for kv_len in [0, 1, KEYS] {
+                    let is_seen =
+                        |&key: &usize| (first..=last).any(|at| is_visible(problem, at, key));
+                    let reached = reach(problem, [first, last], kv_len).into_iter().flatten();
+                    assert!(
+                        reached.eq((0..kv_len).filter(is_seen)),
+                        "{first} to {last}: {problem:?}"
+                    );
+                }
+            }
+        }
+    }
 }

@@ -54,7 +54,7 @@ impl RowBlock {
     /// sequence are empty.
     pub(super) fn nth(problem: &Checked, reader: &Reader<'_>, index: usize) -> Option<Self> {
         let group = problem.heads / problem.kv_heads;
-        // A run is the rows that have the same candidates, and no block spans two.
+        // A run is the rows that have the same lists, and no block spans two.
         let (runs, run_rows) = if keys::are_listed(problem) {
             (problem.q_len, group)
         } else {
@@ -80,8 +80,9 @@ impl RowBlock {
         if self.rows.is_empty() {
             return Ok(Vec::new());
         }
-        let first_query = self.rows.start / (problem.heads / problem.kv_heads);
-        let keys = keys::candidates(problem, reader, &self.sequence, first_query);
+        let group = problem.heads / problem.kv_heads;
+        let queries = [self.rows.start, self.rows.end - 1].map(|row| row / group);
+        let keys = keys::candidates(problem, reader, &self.sequence, queries);
         let key_count = keys.clone().count();
         let mut rows = (self.rows.clone())
             .map(|row| self.start_row(problem, reader, row, key_count))
