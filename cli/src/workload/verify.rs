@@ -18,6 +18,8 @@ use crate::{elements, half_float};
 
 /// How many queries of a sequence are sampled besides its first and its last.
 const RANDOM_QUERIES: usize = 3;
+/// How many queries are judged together under a window. Each gets a score for all the others' keys.
+const WINDOWED_QUERIES: usize = 128;
 /// Sage's error on normal values, as a share of the largest output: it rounds both V and the
 /// weights to e4m3, and each may move by a sixteenth.
 const SAGE_ERROR: f64 = 0.125;
@@ -113,11 +115,14 @@ impl Workload {
         match coverage {
             Coverage::Everything => {
                 let whole_group = (0..group).collect();
-                let runs: Vec<_> = if shape.indices.is_some() || shape.compressed.is_some() {
-                    shape.all_queries().map(|(at, query)| (at, query..query + 1)).collect()
-                } else {
-                    (0..shape.batch).map(|at| (at, 0..shape.q_len(at))).collect()
+                let run = match (shape.indices, shape.compressed, shape.window.left) {
+                    (None, None, None) => shape.max_q_len(),
+                    (None, None, Some(_)) => WINDOWED_QUERIES,
+                    _ => 1,
                 };
+                let runs: Vec<_> = (shape.all_queries().filter(|(_, query)| query % run == 0))
+                    .map(|(at, query)| (at, query..shape.q_len(at).min(query + run)))
+                    .collect();
                 (runs.iter().flat_map(|run| (0..kv_heads).map(move |kv_head| (run, kv_head))))
                     .map(|((at, queries), kv_head)| {
                         part(*at, queries.clone(), kv_head, &whole_group)

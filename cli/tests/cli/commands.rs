@@ -30,6 +30,7 @@ fn decode_passes_with_each_option() {
         ("--page 5 --layout hnd", "5-token pages"),
         ("--dtype f16 --dim 72", "decode_sm90_f16_d128_r16"),
         ("--q-len 3 --window=40,0 --softcap 2", "passed: 36 of 36 rows"),
+        ("--lens 140 --q-len 130 --dim 8 --window=15,0", "passed: 780 of 780 rows"),
         ("--batch-invariant", "passed: 12 of 12 rows"),
     ] {
         let report = success(&fmha(&format!("decode --heads 6 --kv-heads 2 {options}")));
