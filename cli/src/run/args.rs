@@ -15,21 +15,23 @@ Tensors read (shapes for --layout bshd):
   k, v                 [B,Sk,Hkv,D], [Tk,Hkv,D] with cu_seqlens_k, or [pages,page,Hkv,D] with
                        page_table; with no v, V is the first DV columns of k; of q's type, or e4m3;
                        with an i8 q, k is i8 and v is e4m3
-  cu_seqlens_q, _k     [B+1], i32 or i64; from 0 up to the number of tokens
-  page_table           [B,n], i32 or i64
-  kv_lens              [B], i32 or i64; needed with page_table
-  sinks, alibi_slopes  [H] or [B,H], f32
-  bias                 [B,H,Sq,Sk], f32 or out's type; B and H may be 1
+  cu_seqlens_q, _k     [B+1]; from 0 up to the number of tokens
+  page_table           [B,n]
+  kv_lens              [B]; needed with page_table
+  sinks, alibi_slopes  [H] or [B,H]
+  bias                 [B,H,Sq,Sk]; B and H may be 1
   mask                 [B,H,Sq,Sk], bool; B and H may be 1; true is visible
-  scale                one f32, in place of --scale
-  indices              [B,Sq,n], or also [T,n] with cu_seqlens_q; i32 or i64; the keys that each
-                       query reads; -1 is none
+  scale                one element, in place of --scale
+  indices              [B,Sq,n], or also [T,n] with cu_seqlens_q; the keys that each query reads;
+                       -1 is none
   compressed_k         [B,N,Hkv,D], or [pages,page,Hkv,D] with compressed_page_table [B,n]; a second
                        pool of keys and values; needs --compress-ratio, and no v
   compressed_indices   as indices; the entries of compressed_k that each query reads
-  q_scale, k_scale,    [1] or [Hkv], f32; the factors on an e4m3 tensor. With an i8 q they are needed,
+  q_scale, k_scale,    [1] or [Hkv]; the factors on an e4m3 tensor. With an i8 q they are needed,
   v_scale              and are [B,H,blocks] for q and [B,Hkv,blocks] for k and v
   score_offsets        as lse; with an i8 q, added to each row's q.k
+Lengths, page tables and lists have any integer type. Sinks, slopes, scales, score_offsets and the
+bias have any float type.
 Tensors written:
   out                  q's shape with DV last, of q's type, or bf16 if that has 8 bits
   lse                  q's shape without D, f32

@@ -129,18 +129,4 @@ impl<'a> Entry<'a> {
             .with_context(|| format!("cannot read `{}`", self.name))?;
         Ok(elements)
     }
-
-    pub fn check_integers(&self) -> Result<()> {
-        ensure!(matches!(self.dtype(), Dtype::I32 | Dtype::I64), self.wrong_type("i32 or i64"));
-        Ok(())
-    }
-
-    /// Reads an i32 or i64 tensor.
-    pub fn read_integers(&self) -> Result<Vec<i64>> {
-        self.check_integers()?;
-        match self.dtype() {
-            Dtype::I32 => limits::collect(self.read::<i32>()?.into_iter().map(i64::from)),
-            _ => self.read(),
-        }
-    }
 }

@@ -1,12 +1,14 @@
 //! The tensors of `fmha run`, read into memory.
 
-use anyhow::{Result, bail, ensure};
+use std::convert::identity;
+
+use anyhow::{Result, bail};
 use fmha::{Error, Problem, internal};
-use safetensors::Dtype;
 
 use super::entries::Entries;
 use super::input_file::Entry;
-use super::lengths::{self, Lengths};
+use super::lengths::Lengths;
+use super::numbers::narrow;
 use super::{lists, scales, scores};
 use crate::elements::Elements;
 
@@ -38,11 +40,14 @@ pub struct Inputs {
 impl Inputs {
     pub fn read(entries: &Entries<'_>, problem: &Problem, lengths: Lengths) -> Result<Self> {
         // These come first, so that a bad one is refused before the cache is read.
-        let scale = entries.scale.map(read_scale).transpose()?;
+        let scale = read_floats(entries.scale, "finite", f32::is_finite)?;
+        let sinks = read_floats(entries.sinks, "finite or -inf", |sink| sink < f32::INFINITY)?;
+        let alibi_slopes = read_floats(entries.alibi_slopes, "finite", f32::is_finite)?;
         let scales = scales::read(entries, problem)?;
         let read_lists = |entry: Entry<'_>| lists::read(&entry, &lengths);
         let indices = entries.indices.map(read_lists).transpose()?;
         let compressed_indices = entries.compressed_indices.map(read_lists).transpose()?;
+        let read_page_table = |table: Entry<'_>| table.read_integers(narrow);
         let page_table = entries.page_table.map(read_page_table).transpose()?;
         let compressed_page_table =
             entries.compressed_page_table.map(read_page_table).transpose()?;
@@ -57,7 +62,7 @@ impl Inputs {
         };
         check_pages(entries, problem, &on_host)?;
 
-        let is_f32 = |bias: &Entry<'_>| bias.dtype() == Dtype::F32;
+        let is_half = |bias: &Entry<'_>| bias.dtype() == super::out_type(problem);
         Ok(Self {
             q: entries.q.read_elements()?,
             k: entries.k.read_elements()?,
@@ -70,28 +75,27 @@ impl Inputs {
             compressed_page_table,
             compressed_indices,
             scales,
-            score_offsets: read(entries.score_offsets)?,
-            sinks: read(entries.sinks)?,
-            alibi_slopes: read(entries.alibi_slopes)?,
-            f32_bias: read(entries.bias.filter(is_f32))?,
-            half_bias: read(entries.bias.filter(|bias| !is_f32(bias)))?,
+            score_offsets: entries.score_offsets.as_ref().map(Entry::read_floats).transpose()?,
+            sinks,
+            alibi_slopes,
+            f32_bias: entries
+                .bias
+                .filter(|bias| !is_half(bias))
+                .as_ref()
+                .map(Entry::read_floats)
+                .transpose()?,
+            half_bias: entries.bias.filter(is_half).as_ref().map(Entry::read).transpose()?,
             mask: entries.mask.as_ref().map(scores::read_packed_mask).transpose()?,
         })
     }
 }
 
-fn read<T: bytemuck::Pod>(entry: Option<Entry<'_>>) -> Result<Option<Vec<T>>> {
-    entry.map(|entry| entry.read()).transpose()
-}
-
-fn read_scale(entry: Entry<'_>) -> Result<Vec<f32>> {
-    let scale = entry.read::<f32>()?;
-    ensure!(scale[0].is_finite(), "`scale` is {}, but must be finite", scale[0]);
-    Ok(scale)
-}
-
-fn read_page_table(table: Entry<'_>) -> Result<Vec<i32>> {
-    lengths::narrow(&table.read_integers()?)
+fn read_floats(
+    entry: Option<Entry<'_>>,
+    rule: &str,
+    allowed: fn(f32) -> bool,
+) -> Result<Option<Vec<f32>>> {
+    entry.map(|entry| entry.read_floats_that_are(rule, allowed)).transpose()
 }
 
 /// Names a page id outside its pool as the file has it, which may be too large for an i32.
@@ -110,7 +114,7 @@ fn check_pages(
     if let Err(Error::BadPage { argument, sequence, entry, pages, .. }) = checked
         && let Some(table) = tables.find(|table| table.name == argument)
     {
-        let value = table.read_integers()?[sequence * table.shape()[1] + entry];
+        let value = table.read_integers(identity)?[sequence * table.shape()[1] + entry];
         bail!("{argument}[{sequence}][{entry}] is {value}, but the pool has {pages} pages");
     }
     Ok(checked?)

@@ -1,10 +1,13 @@
 //! The tensors that say how long each sequence is.
 
+use std::convert::identity;
+
 use anyhow::{Result, ensure};
 use fmha::Problem;
 
 use super::entries::Entries;
 use super::input_file::Entry;
+use super::numbers::narrow;
 use crate::limits;
 
 /// Lengths that fit their tensors.
@@ -45,7 +48,7 @@ impl Lengths {
 /// Stricter than the library, which lets a server leave tokens outside every sequence: in a file,
 /// those would be dropped without a word.
 fn read_cu_seqlens(entry: &Entry<'_>, packed: &Entry<'_>) -> Result<Vec<i32>> {
-    let (name, edges) = (entry.name, entry.read_integers()?);
+    let (name, edges) = (entry.name, entry.read_integers(identity)?);
     ensure!(edges[0] == 0, "{name}[0] is {}, but must be 0", edges[0]);
     for (index, (previous, edge)) in (1usize..).zip(edges.iter().zip(&edges[1..])) {
         ensure!(
@@ -60,24 +63,18 @@ fn read_cu_seqlens(entry: &Entry<'_>, packed: &Entry<'_>) -> Result<Vec<i32>> {
         edges[last],
         packed.name
     );
-    narrow(&edges)
+    limits::collect(edges.into_iter().map(narrow))
 }
 
 fn read_kv_lens(entry: &Entry<'_>, slots: usize) -> Result<Vec<i32>> {
-    let kv_lens = entry.read_integers()?;
+    let kv_lens = entry.read_integers(identity)?;
     for (sequence, &kv_len) in kv_lens.iter().enumerate() {
         ensure!(
             usize::try_from(kv_len).is_ok_and(|kv_len| kv_len <= slots),
             "kv_lens[{sequence}] is {kv_len}, but must be from 0 to {slots}"
         );
     }
-    narrow(&kv_lens)
-}
-
-/// Lengths, page ids or lists as i32. One that does not fit becomes -1, which is out of range too:
-/// no key in a list, and harmless in a page-table entry that no query sees.
-pub fn narrow(values: &[i64]) -> Result<Vec<i32>> {
-    limits::collect(values.iter().map(|&value| value.try_into().unwrap_or(-1)))
+    limits::collect(kv_lens.into_iter().map(narrow))
 }
 
 fn steps(edges: &[i32]) -> impl Iterator<Item = i32> {

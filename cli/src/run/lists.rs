@@ -5,7 +5,8 @@ use fmha::Problem;
 
 use super::entries::Entries;
 use super::input_file::Entry;
-use super::lengths::{self, Lengths};
+use super::lengths::Lengths;
+use super::numbers::narrow;
 use crate::limits;
 
 /// The length of each list. `problem` has the shape of `q`.
@@ -40,7 +41,7 @@ pub fn check_padding(entries: &Entries<'_>, problem: &Problem) -> Result<()> {
 
 /// Reads lists as the library takes them: i32, with none for the padding of packed queries.
 pub fn read(lists: &Entry<'_>, lengths: &Lengths) -> Result<Vec<i32>> {
-    let values = lengths::narrow(&lists.read_integers()?)?;
+    let values = lists.read_integers(narrow)?;
     let (Some(edges), &[_, queries, count]) = (&lengths.cu_seqlens_q, lists.shape()) else {
         return Ok(values);
     };

@@ -9,6 +9,7 @@ mod input_file;
 mod inputs;
 mod lengths;
 mod lists;
+mod numbers;
 mod output_file;
 mod scales;
 mod scores;

@@ -14,7 +14,7 @@ const NAMES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
 /// sequences.
 pub fn add(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
     for tensor in entries.scales.iter().chain([&entries.score_offsets]).flatten() {
-        ensure!(tensor.dtype() == Dtype::F32, tensor.wrong_type("f32"));
+        tensor.check_floats()?;
     }
     if let Some(blocks) = blocks(&problem) {
         check_blocks(entries, &problem, blocks)?;
@@ -47,7 +47,7 @@ pub fn add(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
 pub fn read(entries: &Entries<'_>, problem: &Problem) -> Result<[Option<Vec<f32>>; 3]> {
     let read_one = |index: usize, scale: Entry<'_>| match blocks(problem) {
         Some(blocks) => read_blocks(&scale, longest(problem)[index].div_ceil(blocks[index])),
-        None => read_factors(&scale),
+        None => scale.read_floats_that_are("positive and finite", |x| x > 0.0 && x.is_finite()),
     };
     let [q, k, v] = [0, 1, 2]
         .map(|index| entries.scales[index].map(|scale| read_one(index, scale)).transpose());
@@ -91,21 +91,9 @@ fn check_blocks(entries: &Entries<'_>, problem: &Problem, blocks: [usize; 3]) ->
     Ok(())
 }
 
-fn read_factors(scale: &Entry<'_>) -> Result<Vec<f32>> {
-    let factors = scale.read::<f32>()?;
-    for (index, &factor) in factors.iter().enumerate() {
-        ensure!(
-            factor > 0.0 && factor.is_finite(),
-            "{}[{index}] is {factor}, but must be positive and finite",
-            scale.name
-        );
-    }
-    Ok(factors)
-}
-
 /// The first `count` scales of each head of each sequence.
 fn read_blocks(scale: &Entry<'_>, count: usize) -> Result<Vec<f32>> {
     let [batch, heads, padded] = scale.extents("[B,H,blocks]")?;
-    let all = scale.read::<f32>()?;
+    let all = scale.read_floats()?;
     limits::collect((0..batch * heads * count).map(|at| all[at / count * padded + at % count]))
 }

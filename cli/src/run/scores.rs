@@ -13,11 +13,9 @@ const KEYS_PER_WORD: usize = u32::BITS as usize;
 /// Adds the bias and the mask to a problem whose bounds are its longest sequences.
 pub fn add_bias_and_mask(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
     if let Some(bias) = &entries.bias {
-        let bias_type = match bias.dtype() {
-            Dtype::F32 => BiasType::F32,
-            dtype if dtype == super::out_type(&problem) => BiasType::Output,
-            _ => bail!(bias.wrong_type(&format!("f32 or the output's {}", problem.out_dtype()))),
-        };
+        bias.check_floats()?;
+        let is_half = bias.dtype() == super::out_type(&problem);
+        let bias_type = if is_half { BiasType::Output } else { BiasType::F32 };
         let extents = checked_extents(bias, entries, &problem)?;
         problem = problem.with_bias(bias_type, strides(extents));
     }

@@ -44,7 +44,7 @@ pub fn problem(entries: &Entries<'_>, args: &Args) -> Result<Problem> {
     }
     if let Some(scale) = &entries.scale {
         ensure!(args.scale.is_none(), "tensor `scale` cannot be used with --scale");
-        ensure!(scale.dtype() == Dtype::F32, scale.wrong_type("f32"));
+        scale.check_floats()?;
         ensure!(scale.shape().iter().all(|&extent| extent == 1), scale.wrong_shape("one element"));
         problem = problem.with_device_scale();
     }
@@ -133,9 +133,9 @@ fn add_values(entries: &Entries<'_>, args: &Args, problem: Problem) -> Result<Pr
 }
 
 fn head_values(tensor: &Entry<'_>, batch: usize, heads: usize) -> Result<HeadValues> {
-    ensure!(tensor.dtype() == Dtype::F32, tensor.wrong_type("f32"));
+    tensor.check_floats()?;
     match tensor.shape() {
-        shape if shape == [heads] => Ok(HeadValues::PerHead),
+        shape if shape == [heads] || shape == [1, heads] => Ok(HeadValues::PerHead),
         shape if shape == [batch, heads] => Ok(HeadValues::PerSequenceAndHead),
         _ => bail!(tensor.wrong_shape(&format!("[H] = [{heads}] or [B,H] = [{batch}, {heads}]"))),
     }

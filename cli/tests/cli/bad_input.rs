@@ -50,9 +50,9 @@ fn types_must_fit() {
     refused(&good().retyped(&["q", "k", "v"], Dtype::F32), "", "`q` has type f32");
     refused(&good().retyped(&["v"], Dtype::F16), "", "`v` has type f16, and must be k's bf16");
     refused(&with_zeros("kv_lens", Dtype::F32, &[2]), "", "`kv_lens` has type f32");
-    refused(&with_zeros("sinks", Dtype::BF16, &[1]), "", "`sinks` has type bf16");
+    refused(&with_zeros("sinks", Dtype::I32, &[1]), "", "`sinks` has type i32");
     let paged = Input::paged(1.0, [0.0; 3]);
-    refused(&paged.retyped(&["page_table"], Dtype::U32), "", "`page_table` has type u32");
+    refused(&paged.retyped(&["page_table"], Dtype::BOOL), "", "`page_table` has type bool");
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn bias_and_mask_must_cover_the_scores() {
 #[test]
 fn bias_and_mask_must_have_their_types() {
     for (name, dtype, cause) in [
-        ("bias", Dtype::F16, "`bias` has type f16, and must be f32 or the output's bf16"),
+        ("bias", Dtype::I32, "`bias` has type i32, and must be f64, f32, f16, bf16"),
         ("bias", Dtype::BOOL, "`bias` has type bool"),
         ("mask", Dtype::F32, "`mask` has type f32, and must be bool"),
         ("mask", Dtype::U8, "`mask` has type u8, and must be bool"),
@@ -141,12 +141,12 @@ fn bias_and_mask_must_have_their_types() {
 }
 
 #[test]
-fn a_scale_tensor_is_one_finite_f32_and_the_only_scale() {
+fn a_scale_tensor_is_one_finite_float_and_the_only_scale() {
     let holding = |value| good().with("scale", Tensor::new(Dtype::F32, &[1], &[value]));
     refused(&holding(1.0), "--scale 1", "tensor `scale` cannot be used with --scale");
-    refused(&holding(f64::NAN), "", "`scale` is NaN, but must be finite");
-    refused(&holding(f64::INFINITY), "--device reference", "`scale` is inf");
-    refused(&with_zeros("scale", Dtype::F64, &[1]), "", "`scale` has type f64, and must be f32");
+    refused(&holding(f64::NAN), "", "scale[0] is NaN, but must be finite");
+    refused(&holding(f64::INFINITY), "--device reference", "scale[0] is inf");
+    refused(&with_zeros("scale", Dtype::I64, &[1]), "", "`scale` has type i64");
     refused(&with_zeros("scale", Dtype::F32, &[2]), "", "shape [2], and must be one element");
     refused(&with_zeros("scale", Dtype::F32, &[0]), "", "shape [0], and must be one element");
 }

@@ -62,12 +62,11 @@ impl Tensor {
             Dtype::BF16 => bf16::from_f64(value).to_le_bytes().to_vec(),
             Dtype::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
             Dtype::F32 => (value as f32).to_le_bytes().to_vec(),
-            Dtype::I32 => (value as i32).to_le_bytes().to_vec(),
-            Dtype::I64 => (value as i64).to_le_bytes().to_vec(),
-            Dtype::BOOL => vec![value as u8],
-            Dtype::I8 => (value as i8).to_le_bytes().to_vec(),
+            Dtype::F64 => value.to_le_bytes().to_vec(),
             Dtype::F8_E4M3 => vec![e4m3(value)],
-            refused => vec![0; refused.bitsize() / 8],
+            Dtype::F8_E5M2 => vec![f16::from_f64(value).to_le_bytes()[1]],
+            Dtype::F8_E8M0 => vec![(value.log2() + 127.0) as u8],
+            integer => (value as i128).to_le_bytes()[..integer.bitsize() / 8].to_vec(),
         };
         self.values.iter().flat_map(bytes).collect()
     }

@@ -15,6 +15,7 @@ mod run_prefill;
 mod run_sage;
 mod run_scores;
 mod run_skip;
+mod run_types;
 mod run_values;
 mod run_wide;
 mod support_page;

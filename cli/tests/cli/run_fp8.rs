@@ -78,7 +78,7 @@ fn a_scale_is_positive_finite_f32_for_an_e4m3_tensor() {
         refused(&with_scale(fp8_cache(), "k_scale", factors), "", cause);
     }
     let with = |name| with_scale(fp8_cache(), name, &[1.0]);
-    refused(&with("v_scale").retyped(&["v_scale"], Dtype::BF16), "", "`v_scale` has type bf16");
+    refused(&with("v_scale").retyped(&["v_scale"], Dtype::U8), "", "`v_scale` has type u8");
     refused(&with("v_scale").without("v"), "", "`v_scale` needs `v`");
     refused(
         &with("q_scale"),

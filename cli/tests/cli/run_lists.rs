@@ -76,9 +76,9 @@ fn lists_must_be_integers_with_one_for_each_query() {
         let input = input.clone().with("indices", Tensor::zeros(Dtype::I32, shape));
         refused(&input, "", &format!("`indices` has shape {shape:?}, and must be {expected}"));
     }
-    for dtype in [Dtype::F32, Dtype::U32, Dtype::I16, Dtype::BOOL] {
+    for dtype in [Dtype::F32, Dtype::BOOL] {
         let input = dense.clone().with("indices", Tensor::zeros(dtype, &[2, 3, 4]));
-        refused(&input, "", "and must be i32 or i64");
+        refused(&input, "", "and must be an integer type");
     }
     let transposed = listing(Input::ramp(1, 1, 1), &[1, 1, 1], &[0.0])
         .with("v", Tensor::zeros(Dtype::BF16, &[1, 1, 8, 1]));

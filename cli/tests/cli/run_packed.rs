@@ -104,7 +104,7 @@ fn packed_tensors_need_three_axes_and_their_offsets() {
         (with("cu_seqlens_k", Dtype::I32, &[2]), "must be [B+1] with q's B = 2"),
         (with("cu_seqlens_k", Dtype::I32, &[0]), "must be [B+1] with q's B = 2"),
         (with("cu_seqlens_q", Dtype::F32, &[3]), "`cu_seqlens_q` has type f32"),
-        (with("cu_seqlens_k", Dtype::U32, &[3]), "`cu_seqlens_k` has type u32"),
+        (with("cu_seqlens_k", Dtype::BOOL, &[3]), "`cu_seqlens_k` has type bool"),
         (with("kv_lens", Dtype::I32, &[2]), "`kv_lens` cannot be used with `cu_seqlens_k`"),
         (
             with("page_table", Dtype::I32, &[2, 1]),

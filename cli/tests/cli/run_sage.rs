@@ -37,6 +37,8 @@ fn given_scales_and_offsets_are_applied() {
     let offset = (quantised().with("q_scale", Tensor::floats(&[1, 1, 1], &[0.5])))
         .with("score_offsets", Tensor::floats(&[1, 2, 1], &[-4.0, 8.0]));
     assert_rows_on(&ON_HOPPER, &offset, "--sage --sage-blocks 2,16,128", &rows([0.0, 3.0]));
+    let narrow = offset.retyped(&["q_scale", "k_scale", "v_scale", "score_offsets"], Dtype::BF16);
+    assert_rows_on(&ON_HOPPER, &narrow, "--sage --sage-blocks 2,16,128", &rows([0.0, 3.0]));
 }
 
 #[test]
@@ -62,9 +64,9 @@ fn quantised_input_must_be_whole_and_fit_its_blocks() {
         ("v", Dtype::I8, &[1, 32, 1, 16], "`v` has type i8, and must be e4m3"),
         ("q_scale", Dtype::F32, &[1], "`q_scale` has shape [1], and must be [1, 1, 2]"),
         ("k_scale", Dtype::F32, &[1, 2, 2], "`k_scale` has shape [1, 2, 2]"),
-        ("v_scale", Dtype::F16, &[1, 1, 1], "`v_scale` has type f16"),
+        ("v_scale", Dtype::U8, &[1, 1, 1], "`v_scale` has type u8"),
         ("score_offsets", Dtype::F32, &[1, 1, 2], "must be [1, 2, 1], as `lse` is"),
-        ("score_offsets", Dtype::BF16, &[1, 2, 1], "`score_offsets` has type bf16"),
+        ("score_offsets", Dtype::I32, &[1, 2, 1], "`score_offsets` has type i32"),
     ];
     for (name, dtype, shape, cause) in cases {
         refused(&quantised().with(name, Tensor::zeros(dtype, shape)), "--sage", cause);
