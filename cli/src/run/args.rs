@@ -19,8 +19,8 @@ Tensors read (shapes for --layout bshd):
   page_table           [B,n]
   kv_lens              [B]; needed with page_table
   sinks, alibi_slopes  [H] or [B,H]
-  bias                 [B,H,Sq,Sk]; B and H may be 1
-  mask                 [B,H,Sq,Sk], bool; B and H may be 1; true is visible
+  bias                 [B,H,Sq,Sk], or what broadcasts to it, such as [B,1,1,Sk] or [Sq,Sk]
+  mask                 as bias; bool; true is visible
   scale                one element, in place of --scale
   indices              [B,Sq,n], or also [T,n] with cu_seqlens_q; the keys that each query reads;
                        -1 is none

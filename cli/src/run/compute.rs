@@ -39,8 +39,8 @@ pub fn by_reference(problem: &Problem, inputs: &Inputs, row_stats: bool) -> Resu
         .set(inputs.page_table.as_deref(), Slices::page_table)
         .set(inputs.sinks.as_deref(), Slices::sinks)
         .set(inputs.alibi_slopes.as_deref(), Slices::alibi_slopes)
-        .set(inputs.f32_bias.as_deref(), Slices::bias)
-        .set(inputs.half_bias.as_deref(), Slices::bias)
+        .set(inputs.bias.floats.as_deref(), Slices::bias)
+        .set(inputs.bias.halves.as_deref(), Slices::bias)
         .set(inputs.mask.as_deref(), Slices::mask)
         .set(inputs.scale.as_deref(), Slices::scale)
         .set(inputs.indices.as_deref(), Slices::indices)
@@ -82,8 +82,8 @@ pub fn on_device(
     let page_table = upload(device, inputs.page_table.as_deref())?;
     let sinks = upload(device, inputs.sinks.as_deref())?;
     let alibi_slopes = upload(device, inputs.alibi_slopes.as_deref())?;
-    let f32_bias = upload(device, inputs.f32_bias.as_deref())?;
-    let half_bias = upload(device, inputs.half_bias.as_deref())?;
+    let f32_bias = upload(device, inputs.bias.floats.as_deref())?;
+    let half_bias = upload(device, inputs.bias.halves.as_deref())?;
     let mask = upload(device, inputs.mask.as_deref())?;
     let scale = upload(device, inputs.scale.as_deref())?;
     let indices = upload(device, inputs.indices.as_deref())?;

@@ -22,9 +22,7 @@ pub struct Inputs {
     pub page_table: Option<Vec<i32>>,
     pub sinks: Option<Vec<f32>>,
     pub alibi_slopes: Option<Vec<f32>>,
-    /// There is at most one of the two biases.
-    pub f32_bias: Option<Vec<f32>>,
-    pub half_bias: Option<Vec<u16>>,
+    pub bias: scores::Bias,
     /// A bit for each key.
     pub mask: Option<Vec<u32>>,
     pub scale: Option<Vec<f32>>,
@@ -62,7 +60,7 @@ impl Inputs {
         };
         check_pages(entries, problem, &on_host)?;
 
-        let is_half = |bias: &Entry<'_>| bias.dtype() == super::out_type(problem);
+        let bias = entries.bias.map(|bias| scores::read_bias(&bias, problem)).transpose()?;
         Ok(Self {
             q: entries.q.read_elements()?,
             k: entries.k.read_elements()?,
@@ -78,14 +76,8 @@ impl Inputs {
             score_offsets: entries.score_offsets.as_ref().map(Entry::read_floats).transpose()?,
             sinks,
             alibi_slopes,
-            f32_bias: entries
-                .bias
-                .filter(|bias| !is_half(bias))
-                .as_ref()
-                .map(Entry::read_floats)
-                .transpose()?,
-            half_bias: entries.bias.filter(is_half).as_ref().map(Entry::read).transpose()?,
-            mask: entries.mask.as_ref().map(scores::read_packed_mask).transpose()?,
+            bias: bias.unwrap_or_default(),
+            mask: entries.mask.map(|mask| scores::read_packed_mask(&mask, problem)).transpose()?,
         })
     }
 }

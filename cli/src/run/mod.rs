@@ -87,11 +87,18 @@ fn check_sizes(
     args: &Args,
 ) -> Result<usize> {
     let mut input_bytes = file.tensor_bytes();
-    if let Some(mask) = &entries.mask {
-        // Short rows grow, since each takes a whole word.
-        let packed_bytes = scores::packed_mask_bytes(mask)?;
-        limits::check("`mask`, packed into words,", packed_bytes, limits::FILE_BYTES)?;
-        input_bytes = input_bytes - mask.bytes() + packed_bytes;
+    // Both may grow: each short row of a mask takes a word, and a single column is repeated.
+    let held = [
+        entries
+            .bias
+            .map(|bias| (bias, "as the kernels read it", scores::bias_bytes(&bias, problem))),
+        entries
+            .mask
+            .map(|mask| (mask, "packed into words", scores::packed_mask_bytes(&mask, problem))),
+    ];
+    for (tensor, form, bytes) in held.into_iter().flatten() {
+        limits::check(&format!("`{}`, {form},", tensor.name), bytes, limits::FILE_BYTES)?;
+        input_bytes = input_bytes - tensor.bytes() + bytes;
     }
     let sizes = problem.sizes()?;
     let row_bytes = size_of::<f32>() * if args.row_stats { 3 } else { 1 };

@@ -1,6 +1,7 @@
 //! `bias` and `mask`: the tensors with an element for each score.
 
 use anyhow::{Result, bail, ensure};
+use bytemuck::Pod;
 use fmha::{BiasType, Problem, ScoreStrides};
 use safetensors::Dtype;
 
@@ -10,37 +11,62 @@ use crate::limits;
 
 const KEYS_PER_WORD: usize = u32::BITS as usize;
 
+/// A bias as the library takes it, in at most one of two types.
+#[derive(Default)]
+pub struct Bias {
+    pub floats: Option<Vec<f32>>,
+    /// Of the output's type.
+    pub halves: Option<Vec<u16>>,
+}
+
 /// Adds the bias and the mask to a problem whose bounds are its longest sequences.
 pub fn add_bias_and_mask(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
     if let Some(bias) = &entries.bias {
         bias.check_floats()?;
-        let is_half = bias.dtype() == super::out_type(&problem);
-        let bias_type = if is_half { BiasType::Output } else { BiasType::F32 };
-        let extents = checked_extents(bias, entries, &problem)?;
-        problem = problem.with_bias(bias_type, strides(extents));
+        check_shape(bias, entries, &problem)?;
+        let bias_type = if is_half(bias, &problem) { BiasType::Output } else { BiasType::F32 };
+        let strides = strides(held_extents(bias, &problem));
+        problem = problem.with_bias(bias_type, strides);
     }
     if let Some(mask) = &entries.mask {
-        ensure!(mask.dtype() == Dtype::BOOL, mask.wrong_type("bool"));
-        let extents = checked_extents(mask, entries, &problem)?;
-        problem = problem.with_mask(strides(in_words(extents)));
+        let expected = "bool; a mask that is added to the scores is a `bias`";
+        ensure!(mask.dtype() == Dtype::BOOL, mask.wrong_type(expected));
+        check_shape(mask, entries, &problem)?;
+        let strides = strides(in_words(held_extents(mask, &problem)));
+        problem = problem.with_mask(strides);
     }
     Ok(problem)
 }
 
+/// The size of what [`read_bias`] gives.
+pub fn bias_bytes(bias: &Entry<'_>, problem: &Problem) -> usize {
+    let element = if is_half(bias, problem) { size_of::<u16>() } else { size_of::<f32>() };
+    limits::product(&held_extents(bias, problem)).saturating_mul(element)
+}
+
 /// The size of what [`read_packed_mask`] gives.
-pub fn packed_mask_bytes(mask: &Entry<'_>) -> Result<usize> {
-    let words = limits::product(&in_words(mask.extents("[B,H,Sq,Sk]")?));
-    Ok(words.saturating_mul(size_of::<u32>()))
+pub fn packed_mask_bytes(mask: &Entry<'_>, problem: &Problem) -> usize {
+    limits::product(&in_words(held_extents(mask, problem))).saturating_mul(size_of::<u32>())
+}
+
+pub fn read_bias(bias: &Entry<'_>, problem: &Problem) -> Result<Bias> {
+    let len = limits::product(&held_extents(bias, problem));
+    Ok(if is_half(bias, problem) {
+        Bias { halves: Some(spread(bias.read()?, len)?), floats: None }
+    } else {
+        Bias { floats: Some(spread(bias.read_floats()?, len)?), halves: None }
+    })
 }
 
 /// Reads a mask as the library takes it: key `j` is bit `j % 32` of word `j / 32` of its row.
-pub fn read_packed_mask(mask: &Entry<'_>) -> Result<Vec<u32>> {
-    let [.., keys]: [usize; 4] = mask.extents("[B,H,Sq,Sk]")?;
-    if keys == 0 {
-        return Ok(Vec::new());
+pub fn read_packed_mask(mask: &Entry<'_>, problem: &Problem) -> Result<Vec<u32>> {
+    let ([.., keys], bools) = (extents(mask), mask.read::<u8>()?);
+    let len = packed_mask_bytes(mask, problem) / size_of::<u32>();
+    if keys <= 1 {
+        let word = |visible: u8| if visible == 0 { 0 } else { u32::MAX };
+        return spread(limits::collect(bools.into_iter().map(word))?, len);
     }
-    let bools = mask.read::<u8>()?;
-    let mut words = limits::zeroed(packed_mask_bytes(mask)? / size_of::<u32>())?;
+    let mut words = limits::zeroed(len)?;
     let groups = bools.chunks(keys).flat_map(|row| row.chunks(KEYS_PER_WORD));
     for (word, group) in words.iter_mut().zip(groups) {
         *word = group.iter().rfold(0, |word, &visible| word << 1 | u32::from(visible != 0));
@@ -48,30 +74,62 @@ pub fn read_packed_mask(mask: &Entry<'_>) -> Result<Vec<u32>> {
     Ok(words)
 }
 
-fn checked_extents(
-    tensor: &Entry<'_>,
-    entries: &Entries<'_>,
-    problem: &Problem,
-) -> Result<[usize; 4]> {
-    let extents @ [batch, heads, queries, keys] = tensor.extents("[B,H,Sq,Sk]")?;
-    let wrong = |rule: String| tensor.wrong_shape(&format!("[B,H,Sq,Sk] with {rule}"));
+fn is_half(bias: &Entry<'_>, problem: &Problem) -> bool {
+    bias.dtype() == super::out_type(problem)
+}
 
-    for (axis, found, wanted) in [("B", batch, problem.batch()), ("H", heads, problem.heads())] {
-        let or_shared = if wanted == 1 { "" } else { " or 1" };
-        ensure!(found == wanted || found == 1, wrong(format!("{axis} = {wanted}{or_shared}")));
+fn check_shape(tensor: &Entry<'_>, entries: &Entries<'_>, problem: &Problem) -> Result<()> {
+    let (rank, is_padded) = (tensor.shape().len(), entries.is_packed_or_paged());
+    ensure!(rank <= 4, tensor.wrong_shape("[B,H,Sq,Sk], or its last axes"));
+    let found @ [_, _, queries, _] = extents(tensor);
+    let keys = if is_padded { problem.max_kv_len() } else { problem.cache().max_len() };
+    let wanted = [problem.batch(), problem.heads(), problem.q_len(), keys];
+
+    // A tokeniser's mask is [B,Sk]. Read as padded queries, its first row would serve every sequence.
+    if rank == 2 && queries == problem.batch() && ![1, problem.q_len()].contains(&queries) {
+        bail!(
+            tensor.wrong_shape(
+                "[B,1,1,Sk] for a row per sequence, or [1,1,Sq,Sk] for a row per query"
+            )
+        );
     }
-    if entries.is_packed_or_paged() {
-        let axes = [("Sq", queries, problem.q_len()), ("Sk", keys, problem.max_kv_len())];
-        for (axis, found, longest) in axes {
-            ensure!(found >= longest, wrong(format!("{axis} >= {longest}, the longest sequence")));
+    for (index, axis) in ["B", "H", "Sq", "Sk"].into_iter().enumerate() {
+        let (found, wanted, may_be_longer) = (found[index], wanted[index], is_padded && index >= 2);
+        if found == 1 || found == wanted || may_be_longer && found > wanted {
+            continue;
         }
-    } else {
-        let axes = [("Sq", queries, problem.q_len()), ("Sk", keys, problem.cache().max_len())];
-        for (axis, found, wanted) in axes {
-            ensure!(found == wanted, wrong(format!("{axis} = {wanted}")));
-        }
+        let rule = match wanted {
+            _ if may_be_longer => format!(">= {wanted}, the longest sequence, or 1"),
+            1 => "= 1".to_owned(),
+            _ => format!("= {wanted} or 1"),
+        };
+        bail!(tensor.wrong_shape(&format!("[B,H,Sq,Sk] with {axis} {rule}")));
     }
-    Ok(extents)
+    Ok(())
+}
+
+/// As in PyTorch, the axes that are missing are the first.
+fn extents(tensor: &Entry<'_>) -> [usize; 4] {
+    let mut extents = [1; 4];
+    extents[4 - tensor.shape().len()..].copy_from_slice(tensor.shape());
+    extents
+}
+
+/// The library has no stride for keys, so a single column is held once for each.
+fn held_extents(tensor: &Entry<'_>, problem: &Problem) -> [usize; 4] {
+    match extents(tensor) {
+        [batch, heads, queries, 1] => [batch, heads, queries, problem.max_kv_len().max(1)],
+        whole => whole,
+    }
+}
+
+/// Repeats each of `values` in place, so that there are `len`.
+fn spread<T: Pod>(values: Vec<T>, len: usize) -> Result<Vec<T>> {
+    if values.len() == len {
+        return Ok(values);
+    }
+    let times = len / values.len();
+    limits::collect((0..len).map(|index| values[index / times]))
 }
 
 fn in_words([batch, heads, queries, keys]: [usize; 4]) -> [usize; 4] {

@@ -108,17 +108,21 @@ fn bias_and_mask_must_cover_the_scores() {
     let packed = || Input::packed(&[0, 1, 4], &[0, 7, 9]);
     let short_lengths = good().with("kv_lens", Tensor::integers(&[3, 3]));
     let cases: [(_, &[usize], _); 11] = [
-        (good(), &[1, 8], ""),
+        (good(), &[1, 1, 1, 1, 8], ", or its last axes"),
         (good(), &[3, 1, 1, 8], " with B = 2 or 1"),
         (good(), &[2, 2, 1, 8], " with H = 1"),
+        (good(), &[2, 1, 8], " with H = 1"),
         (good(), &[2, 1, 8, 8], " with Sq = 1"),
-        (good(), &[2, 1, 1, 9], " with Sk = 8"),
-        (good(), &[2, 1, 1, 1], " with Sk = 8"),
-        (short_lengths, &[2, 1, 1, 3], " with Sk = 8"),
-        (packed(), &[2, 1, 2, 7], " with Sq >= 3, the longest sequence"),
-        (packed(), &[2, 1, 1, 7], " with Sq >= 3, the longest sequence"),
-        (packed(), &[2, 1, 3, 6], " with Sk >= 7, the longest sequence"),
-        (Input::paged(20.0, [0.0; 3]), &[1, 1, 1, 19], " with Sk >= 20, the longest sequence"),
+        (good(), &[2, 1, 1, 9], " with Sk = 8 or 1"),
+        (good(), &[9], " with Sk = 8 or 1"),
+        (short_lengths, &[2, 1, 1, 3], " with Sk = 8 or 1"),
+        (packed(), &[2, 1, 2, 7], " with Sq >= 3, the longest sequence, or 1"),
+        (packed(), &[2, 1, 3, 6], " with Sk >= 7, the longest sequence, or 1"),
+        (
+            Input::paged(20.0, [0.0; 3]),
+            &[1, 1, 1, 19],
+            " with Sk >= 20, the longest sequence, or 1",
+        ),
     ];
     for (input, shape, rule) in cases {
         for (name, dtype) in [("bias", Dtype::F32), ("mask", Dtype::BOOL)] {
@@ -129,11 +133,23 @@ fn bias_and_mask_must_cover_the_scores() {
 }
 
 #[test]
+fn a_row_for_each_sequence_is_not_taken_for_padded_queries() {
+    for input in [good(), Input::packed(&[0, 1, 2], &[0, 8, 16])] {
+        let input = input.with("mask", Tensor::zeros(Dtype::BOOL, &[2, 8]));
+        refused(
+            &input,
+            "",
+            "`mask` has shape [2, 8], and must be [B,1,1,Sk] for a row per sequence",
+        );
+    }
+}
+
+#[test]
 fn bias_and_mask_must_have_their_types() {
     for (name, dtype, cause) in [
         ("bias", Dtype::I32, "`bias` has type i32, and must be f64, f32, f16, bf16"),
         ("bias", Dtype::BOOL, "`bias` has type bool"),
-        ("mask", Dtype::F32, "`mask` has type f32, and must be bool"),
+        ("mask", Dtype::F32, "`mask` has type f32, and must be bool; a mask that is added"),
         ("mask", Dtype::U8, "`mask` has type u8, and must be bool"),
     ] {
         refused(&with_zeros(name, dtype, &[2, 1, 1, 8]), "", cause);

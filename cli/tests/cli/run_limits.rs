@@ -48,6 +48,20 @@ fn a_bias_past_the_limit() {
 }
 
 #[test]
+fn a_bias_that_broadcasting_takes_past_the_limit() {
+    let tokens: &[usize] = &[1, 1 << 17, 1, 8];
+    assert_too_large(
+        &[
+            ("q", Dtype::F16, tokens),
+            ("k", Dtype::F16, tokens),
+            ("bias", Dtype::F32, &[1 << 17, 1]),
+        ],
+        "",
+        "`bias`, as the kernels read it, would take 64.0 GiB",
+    );
+}
+
+#[test]
 fn too_many_sequences() {
     let edges: &[usize] = &[(1 << 31) + 1];
     assert_too_large(

@@ -73,6 +73,48 @@ fn batch_and_heads_broadcast_and_the_layout_swaps_neither() {
 }
 
 #[test]
+fn any_axis_may_be_one_and_the_first_may_be_missing() {
+    let input = Input::ramp(2, 1, 37).with("q", Tensor::from_fn([2, 20, 3, 8], |_| 0.0));
+    let is_visible = |[b, h, i, j]: [usize; 4]| (b + 2 * h + 3 * i + j) % 5 != 1;
+    let shapes: [&[usize]; 8] = [
+        &[2, 1, 1, 37],
+        &[1, 3, 1, 37],
+        &[2, 1, 20, 1],
+        &[3, 20, 37],
+        &[20, 37],
+        &[20, 1],
+        &[37],
+        &[],
+    ];
+    for shape in shapes {
+        let extents: [usize; 4] = [&[1; 4][shape.len()..], shape].concat().try_into().unwrap();
+        let row = |[b, i, h]: [usize; 3]| {
+            let sees =
+                |&j: &usize| is_visible(std::array::from_fn(|at| [b, h, i, j][at] % extents[at]));
+            let keys: Vec<_> = (0..37).filter(sees).collect();
+            (keys.iter().sum::<usize>() as f64 / keys.len().max(1) as f64, keys.len() as f64)
+        };
+        let rows: Vec<_> = (0..120).map(|at| row([at / 60, at / 3 % 20, at % 3])).collect();
+        let bias = Tensor::from_fn(extents, |index| f64::from(is_visible(index)).ln());
+        for (name, tensor) in [("mask", Tensor::mask(extents, is_visible)), ("bias", bias)] {
+            let tensor = Tensor { shape: shape.to_vec(), ..tensor };
+            assert_rows(&input.clone().with(name, tensor), "", &rows);
+        }
+    }
+}
+
+#[test]
+fn one_row_or_one_column_also_serves_packed_input() {
+    let input = Input::packed(&[0, 1, 3], &[0, 5, 9]);
+    for input in with_each_way_to_hide(&input, [2, 1, 1, 5], |[b, .., j]| j > b) {
+        assert_rows(&input, "", &[(2.5, 4.0), (7.5, 2.0), (7.5, 2.0)]);
+    }
+    for input in with_each_way_to_hide(&input, [1, 1, 2, 1], |[.., i, _]| i == 0) {
+        assert_rows(&input, "", &[(2.0, 5.0), (6.5, 4.0), (0.0, 0.0)]);
+    }
+}
+
+#[test]
 fn packed_input_is_indexed_within_each_sequence_however_long_the_padding() {
     let input = Input::packed(&[0, 1, 3], &[0, 5, 9]);
     for shape in [[2, 1, 2, 5], [2, 1, 3, 6], [2, 1, 7, 70]] {
