@@ -38,7 +38,7 @@ Tensors written:
   row_max, row_sum     as lse, with --row-stats
   skip_counts          [2], i64, with --skip-softmax; the tiles skipped and the tiles seen";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
     /// The tensors to read, at most 16 GiB of them

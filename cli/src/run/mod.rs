@@ -15,7 +15,7 @@ mod scales;
 mod scores;
 mod shapes;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use fmha::{DType, Problem};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -23,6 +23,7 @@ use safetensors::tensor::TensorView;
 pub use args::{Args, TENSORS_HELP};
 
 use crate::device::Choice;
+use crate::options::Layout;
 use crate::{limits, progress};
 use compute::{Outputs, RowStats};
 use entries::Entries;
@@ -38,7 +39,8 @@ pub fn main(args: &Args) -> Result<()> {
     // Everything that the header and the lengths can show is refused before the rest is read.
     let file = InputFile::open(&args.input).with_context(in_input)?;
     let entries = Entries::of(&file).with_context(in_input)?;
-    let (problem, lengths) = describe(&file, &entries, args)?;
+    let (problem, lengths) = describe(&file, &entries, args)
+        .map_err(|error| suggest_layout(error, &file, &entries, args))?;
     let total_bytes = check_sizes(&file, &entries, &problem, args)?;
     let output = OutputFile::prepare(&args.out, &args.input).with_context(in_output)?;
     let opened = (args.device != Choice::Reference).then(|| args.device.open()).transpose()?;
@@ -77,6 +79,20 @@ fn describe(file: &InputFile, entries: &Entries<'_>, args: &Args) -> Result<(Pro
     lists::check_padding(entries, &problem)?;
     let problem = scales::add(entries, problem)?;
     Ok((scores::add_bias_and_mask(entries, problem)?, lengths))
+}
+
+/// Adds to the error of [`describe`] if the other layout has none.
+fn suggest_layout(error: Error, file: &InputFile, entries: &Entries<'_>, args: &Args) -> Error {
+    let (layout, advice) = match args.layout {
+        Layout::Bshd => (Layout::Bhsd, "--layout bhsd, which has heads before tokens as SDPA does"),
+        Layout::Bhsd => (Layout::Bshd, "--layout bshd, the default, which has tokens before heads"),
+    };
+    let mut other = args.clone();
+    other.layout = layout;
+    match describe(file, entries, &other) {
+        Ok(_) => anyhow!("{error:#}; the shapes fit {advice}"),
+        Err(_) => error,
+    }
 }
 
 /// Holds what is made from the inputs to its limit, and gives the memory that a device needs.

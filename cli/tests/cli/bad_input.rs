@@ -75,6 +75,25 @@ fn shapes_must_agree() {
 }
 
 #[test]
+fn the_other_layout_is_suggested_only_if_it_fits() {
+    let shaped = |q: &[usize], k: &[usize]| {
+        with_zeros("q", Dtype::BF16, q).with("k", Tensor::zeros(Dtype::BF16, k)).without("v")
+    };
+    let (decode, square) =
+        (shaped(&[1, 4, 1, 8], &[1, 2, 9, 8]), shaped(&[1, 2, 9, 8], &[1, 2, 9, 8]));
+    for input in [
+        decode,
+        square.clone().with("mask", Tensor::zeros(Dtype::BOOL, &[9, 9])),
+        square.clone().with("sinks", Tensor::zeros(Dtype::F32, &[2])),
+        square.with("kv_lens", Tensor::integers(&[9])),
+    ] {
+        refused(&input, "", "; the shapes fit --layout bhsd");
+    }
+    refused(&good(), "--layout bhsd", "; the shapes fit --layout bshd");
+    refused(&shaped(&[1, 4, 1, 8], &[1, 3, 9, 8]), "", "a divisor of heads (1)\n");
+}
+
+#[test]
 fn lengths_and_visible_page_ids_must_be_in_range() {
     // Its low 32 bits would be a valid length or page id.
     let past_i32 = 2f64.powi(32) + 1.0;
