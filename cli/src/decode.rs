@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::bench::{microseconds, terabytes_per_second, teraflops};
 use crate::device::Choice;
@@ -22,7 +22,7 @@ pub struct Args {
     /// Keys in each sequence, repeated until the batch is full [default: 4096, emulated 300,77]
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
     lens: Vec<usize>,
-    /// Sequences [default: as many as --lens gives, or else 16, emulated 2]
+    /// Sequences, at least as many as --lens gives [default: that many, or else 16, emulated 2]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
     /// Query heads
@@ -131,6 +131,9 @@ pub fn main(args: &Args) -> Result<()> {
     let shape = args.shape(on_gpu);
     let copies = if on_gpu { workload::rotated_copies(device, &shape)? } else { 1 };
     Workload::check_fits(device, &shape, copies)?;
+    let (given, batch) = (args.lens.len(), shape.batch);
+    ensure!(given <= batch, "--lens gives {given} lengths, but --batch is {batch}");
+    shape.idle_right_edge().into_iter().for_each(progress::note);
     opened.announce();
 
     let out = &mut io::stdout();

@@ -70,6 +70,14 @@ pub struct Window {
     pub right: Option<usize>,
 }
 
+impl Window {
+    /// What to tell a user who gave a right edge to queries that see no later key.
+    pub fn idle_right_edge(self, is_causal: bool) -> Option<String> {
+        let right = self.right.filter(|&right| is_causal && right > 0)?;
+        Some(format!("the window's right edge of {right} has no effect: attention is causal"))
+    }
+}
+
 impl TryFrom<[i64; 2]> for Window {
     type Error = &'static str;
 

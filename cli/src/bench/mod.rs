@@ -48,6 +48,7 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let mut shapes = shapes_file::load(args.phase, args.shapes.as_deref(), &args.only)?;
+    shapes.iter().for_each(note_idle_keys);
     if args.exact {
         shapes = shapes.into_iter().map(Shape::exact).collect();
     }
@@ -68,6 +69,17 @@ pub fn main(args: &Args) -> Result<()> {
     let format = if args.json { Format::JsonLines } else { Format::Table { name_width } };
     format.heading(&mut io::stdout(), args.phase)?;
     time_each(&opened.device, &shapes, format)
+}
+
+/// Says which of a shape's values change nothing.
+fn note_idle_keys(shape: &Shape) {
+    let (given, batch) = (shape.lens.len(), shape.batch);
+    let lens = (given > batch).then(|| {
+        format!("lens has {given} lengths, but a batch of {batch} uses only the first {batch}")
+    });
+    for line in lens.into_iter().chain(shape.idle_right_edge()) {
+        progress::note(format_args!("shape `{}`: {line}", shape.name.escape_debug()));
+    }
 }
 
 fn time_each(device: &Device, shapes: &[Shape], format: Format) -> Result<()> {

@@ -64,6 +64,7 @@ fn default_jobs(opened: &Opened) -> usize {
 fn select(only: &[String]) -> Result<Vec<Check>> {
     let mut checks = fmha_conformance::checks();
     for text in only {
+        ensure!(!text.is_empty(), "--only: an empty text would select every check");
         let is_used = checks.iter().any(|check| check.name.contains(text));
         ensure!(is_used, "--only: no check has `{text}` in its name");
     }

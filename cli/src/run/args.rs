@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use fmha::internal::SetIfSome;
 use fmha::{Problem, Sage, Splits};
 
+use super::entries::Entries;
 use crate::device::Choice;
 use crate::options::{Layout, Window};
 
@@ -119,6 +121,37 @@ enum Align {
 }
 
 impl Args {
+    /// Refuses options that ask for what they cannot do.
+    pub fn check(&self) -> Result<()> {
+        let hides_earlier_keys = self.window.unwrap_or_default().left.or(self.chunk).is_some();
+        ensure!(
+            self.prefix == 0 || hides_earlier_keys,
+            "--prefix needs --chunk or a --window with a left edge: it exempts keys from only those"
+        );
+        Ok(())
+    }
+
+    /// A line for each option that changes nothing. They are allowed, so that one command line can
+    /// serve many files.
+    pub fn idle(&self, entries: &Entries<'_>) -> impl Iterator<Item = String> {
+        let window = self.window.unwrap_or_default();
+        let has_positions = self.causal
+            || window.left.or(window.right).or(self.chunk).is_some()
+            || entries.alibi_slopes.or(entries.compressed_k).is_some();
+        let is_all_packed = entries.cu_seqlens_q.and(entries.cu_seqlens_k).is_some()
+            && entries.compressed_k.is_none();
+        let (is_bhsd, is_top_left) =
+            (matches!(self.layout, Layout::Bhsd), matches!(self.align, Align::TopLeft));
+        [
+            (is_bhsd && is_all_packed, "--layout has no effect: packed tensors are always [T,H,D]"),
+            (is_top_left && !has_positions, "--align has no effect: no rule goes by position"),
+        ]
+        .into_iter()
+        .filter(|&(is_idle, _)| is_idle)
+        .map(|(_, line)| line.to_owned())
+        .chain(window.idle_right_edge(self.causal))
+    }
+
     /// Adds the options that do not depend on the tensors.
     pub fn apply_to(&self, problem: Problem) -> Problem {
         let Window { left, right } = self.window.unwrap_or_default();

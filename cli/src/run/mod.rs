@@ -36,6 +36,7 @@ pub fn main(args: &Args) -> Result<()> {
     let in_input = || args.input.display().to_string();
     let in_output = || format!("cannot write {}", args.out.display());
 
+    args.check()?;
     // Everything that the header and the lengths can show is refused before the rest is read.
     let file = InputFile::open(&args.input).with_context(in_input)?;
     let entries = Entries::of(&file).with_context(in_input)?;
@@ -51,6 +52,7 @@ pub fn main(args: &Args) -> Result<()> {
     }
 
     let inputs = progress::during("reading", || Inputs::read(&entries, &problem, lengths))?;
+    args.idle(&entries).for_each(progress::note);
     if let Some(opened) = &opened
         && args.device == Choice::Auto
     {

@@ -126,6 +126,11 @@ impl Shape {
         self.phase == Phase::Decode || self.page > 0 || matches!(self.queries, Queries::Packed(_))
     }
 
+    /// See [`Window::idle_right_edge`]. A single query stands at the last key, so it is causal too.
+    pub fn idle_right_edge(&self) -> Option<String> {
+        self.window.idle_right_edge(self.causal || self.max_q_len() == 1)
+    }
+
     pub fn bias_strides(&self) -> ScoreStrides {
         let keys = self.max_kv_len();
         ScoreStrides::new(0, limits::product(&[self.max_q_len(), keys]), keys)

@@ -4,6 +4,7 @@ mod bad_input;
 mod bench_prefill;
 mod commands;
 mod harness;
+mod idle_options;
 mod outcomes;
 mod output_file;
 mod run_compressed;
