@@ -1,55 +1,71 @@
-//! Replaces a file all at once or not at all.
+//! Replaces a file all at once or not at all, and never replaces a stream.
 
-use std::fs;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use tempfile::NamedTempFile;
+use atomic_write_file::AtomicWriteFile;
+use same_file::{Handle, is_same_file};
+
+/// Names for what the shell has opened, which may be a log that is being added to.
+const DESCRIPTORS: [&str; 3] = ["/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
 /// Where a result will go.
-pub struct OutputFile {
-    path: PathBuf,
-    /// A device or a pipe, such as `/dev/stdout`: it must be written to, never replaced.
-    is_stream: bool,
+pub enum OutputFile {
+    /// Written through the descriptor that we were given, to share its position in a file.
+    Stdout,
+    /// A device, a pipe or another descriptor.
+    Stream(PathBuf),
+    /// With links resolved, so that they are kept.
+    Replaced(PathBuf),
 }
 
 impl OutputFile {
     /// Finds out whether `path` can be written, before the work that fills it. Changes nothing.
     pub fn prepare(path: &Path, input: &Path) -> Result<Self> {
-        let path = match fs::metadata(path) {
-            Ok(status) if status.is_file() => fs::canonicalize(path)?,
-            Ok(status) => {
-                ensure!(!status.is_dir(), "it is a directory");
-                return Ok(Self { path: path.to_owned(), is_stream: true });
+        let path = if path.try_exists()? {
+            let status = fs::metadata(path)?;
+            ensure!(!status.is_dir(), "it is a directory");
+            if !status.is_file() {
+                return Ok(Self::Stream(path.to_owned()));
             }
-            Err(_) => std::path::absolute(path)?,
+            ensure!(!is_same_file(path, input)?, "it is the input file");
+            if Handle::from_path(path)? == Handle::stdout()? {
+                return Ok(Self::Stdout);
+            }
+            // A rename asks only the directory. The mode is asked too, since root may open anything.
+            ensure!(!status.permissions().readonly(), "it is read-only");
+            open_to_append(path)?;
+            if DESCRIPTORS.iter().any(|name| path.starts_with(name)) {
+                return Ok(Self::Stream(path.to_owned()));
+            }
+            fs::canonicalize(path)?
+        } else {
+            ensure!(!path.is_symlink(), "it is a link to a file that does not exist");
+            ensure!(!path.to_string_lossy().ends_with(path::is_separator), "it names a directory");
+            path::absolute(path)?
         };
-        ensure!(fs::canonicalize(input).ok().as_ref() != Some(&path), "it is the input file");
-        let output = Self { path, is_stream: false };
-        output.temporary()?;
-        Ok(output)
+        let directory = path.parent().unwrap_or(&path);
+        ensure!(directory.is_dir(), "there is no directory {}", directory.display());
+        AtomicWriteFile::open(&path)?.discard()?;
+        Ok(Self::Replaced(path))
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        if self.is_stream {
-            return Ok(fs::write(&self.path, bytes)?);
+        match self {
+            Self::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())?,
+            Self::Stream(path) => open_to_append(path)?.write_all(bytes)?,
+            Self::Replaced(path) => {
+                let mut file = AtomicWriteFile::open(path)?;
+                file.write_all(bytes)?;
+                file.commit()?;
+            }
         }
-        let mut temporary = self.temporary()?;
-        temporary.write_all(bytes)?;
-        if let Ok(replaced) = fs::metadata(&self.path) {
-            temporary.as_file().set_permissions(replaced.permissions())?;
-        }
-        temporary.persist(&self.path).map_err(|failure| failure.error)?;
         Ok(())
     }
+}
 
-    /// A file beside the target, since a rename cannot cross file systems.
-    fn temporary(&self) -> Result<NamedTempFile> {
-        let directory = self.path.parent().unwrap_or(&self.path);
-        ensure!(directory.is_dir(), "there is no directory {}", directory.display());
-        // Opened by hand to get the usual permissions: tempfile's own are for the owner alone.
-        let create = |path: &Path| fs::File::create_new(path);
-        Ok(tempfile::Builder::new().prefix(".fmha").make_in(directory, create)?)
-    }
+fn open_to_append(path: &Path) -> io::Result<File> {
+    File::options().append(true).open(path)
 }
