@@ -147,6 +147,18 @@ fn bench_names_the_fault_in_a_shapes_file() {
 }
 
 #[test]
+fn a_shapes_file_from_windows_is_read_or_its_encoding_is_named() {
+    let text = "\u{feff}{\"decode\": [\r\n{\"name\": \"é\", \"lens\": [9], \"batch\": 1,\r\n\
+        \"heads\": 4, \"kv_heads\": 2, \"dim\": 64}]}\r\n";
+    let directory = tempfile::tempdir().unwrap();
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (bytes, cause) in [(text.as_bytes(), "bench needs a GPU"), (&utf16, "not UTF-8 text")] {
+        fs::write(directory.path().join("shapes.json"), bytes).unwrap();
+        assert_refused(&fmha_in(&directory, "bench --shapes shapes.json --only é"), cause);
+    }
+}
+
+#[test]
 fn info_lists_the_devices_and_every_kernel() {
     let info = success(&fmha("info"));
     assert!(info.contains("picks emu-sm90"), "{info}");
