@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use fmha::internal::SetIfSome;
 use fmha::{Problem, Sage, Splits};
 
+use super::entries::Entries;
 use crate::device::Choice;
 use crate::options::{Layout, Window};
 
@@ -15,28 +16,30 @@ Tensors read (shapes for --layout bshd):
   k, v                 [B,Sk,Hkv,D], [Tk,Hkv,D] with cu_seqlens_k, or [pages,page,Hkv,D] with
                        page_table; with no v, V is the first DV columns of k; of q's type, or e4m3;
                        with an i8 q, k is i8 and v is e4m3
-  cu_seqlens_q, _k     [B+1], i32 or i64; from 0 up to the number of tokens
-  page_table           [B,n], i32 or i64
-  kv_lens              [B], i32 or i64; needed with page_table
-  sinks, alibi_slopes  [H] or [B,H], f32
-  bias                 [B,H,Sq,Sk], f32 or out's type; B and H may be 1
-  mask                 [B,H,Sq,Sk], bool; B and H may be 1; true is visible
-  scale                one f32, in place of --scale
-  indices              [B,Sq,n], or also [T,n] with cu_seqlens_q; i32 or i64; the keys that each
-                       query reads; -1 is none
+  cu_seqlens_q, _k     [B+1]; from 0 up to the number of tokens
+  page_table           [B,n]
+  kv_lens              [B]; needed with page_table
+  sinks, alibi_slopes  [H] or [B,H]
+  bias                 [B,H,Sq,Sk], or what broadcasts to it, such as [B,1,1,Sk] or [Sq,Sk]
+  mask                 as bias; bool; true is visible
+  scale                one element, in place of --scale
+  indices              [B,Sq,n], or also [T,n] with cu_seqlens_q; the keys that each query reads;
+                       -1 is none
   compressed_k         [B,N,Hkv,D], or [pages,page,Hkv,D] with compressed_page_table [B,n]; a second
                        pool of keys and values; needs --compress-ratio, and no v
   compressed_indices   as indices; the entries of compressed_k that each query reads
-  q_scale, k_scale,    [1] or [Hkv], f32; the factors on an e4m3 tensor. With an i8 q they are needed,
+  q_scale, k_scale,    [1] or [Hkv]; the factors on an e4m3 tensor. With an i8 q they are needed,
   v_scale              and are [B,H,blocks] for q and [B,Hkv,blocks] for k and v
   score_offsets        as lse; with an i8 q, added to each row's q.k
+Lengths, page tables and lists have any integer type. Sinks, slopes, scales, score_offsets and the
+bias have any float type.
 Tensors written:
   out                  q's shape with DV last, of q's type, or bf16 if that has 8 bits
   lse                  q's shape without D, f32
   row_max, row_sum     as lse, with --row-stats
   skip_counts          [2], i64, with --skip-softmax; the tiles skipped and the tiles seen";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
     /// The tensors to read, at most 16 GiB of them
@@ -117,6 +120,32 @@ enum Align {
 }
 
 impl Args {
+    /// A line for each option that changes nothing. They are allowed, so that one command line can
+    /// serve many files.
+    pub fn idle(&self, entries: &Entries<'_>) -> impl Iterator<Item = String> {
+        let window = self.window.unwrap_or_default();
+        let has_positions = self.causal
+            || window.left.or(window.right).or(self.chunk).is_some()
+            || entries.alibi_slopes.or(entries.compressed_k).is_some();
+        let is_all_packed = entries.cu_seqlens_q.and(entries.cu_seqlens_k).is_some()
+            && entries.compressed_k.is_none();
+        let (is_bhsd, is_top_left) =
+            (matches!(self.layout, Layout::Bhsd), matches!(self.align, Align::TopLeft));
+        let has_idle_prefix = self.prefix > 0 && window.left.or(self.chunk).is_none();
+        [
+            (
+                has_idle_prefix,
+                "--prefix has no effect: only --chunk and a --window's left edge hide early keys",
+            ),
+            (is_bhsd && is_all_packed, "--layout has no effect: packed tensors are always [T,H,D]"),
+            (is_top_left && !has_positions, "--align has no effect: no rule goes by position"),
+        ]
+        .into_iter()
+        .filter(|&(is_idle, _)| is_idle)
+        .map(|(_, line)| line.to_owned())
+        .chain(window.idle_right_edge(self.causal))
+    }
+
     /// Adds the options that do not depend on the tensors.
     pub fn apply_to(&self, problem: Problem) -> Problem {
         let Window { left, right } = self.window.unwrap_or_default();

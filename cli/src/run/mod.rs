@@ -9,12 +9,13 @@ mod input_file;
 mod inputs;
 mod lengths;
 mod lists;
+mod numbers;
 mod output_file;
 mod scales;
 mod scores;
 mod shapes;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use fmha::{DType, Problem};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -22,6 +23,7 @@ use safetensors::tensor::TensorView;
 pub use args::{Args, TENSORS_HELP};
 
 use crate::device::Choice;
+use crate::options::Layout;
 use crate::{limits, progress};
 use compute::{Outputs, RowStats};
 use entries::Entries;
@@ -37,7 +39,8 @@ pub fn main(args: &Args) -> Result<()> {
     // Everything that the header and the lengths can show is refused before the rest is read.
     let file = InputFile::open(&args.input).with_context(in_input)?;
     let entries = Entries::of(&file).with_context(in_input)?;
-    let (problem, lengths) = describe(&file, &entries, args)?;
+    let (problem, lengths) = describe(&file, &entries, args)
+        .map_err(|error| suggest_layout(error, &file, &entries, args))?;
     let total_bytes = check_sizes(&file, &entries, &problem, args)?;
     let output = OutputFile::prepare(&args.out, &args.input).with_context(in_output)?;
     let opened = (args.device != Choice::Reference).then(|| args.device.open()).transpose()?;
@@ -48,6 +51,7 @@ pub fn main(args: &Args) -> Result<()> {
     }
 
     let inputs = progress::during("reading", || Inputs::read(&entries, &problem, lengths))?;
+    args.idle(&entries).for_each(progress::note);
     if let Some(opened) = &opened
         && args.device == Choice::Auto
     {
@@ -78,6 +82,20 @@ fn describe(file: &InputFile, entries: &Entries<'_>, args: &Args) -> Result<(Pro
     Ok((scores::add_bias_and_mask(entries, problem)?, lengths))
 }
 
+/// Adds to the error of [`describe`] if the other layout has none.
+fn suggest_layout(error: Error, file: &InputFile, entries: &Entries<'_>, args: &Args) -> Error {
+    let (layout, advice) = match args.layout {
+        Layout::Bshd => (Layout::Bhsd, "--layout bhsd, which has heads before tokens as SDPA does"),
+        Layout::Bhsd => (Layout::Bshd, "--layout bshd, the default, which has tokens before heads"),
+    };
+    let mut other = args.clone();
+    other.layout = layout;
+    match describe(file, entries, &other) {
+        Ok(_) => anyhow!("{error:#}; the shapes fit {advice}"),
+        Err(_) => error,
+    }
+}
+
 /// Holds what is made from the inputs to its limit, and gives the memory that a device needs.
 fn check_sizes(
     file: &InputFile,
@@ -86,11 +104,18 @@ fn check_sizes(
     args: &Args,
 ) -> Result<usize> {
     let mut input_bytes = file.tensor_bytes();
-    if let Some(mask) = &entries.mask {
-        // Short rows grow, since each takes a whole word.
-        let packed_bytes = scores::packed_mask_bytes(mask)?;
-        limits::check("`mask`, packed into words,", packed_bytes, limits::FILE_BYTES)?;
-        input_bytes = input_bytes - mask.bytes() + packed_bytes;
+    // Both may grow: each short row of a mask takes a word, and a single column is repeated.
+    let held = [
+        entries
+            .bias
+            .map(|bias| (bias, "as the kernels read it", scores::bias_bytes(&bias, problem))),
+        entries
+            .mask
+            .map(|mask| (mask, "packed into words", scores::packed_mask_bytes(&mask, problem))),
+    ];
+    for (tensor, form, bytes) in held.into_iter().flatten() {
+        limits::check(&format!("`{}`, {form},", tensor.name), bytes, limits::FILE_BYTES)?;
+        input_bytes = input_bytes - tensor.bytes() + bytes;
     }
     let sizes = problem.sizes()?;
     let row_bytes = size_of::<f32>() * if args.row_stats { 3 } else { 1 };

@@ -50,9 +50,9 @@ fn types_must_fit() {
     refused(&good().retyped(&["q", "k", "v"], Dtype::F32), "", "`q` has type f32");
     refused(&good().retyped(&["v"], Dtype::F16), "", "`v` has type f16, and must be k's bf16");
     refused(&with_zeros("kv_lens", Dtype::F32, &[2]), "", "`kv_lens` has type f32");
-    refused(&with_zeros("sinks", Dtype::BF16, &[1]), "", "`sinks` has type bf16");
+    refused(&with_zeros("sinks", Dtype::I32, &[1]), "", "`sinks` has type i32");
     let paged = Input::paged(1.0, [0.0; 3]);
-    refused(&paged.retyped(&["page_table"], Dtype::U32), "", "`page_table` has type u32");
+    refused(&paged.retyped(&["page_table"], Dtype::BOOL), "", "`page_table` has type bool");
 }
 
 #[test]
@@ -72,6 +72,25 @@ fn shapes_must_agree() {
     }
     refused(&good(), "--layout bhsd", "kv_heads is 8, but must be a divisor of heads (1)");
     refused(&good(), "--v-transposed", "must be [2, 1, DV, 8], to match `k`");
+}
+
+#[test]
+fn the_other_layout_is_suggested_only_if_it_fits() {
+    let shaped = |q: &[usize], k: &[usize]| {
+        with_zeros("q", Dtype::BF16, q).with("k", Tensor::zeros(Dtype::BF16, k)).without("v")
+    };
+    let (decode, square) =
+        (shaped(&[1, 4, 1, 8], &[1, 2, 9, 8]), shaped(&[1, 2, 9, 8], &[1, 2, 9, 8]));
+    for input in [
+        decode,
+        square.clone().with("mask", Tensor::zeros(Dtype::BOOL, &[9, 9])),
+        square.clone().with("sinks", Tensor::zeros(Dtype::F32, &[2])),
+        square.with("kv_lens", Tensor::integers(&[9])),
+    ] {
+        refused(&input, "", "; the shapes fit --layout bhsd");
+    }
+    refused(&good(), "--layout bhsd", "; the shapes fit --layout bshd");
+    refused(&shaped(&[1, 4, 1, 8], &[1, 3, 9, 8]), "", "a divisor of heads (1)\n");
 }
 
 #[test]
@@ -108,17 +127,21 @@ fn bias_and_mask_must_cover_the_scores() {
     let packed = || Input::packed(&[0, 1, 4], &[0, 7, 9]);
     let short_lengths = good().with("kv_lens", Tensor::integers(&[3, 3]));
     let cases: [(_, &[usize], _); 11] = [
-        (good(), &[1, 8], ""),
+        (good(), &[1, 1, 1, 1, 8], ", or its last axes"),
         (good(), &[3, 1, 1, 8], " with B = 2 or 1"),
         (good(), &[2, 2, 1, 8], " with H = 1"),
+        (good(), &[2, 1, 8], " with H = 1"),
         (good(), &[2, 1, 8, 8], " with Sq = 1"),
-        (good(), &[2, 1, 1, 9], " with Sk = 8"),
-        (good(), &[2, 1, 1, 1], " with Sk = 8"),
-        (short_lengths, &[2, 1, 1, 3], " with Sk = 8"),
-        (packed(), &[2, 1, 2, 7], " with Sq >= 3, the longest sequence"),
-        (packed(), &[2, 1, 1, 7], " with Sq >= 3, the longest sequence"),
-        (packed(), &[2, 1, 3, 6], " with Sk >= 7, the longest sequence"),
-        (Input::paged(20.0, [0.0; 3]), &[1, 1, 1, 19], " with Sk >= 20, the longest sequence"),
+        (good(), &[2, 1, 1, 9], " with Sk = 8 or 1"),
+        (good(), &[9], " with Sk = 8 or 1"),
+        (short_lengths, &[2, 1, 1, 3], " with Sk = 8 or 1"),
+        (packed(), &[2, 1, 2, 7], " with Sq >= 3, the longest sequence, or 1"),
+        (packed(), &[2, 1, 3, 6], " with Sk >= 7, the longest sequence, or 1"),
+        (
+            Input::paged(20.0, [0.0; 3]),
+            &[1, 1, 1, 19],
+            " with Sk >= 20, the longest sequence, or 1",
+        ),
     ];
     for (input, shape, rule) in cases {
         for (name, dtype) in [("bias", Dtype::F32), ("mask", Dtype::BOOL)] {
@@ -129,11 +152,23 @@ fn bias_and_mask_must_cover_the_scores() {
 }
 
 #[test]
+fn a_row_for_each_sequence_is_not_taken_for_padded_queries() {
+    for input in [good(), Input::packed(&[0, 1, 2], &[0, 8, 16])] {
+        let input = input.with("mask", Tensor::zeros(Dtype::BOOL, &[2, 8]));
+        refused(
+            &input,
+            "",
+            "`mask` has shape [2, 8], and must be [B,1,1,Sk] for a row per sequence",
+        );
+    }
+}
+
+#[test]
 fn bias_and_mask_must_have_their_types() {
     for (name, dtype, cause) in [
-        ("bias", Dtype::F16, "`bias` has type f16, and must be f32 or the output's bf16"),
+        ("bias", Dtype::I32, "`bias` has type i32, and must be f64, f32, f16, bf16"),
         ("bias", Dtype::BOOL, "`bias` has type bool"),
-        ("mask", Dtype::F32, "`mask` has type f32, and must be bool"),
+        ("mask", Dtype::F32, "`mask` has type f32, and must be bool; a mask that is added"),
         ("mask", Dtype::U8, "`mask` has type u8, and must be bool"),
     ] {
         refused(&with_zeros(name, dtype, &[2, 1, 1, 8]), "", cause);
@@ -141,12 +176,12 @@ fn bias_and_mask_must_have_their_types() {
 }
 
 #[test]
-fn a_scale_tensor_is_one_finite_f32_and_the_only_scale() {
+fn a_scale_tensor_is_one_finite_float_and_the_only_scale() {
     let holding = |value| good().with("scale", Tensor::new(Dtype::F32, &[1], &[value]));
     refused(&holding(1.0), "--scale 1", "tensor `scale` cannot be used with --scale");
-    refused(&holding(f64::NAN), "", "`scale` is NaN, but must be finite");
-    refused(&holding(f64::INFINITY), "--device reference", "`scale` is inf");
-    refused(&with_zeros("scale", Dtype::F64, &[1]), "", "`scale` has type f64, and must be f32");
+    refused(&holding(f64::NAN), "", "scale[0] is NaN, but must be finite");
+    refused(&holding(f64::INFINITY), "--device reference", "scale[0] is inf");
+    refused(&with_zeros("scale", Dtype::I64, &[1]), "", "`scale` has type i64");
     refused(&with_zeros("scale", Dtype::F32, &[2]), "", "shape [2], and must be one element");
     refused(&with_zeros("scale", Dtype::F32, &[0]), "", "shape [0], and must be one element");
 }

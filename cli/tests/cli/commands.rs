@@ -30,6 +30,7 @@ fn decode_passes_with_each_option() {
         ("--page 5 --layout hnd", "5-token pages"),
         ("--dtype f16 --dim 72", "decode_sm90_f16_d128_r16"),
         ("--q-len 3 --window=40,0 --softcap 2", "passed: 36 of 36 rows"),
+        ("--lens 140 --q-len 130 --dim 8 --window=15,0", "passed: 780 of 780 rows"),
         ("--batch-invariant", "passed: 12 of 12 rows"),
     ] {
         let report = success(&fmha(&format!("decode --heads 6 --kv-heads 2 {options}")));
@@ -142,6 +143,18 @@ fn bench_names_the_fault_in_a_shapes_file() {
         let text = format!(r#"{{"decode": [{shapes}]}}"#);
         fs::write(directory.path().join("shapes.json"), text).unwrap();
         assert_refused(&fmha_in(&directory, "bench decode --shapes shapes.json"), cause);
+    }
+}
+
+#[test]
+fn a_shapes_file_from_windows_is_read_or_its_encoding_is_named() {
+    let text = "\u{feff}{\"decode\": [\r\n{\"name\": \"é\", \"lens\": [9], \"batch\": 1,\r\n\
+        \"heads\": 4, \"kv_heads\": 2, \"dim\": 64}]}\r\n";
+    let directory = tempfile::tempdir().unwrap();
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (bytes, cause) in [(text.as_bytes(), "bench needs a GPU"), (&utf16, "not UTF-8 text")] {
+        fs::write(directory.path().join("shapes.json"), bytes).unwrap();
+        assert_refused(&fmha_in(&directory, "bench --shapes shapes.json --only é"), cause);
     }
 }
 
