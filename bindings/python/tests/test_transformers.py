@@ -7,7 +7,8 @@ import torch
 import transformers
 
 import fmha.transformers  # noqa: F401
-from plain import DEVICE, assert_matches, needs_gpu, random
+from fmha import _launch
+from plain import DEVICE, assert_matches, ints, needs_gpu, random
 
 PROMPT, STEPS, WINDOW = 36, 2, 8
 SMALL = {
@@ -134,8 +135,90 @@ def test_heads_of_512():
     assert_matches(out[0], None, q, k, -k, bias=torch.where(kept[0], 0, -torch.inf))
 
 
-@pytest.mark.parametrize("name", ["dropout", "output_attentions", "indices", "cache"])
+@pytest.mark.parametrize("name", ["dropout", "output_attentions", "cache", "never_heard_of"])
 def test_refusals(name):
     q = random(1, 2, 3, 64)
     with pytest.raises(NotImplementedError, match=f"^{name} "):
         attend(None, q, q, q, None, **{name: 1})
+
+
+def one_sequence(*tensors):
+    return (each[0].transpose(0, 1) for each in tensors)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_an_f32_model_under_autocast(name):
+    ours, _, exact = models(name)
+    tokens, _ = batch()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        logits = [model(tokens).logits for model in (ours.float(), exact)]
+    assert_as_accurate(*logits, exact(tokens).logits)
+
+
+def test_f32_without_autocast_is_refused():
+    q = random(1, 2, 3, 64).float()
+    with pytest.raises(TypeError, match=r"^query has type torch.float32.*torch.autocast$"):
+        attend(None, q, q, q, None)
+
+
+def test_f32_queries_and_keys_take_the_type_of_the_values():
+    q, k, v = random(3, 1, 2, 5, 64, dtype=torch.float16)
+    out, _ = attend(None, q.float(), k.float(), v, None, is_causal=False)
+    assert_matches(out[0], None, *one_sequence(q, k, v))
+
+
+def test_heads_of_any_width():
+    q, k, v = random(1, 2, 3, 20), random(1, 1, 37, 20), random(1, 1, 37, 12)
+    out, _ = attend(None, q, k, v, None, is_causal=False)
+    assert_matches(out[0], None, *one_sequence(q, k, v))
+
+
+def test_queries_that_a_batch_shares():
+    q, k = random(1, 2, 3, 64), random(2, 2, 37, 64)
+    out, _ = attend(None, q, k, k, None, is_causal=False)
+    assert_matches(out[1], None, *one_sequence(q, k[1:], k[1:]))
+
+
+def test_a_sink_for_each_query():
+    q, k, sinks = random(1, 2, 3, 64), random(1, 1, 37, 64), random(1, 2, 3, 1) + 4
+    out, _ = attend(None, q, k, -k, None, is_causal=False, sinks=sinks)
+    q, k = one_sequence(q, k)
+    for row in range(3):
+        rows = slice(row, row + 1)
+        assert_matches(out[0, rows], None, q[rows], k, -k, sinks=sinks[0, :, row, 0])
+
+
+def test_indices_hide_the_other_keys():
+    q, k = random(1, 2, 2, 64), random(1, 1, 37, 64)
+    kept = torch.arange(37, device=DEVICE).expand(1, 1, 2, 37) != 9
+    out, _ = attend(None, q, k, -k, kept, indices=ints([[[3, 9, 36], [-1, 0, 5]]]))
+    bias = torch.full((2, 37), -torch.inf, device=DEVICE)
+    bias[0, [3, 36]] = bias[1, [0, 5]] = 0
+    assert_matches(out[0], None, *one_sequence(q, k, -k), bias=bias)
+
+
+def test_with_no_eager_function_to_follow_no_mask_is_causal():
+    q, k = random(2, 1, 2, 20, 64)
+    out, _ = attend(None, q, k, -k, None, sliding_window=WINDOW)
+    assert_matches(out[0], None, *one_sequence(q, k, -k), causal=True, window_size=(WINDOW - 1, 0))
+
+
+@torch.no_grad()
+def test_a_mask_enters_a_compiled_layer():
+    ours, *_ = models("llama")
+    tokens, kept = batch("left")
+    inputs = {"input_ids": tokens[:, :PROMPT], "attention_mask": kept, "use_cache": False}
+    wanted = ours(**inputs).logits
+    ours.model.layers[0].compile(backend="eager", fullgraph=True)
+    assert torch.equal(ours(**inputs).logits, wanted)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_plain_prompt_needs_no_mask(cache, monkeypatch):
+    ours, *_ = models("llama")
+    calls, launch = [], _launch.attention
+    monkeypatch.setattr(_launch, "attention", lambda call: calls.append(call) or launch(call))
+    generated_logits(ours, *batch(), cache_implementation=cache, disable_compile=True)
+    assert (calls[0].causal, calls[0].mask, calls[0].bias) == (True, None, None)
