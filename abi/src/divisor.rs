@@ -28,7 +28,8 @@ impl Divisor {
     #[inline(always)]
     pub const fn div_rem(self, dividend: u32) -> (u32, u32) {
         let high = (((dividend * 2) as u64 * self.multiplier as u64) >> 32) as u32;
-        let quotient = high >> self.shift;
+        // As in PTX. `>>` would mask the shift first, and keep the result in a register.
+        let quotient = high.unbounded_shr(self.shift);
         (quotient, dividend - quotient * self.value)
     }
 }

@@ -130,8 +130,8 @@ impl Variant {
 /// Which scores a kernel computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scores {
-    /// Only `scale * q.k`, with a positive scale, up to about a million. That spares two of the
-    /// softmax's instructions for each score.
+    /// Only `scale * q.k`, with a positive scale. That spares two of the softmax's
+    /// instructions for each score.
     Plain,
     /// Any that fit in f32, with every option.
     Full,
@@ -202,5 +202,19 @@ impl KernelSpec {
             Job::Read => (READ_THREADS, READ_BLOCKS_PER_SM, 0),
         };
         Self { name, chip, threads, blocks_per_sm, shared_bytes, job }
+    }
+
+    /// The words in the name of the archive that its PTX ships in. Attention kernels that differ only in
+    /// element type and head dim share one, and so do all the other kernels of a chip.
+    pub fn archive(&self) -> impl Iterator<Item = &'static str> {
+        let is_attention = matches!(self.job, Job::Attend(_));
+        let is_numbered = |word: &str, stem| {
+            word.strip_prefix(stem).is_some_and(|rest| rest.starts_with(char::is_numeric))
+        };
+        let words = self.name.split('_').filter(move |word| match is_attention {
+            true => !is_numbered(word, "d") && !matches!(*word, "bf16" | "f16"),
+            false => is_numbered(word, "sm"),
+        });
+        (!is_attention).then_some("auxiliary").into_iter().chain(words)
     }
 }

@@ -11,16 +11,16 @@ use crate::ptx::tma::{TensorMapParam as Map, tensor_map};
 use crate::variant::Variant;
 use crate::{chip, small};
 
-/// Whether `name` contains the filter of `build-ptx`. Other large kernels are left empty.
+/// Whether `name`, which ends in a comma, is among those that `build-ptx` asks for. Other kernels are left empty.
 const fn is_wanted(name: &str) -> bool {
-    let Some(filter) = option_env!("FMHA_KERNEL_FILTER") else { return true };
-    let (name, filter) = (name.as_bytes(), filter.as_bytes());
+    let Some(wanted) = option_env!("FMHA_KERNELS_TO_BUILD") else { return true };
+    let (name, wanted) = (name.as_bytes(), wanted.as_bytes());
     let (mut start, mut matched) = (0, 0);
-    while matched < filter.len() && start + matched < name.len() {
-        let agrees = name[start + matched] == filter[matched];
+    while matched < name.len() && start + matched < wanted.len() {
+        let agrees = wanted[start + matched] == name[matched];
         (start, matched) = if agrees { (start, matched + 1) } else { (start + 1, 0) };
     }
-    matched == filter.len()
+    matched == name.len()
 }
 
 /// An entry point with these parameters and this body.
@@ -31,7 +31,9 @@ macro_rules! export {
             /// The launch follows the kernel's `KernelSpec`, and the parameters describe live memory.
             #[unsafe(export_name = concat!($($name),*))]
             unsafe extern "ptx-kernel" fn entry $parameters {
-                $body
+                if const { is_wanted(concat!($($name,)* ",")) } {
+                    $body
+                }
             }
         };
     };
@@ -46,9 +48,7 @@ macro_rules! entry {
     };
     ([$($name:tt)*] on $chip:ident: Quantise, $element:ident, $dim:literal) => {
         export!([$($name)*], (p: fmha_abi::QuantiseParams), {
-            if const { is_wanted(concat!($($name),*)) } {
-                small::quantise::run::<$element, { $dim / fmha_abi::PANEL_COLUMNS as usize }>(&p);
-            }
+            small::quantise::run::<$element, { $dim / fmha_abi::PANEL_COLUMNS as usize }>(&p);
         });
     };
     ($name:tt on $chip:ident: Append) => {
@@ -74,15 +74,13 @@ macro_rules! entry {
                     _ => unreachable!(),
                 };
             }
-            if const { is_wanted(concat!($($name),*)) } {
-                let maps = TensorMaps {
-                    k: tensor_map!([$($name)*], 0),
-                    v: tensor_map!([$($name)*], 1),
-                    compressed: tensor_map!([$($name)*], 2),
-                    q: tensor_map!([$($name)*], 3),
-                };
-                chip::attention!(This, &p, maps, $family, $sizes);
-            }
+            let maps = TensorMaps {
+                k: tensor_map!([$($name)*], 0),
+                v: tensor_map!([$($name)*], 1),
+                compressed: tensor_map!([$($name)*], 2),
+                q: tensor_map!([$($name)*], 3),
+            };
+            chip::attention!(This, &p, maps, $family, $sizes);
         });
     };
 }

@@ -1,20 +1,21 @@
 //! `cargo xtask build-ptx` and `check-ptx`: from the kernels' source to the PTX that ships.
 
 use std::fs;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use fmha_abi::{KERNELS, KernelSpec};
 use rayon::prelude::*;
 
+use crate::archives::{self, Archive};
 use crate::assemble::Assembler;
 use crate::kernel_crate::{CHIP_BUILDS, ChipBuild};
 use crate::ptx::CompiledPtx;
-use crate::record::{self, Entry, Record};
-use crate::selection::{self, Batch};
-use crate::{root, sass, shipped, tools};
+use crate::record::Record;
+use crate::{root, sass, shipped, sources, tools};
 
 /// One mistake in shared code fails dozens of kernels alike, each perhaps at many lines.
-const MAX_FAULTS_SHOWN: usize = 6;
+const MAX_FAULTS_SHOWN: usize = 30;
 const MAX_LINES_OF_A_FAULT: usize = 4;
 
 /// The arguments of `build-ptx`.
@@ -23,90 +24,112 @@ pub struct Options {
     /// Ship nothing, and fail if the shipped PTX is not what the source builds.
     #[arg(long)]
     check: bool,
-    /// Check only a few kernels of each family and chip.
-    #[arg(long, requires = "check", conflicts_with = "filter")]
+    /// Check only one archive of each family and chip, and assemble only its first kernel.
+    #[arg(long, requires = "check", conflicts_with = "filters")]
     sample: bool,
     /// Write each kernel's SASS beside its PTX, in target/ptx.
     #[arg(long)]
     sass: bool,
-    /// Build and ship only the kernels whose names contain this.
-    filter: Option<String>,
+    /// Build only the archives that hold a kernel whose name ends with one of these. By default, all
+    /// that are stale.
+    filters: Vec<String>,
 }
 
 impl Options {
-    fn batches(&self, listed: &[&'static KernelSpec]) -> Vec<Batch<'_>> {
-        match self.filter.as_deref() {
-            None if self.sample => selection::sample(listed),
-            None => selection::all(listed),
-            Some(filter) if self.check => {
-                let mut batches = selection::all(listed);
-                batches.retain_mut(|batch| {
-                    batch.kernels.retain(|kernel| kernel.name.contains(filter));
-                    !batch.kernels.is_empty()
-                });
-                batches
-            }
-            Some(filter) => selection::matching(listed, filter).into_iter().collect(),
+    fn selects(&self, archive: &Archive, is_stale: bool) -> bool {
+        let is_named =
+            |filter: &String| archive.kernels.iter().any(|kernel| kernel.name.ends_with(filter));
+        match self.filters[..] {
+            [] => is_stale || self.check || self.sass,
+            _ => self.filters.iter().any(is_named),
         }
     }
 }
 
-/// What came of building some kernels.
-#[derive(Default)]
-struct Outcome {
-    /// The name and PTX of each that is fit to ship.
-    fit: Vec<(&'static str, String)>,
-    faults: Vec<String>,
+/// What the builds of one chip's archives share.
+struct Builder<'a> {
+    chip: &'a ChipBuild,
+    assembler: &'a Assembler,
+    options: &'a Options,
+    /// Taken first, so that an edit during the build leaves the kernels stale.
+    sources: String,
+    /// Runs of the compiler share their folder.
+    compiler: Mutex<()>,
 }
 
-/// Builds every selected kernel, even after one has failed.
+/// Builds every selected archive, even after one has failed.
 pub fn run(options: &Options) -> Result<()> {
-    let all: Vec<_> = KERNELS.iter().collect();
-    ensure!(!options.batches(&all).is_empty(), "no kernel matches the filter");
-    let assembler = Assembler::locate()?;
+    let (all, mut record, assembler) = (archives::all(), Record::read()?, &Assembler::locate()?);
     // Installed now, so that the chips do not race to do it.
     tools::rust_library_source()?;
-    // Taken first, so that an edit during the build leaves the kernels stale.
-    let sources = record::sources_digest()?;
+    let builder = |chip| {
+        Ok(Builder {
+            chip,
+            assembler,
+            options,
+            sources: sources::of_chip(chip)?,
+            compiler: Mutex::default(),
+        })
+    };
+    let builders = CHIP_BUILDS.iter().map(builder).collect::<Result<Vec<_>>>()?;
+
+    let candidates = if options.sample { archives::sample() } else { archives::all() };
+    let mut selected = Vec::new();
+    for archive in &candidates {
+        let builder = builders
+            .iter()
+            .find(|it| it.chip.chip == archive.chip)
+            .context("a chip has no build")?;
+        let fault =
+            record.fault(&archive.name, &builder.sources, shipped::read(archive).as_deref());
+        selected.extend(options.selects(archive, fault.is_some()).then_some((archive, builder)));
+    }
+    ensure!(!selected.is_empty() || options.filters.is_empty(), "no kernel's name ends so");
 
     println!("{:<44} {:>9} {:>12} {:>9}", "kernel", "registers", "shared bytes", "lines");
-    // The compiler uses one core for a chip.
-    let outcomes: Vec<_> =
-        CHIP_BUILDS.par_iter().map(|build| build_chip(build, &assembler, options)).collect();
-
-    let (mut record, mut faults) = (Record::default(), Vec::new());
-    for outcome in outcomes {
+    let outcomes: Vec<_> = selected
+        .par_iter()
+        .with_max_len(1)
+        .map(|(archive, builder)| builder.build(archive))
+        .collect();
+    let mut faults = Vec::new();
+    for ((archive, builder), outcome) in selected.into_iter().zip(outcomes) {
         match outcome {
-            Ok(outcome) => {
-                for (name, ptx) in &outcome.fit {
-                    record.insert(name, Entry::new(&sources, ptx));
-                }
-                faults.extend(outcome.faults);
-            }
-            Err(error) => faults.push(format!("{error:#}")),
+            Ok(()) => record.insert(
+                &archive.name,
+                &builder.sources,
+                &shipped::read(archive).unwrap_or_default(),
+            ),
+            Err(more) => faults.extend(more),
         }
     }
-    if options.check {
-        faults.extend(orphan_faults()?);
-    } else {
-        shipped::orphans()?.into_iter().try_for_each(fs::remove_file)?;
-        // A filtered build may order instructions differently, so it cannot vouch for a kernel.
-        if options.filter.is_none() {
-            record.write()?;
-        }
+    if !options.check {
+        shipped::orphans(&all)?.into_iter().try_for_each(fs::remove_file)?;
+        fs::write(shipped::index_path(), shipped::index(&all))?;
+        record.write(&all)?;
     }
     ensure!(faults.is_empty(), "the kernels are not fit to ship\n{}", abridge(&faults));
     Ok(())
 }
 
-/// Checks by the record that every shipped kernel is current and unedited. It builds nothing.
+/// Checks by the record that every shipped archive is current and unedited. It builds nothing.
 pub fn check_record() -> Result<()> {
-    let (record, sources) = (Record::read()?, record::sources_digest()?);
-    let stale = KERNELS.par_iter().filter_map(|&KernelSpec { name, .. }| {
-        let fault = record.fault(name, &sources, shipped::read(name).as_deref())?;
-        Some(format!("{name}: {fault}"))
-    });
-    let faults = [stale.collect(), orphan_faults()?].concat();
+    let (all, record, mut faults) = (archives::all(), Record::read()?, Vec::new());
+    for build in CHIP_BUILDS {
+        let sources = sources::of_chip(build)?;
+        for archive in all.iter().filter(|archive| archive.chip == build.chip) {
+            let fault = record.fault(&archive.name, &sources, shipped::read(archive).as_deref());
+            faults.extend(fault.map(|fault| format!("{}: {fault}", archive.name)));
+        }
+    }
+    faults.extend(
+        shipped::orphans(&all)?
+            .iter()
+            .map(|file| format!("{} holds no kernel of the list", file.display())),
+    );
+    if fs::read_to_string(shipped::index_path())? != shipped::index(&all) {
+        faults.push("the index names other archives".to_owned());
+    }
     ensure!(
         faults.is_empty(),
         "the shipped PTX is out of date: run `cargo xtask build-ptx`\n{}",
@@ -116,9 +139,13 @@ pub fn check_record() -> Result<()> {
     Ok(())
 }
 
-fn orphan_faults() -> Result<Vec<String>> {
-    let orphans = shipped::orphans()?;
-    Ok(orphans.iter().map(|file| format!("{} belongs to no kernel", file.display())).collect())
+/// Prints the PTX that ships for a kernel.
+pub fn show(kernel: &str) -> Result<()> {
+    let mut holders =
+        archives::all().into_iter().filter(|it| it.kernels.iter().any(|own| own.name == kernel));
+    let ptx = holders.find_map(|archive| shipped::unpack(&shipped::read(&archive)?, kernel));
+    print!("{}", ptx.context("no kernel of that name ships")?);
+    Ok(())
 }
 
 /// The first lines of the first faults, and a count of the rest.
@@ -129,80 +156,73 @@ fn abridge(faults: &[String]) -> String {
     lines.chain(more.as_deref()).collect::<Vec<_>>().join("\n")
 }
 
-/// Builds the selected kernels of one chip.
-fn build_chip(build: &ChipBuild, assembler: &Assembler, options: &Options) -> Result<Outcome> {
-    let listed: Vec<_> = KERNELS.iter().filter(|kernel| kernel.chip == build.chip).collect();
-    let mut outcome = Outcome::default();
-    for Batch { filter, kernels } in options.batches(&listed) {
-        let file = build.compile(options.check, filter)?;
-        let text =
-            fs::read_to_string(&file).with_context(|| format!("reading {}", file.display()))?;
-        let compiled = CompiledPtx::parse(&text);
-
-        let strays =
-            compiled.strays.iter().map(|item| format!("{}: not inlined: {item}", file.display()));
-        let unlisted = compiled
-            .entry_names()
-            .filter(|&name| listed.iter().all(|kernel| kernel.name != name))
-            .map(|name| format!("{name}: compiled, but not in fmha_abi::KERNELS"));
-        let shared_faults: Vec<_> = strays.chain(unlisted).collect();
-        // These belong to no one kernel, so they keep all of the batch out of the record.
-        let is_sound = shared_faults.is_empty();
-        outcome.faults.extend(shared_faults);
-
-        let results: Vec<_> = kernels
-            .par_iter()
-            .map(|kernel| (kernel.name, build_kernel(kernel, &compiled, build, assembler, options)))
-            .collect();
-        for (name, result) in results {
-            match result {
-                Ok(ptx) => outcome.fit.extend(is_sound.then_some((name, ptx))),
-                Err(fault) => outcome.faults.push(format!("{name}: {fault:#}")),
+impl Builder<'_> {
+    /// Compiles an archive, checks each of its kernels, and ships it if it has changed.
+    fn build(&self, archive: &Archive) -> Result<(), Vec<String>> {
+        let blame = |name: &str, fault: anyhow::Error| format!("{name}: {fault:#}");
+        let modules = self.compile(archive).map_err(|fault| vec![blame(&archive.name, fault)])?;
+        let bytes = shipped::read(archive).unwrap_or_default();
+        let (mut faults, mut is_shipped) = (Vec::new(), true);
+        for (index, (kernel, ptx)) in archive.kernels.iter().zip(&modules).enumerate() {
+            let is_same = shipped::unpack(&bytes, kernel.name).as_ref() == Some(ptx);
+            is_shipped &= is_same;
+            // Assembling takes most of the time, and what ships has been through it.
+            let Options { check, sample, sass, .. } = *self.options;
+            if !is_same || sass || (check && (index == 0 || !sample)) {
+                faults.extend(
+                    self.assemble(kernel, ptx).err().map(|fault| blame(kernel.name, fault)),
+                );
             }
         }
+        if !is_shipped && self.options.check {
+            faults
+                .push(format!("{}: it is out of date: run `cargo xtask build-ptx`", archive.name));
+        } else if !is_shipped && faults.is_empty() {
+            faults.extend(
+                shipped::write(archive, &modules).err().map(|fault| blame(&archive.name, fault)),
+            );
+        }
+        if faults.is_empty() { Ok(()) } else { Err(faults) }
     }
-    Ok(outcome)
-}
 
-/// Checks and ships one kernel, and returns its PTX.
-fn build_kernel(
-    kernel: &KernelSpec,
-    compiled: &CompiledPtx,
-    build: &ChipBuild,
-    assembler: &Assembler,
-    options: &Options,
-) -> Result<String> {
-    let name = kernel.name;
-    let ptx = compiled.module(kernel).context("in fmha_abi::KERNELS, but not compiled")?;
-    let folder = root().join("target/ptx");
-    let file = folder.join(format!("{name}.ptx"));
-    fs::create_dir_all(folder)?;
-    fs::write(&file, &ptx)?;
+    /// The PTX of each of its kernels.
+    fn compile(&self, archive: &Archive) -> Result<Vec<String>> {
+        let names: Vec<_> = archive.kernels.iter().map(|kernel| kernel.name).collect();
+        let text = {
+            let _turn = self.compiler.lock().unwrap_or_else(PoisonError::into_inner);
+            self.chip.compile(self.options.check, &names)?
+        };
+        let compiled = CompiledPtx::parse(&text);
+        ensure!(compiled.strays.is_empty(), "not inlined: {}", compiled.strays.join(", "));
+        let module = |kernel: &&KernelSpec| {
+            compiled.module(kernel).with_context(|| format!("{} was not compiled", kernel.name))
+        };
+        archive.kernels.iter().map(module).collect()
+    }
 
-    let is_shipped = shipped::read(name).as_ref() == Some(&ptx);
-    // Assembling takes most of the time, and what ships has been through it.
-    if options.check || options.sass || !is_shipped {
-        let report = assembler.assemble(&file, build.architecture)?;
+    /// Refuses a kernel that ptxas would make slow.
+    fn assemble(&self, kernel: &KernelSpec, ptx: &str) -> Result<()> {
+        let (name, folder) = (kernel.name, root().join("target/ptx"));
+        let file = folder.join(format!("{name}.ptx"));
+        fs::create_dir_all(folder)?;
+        fs::write(&file, ptx)?;
+
+        let report = self.assembler.assemble(&file, self.chip.architecture)?;
         let shared_bytes = report.static_shared_bytes + kernel.shared_bytes;
         println!(
             "{name:<44} {:>9} {shared_bytes:>12} {:>9}",
             report.registers,
             ptx.lines().count()
         );
-        if options.check || options.sass {
-            let sass = assembler.disassemble(&file)?;
+        if self.options.check || self.options.sass {
+            let sass = self.assembler.disassemble(&file)?;
             fs::write(file.with_extension("sass"), &sass)?;
             let missing = sass::missing(&sass, sass::required_opcodes(kernel));
             ensure!(missing.is_empty(), "its SASS has no {}", missing.join(" and no "));
         }
-        ensure!(report.faults.is_empty(), "{}", report.faults.join("\n    "));
+        ensure!(report.faults.is_empty(), "{}", report.faults.join("; "));
+        Ok(())
     }
-
-    if !is_shipped {
-        ensure!(!options.check, "the shipped PTX is out of date: run `cargo xtask build-ptx`");
-        shipped::write(name, &ptx)?;
-    }
-    Ok(ptx)
 }
 
 #[cfg(test)]

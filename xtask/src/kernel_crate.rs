@@ -1,5 +1,6 @@
 //! Running cargo on the kernel crate, once for each chip.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -22,26 +23,37 @@ pub struct ChipBuild {
     pub architecture: &'static str,
     /// The cargo feature that selects its kernels.
     feature: &'static str,
+    /// The folders and files that it compiles and some other chip does not.
+    pub own_sources: &'static [&'static str],
 }
 
 /// Every chip that has kernels.
 pub const CHIP_BUILDS: &[ChipBuild] = &[
-    ChipBuild { chip: Chip::Sm90, architecture: "sm_90a", feature: "sm90" },
-    ChipBuild { chip: Chip::Sm100, architecture: "sm_100f", feature: "sm100" },
+    ChipBuild {
+        chip: Chip::Sm90,
+        architecture: "sm_90a",
+        feature: "sm90",
+        own_sources: &["kernels-gpu/src/sm90"],
+    },
+    ChipBuild {
+        chip: Chip::Sm100,
+        architecture: "sm_100f",
+        feature: "sm100",
+        own_sources: &["kernels-gpu/src/sm100"],
+    },
 ];
 
 impl ChipBuild {
-    /// Compiles the chip's kernels, and returns the one PTX file that holds them all. Those
-    /// whose names lack `filter` are left empty, which saves most of the time.
-    pub fn compile(&self, locked: bool, filter: &str) -> Result<PathBuf> {
+    /// Compiles the chip's kernels of these `names`, and returns their PTX. The others are left empty.
+    pub fn compile(&self, locked: bool, names: &[&str]) -> Result<String> {
         let ptx = self.target_dir().join("all.ptx");
         let mut cargo = self.cargo("rustc")?;
-        cargo.env("FMHA_KERNEL_FILTER", filter);
+        cargo.env("FMHA_KERNELS_TO_BUILD", names.join(",") + ",").arg("--quiet");
         if locked {
             cargo.arg("--locked");
         }
-        process::run(cargo.arg("--").arg(format!("--emit=asm={}", ptx.display())))?;
-        Ok(ptx)
+        process::capture(cargo.arg("--").arg(format!("--emit=asm={}", ptx.display())))?;
+        Ok(fs::read_to_string(ptx)?)
     }
 
     fn target_dir(&self) -> PathBuf {

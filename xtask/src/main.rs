@@ -1,5 +1,6 @@
 //! What a maintainer does, run as `cargo xtask`.
 
+mod archives;
 mod assemble;
 mod build_ptx;
 mod kernel_crate;
@@ -9,8 +10,8 @@ mod ptx;
 mod record;
 mod rustc_wrapper;
 mod sass;
-mod selection;
 mod shipped;
+mod sources;
 mod tools;
 
 use std::path::Path;
@@ -26,6 +27,11 @@ enum Task {
     BuildPtx(build_ptx::Options),
     /// Checks by their digests that all shipped kernels are current and unedited.
     CheckPtx,
+    /// Prints the PTX that ships for a kernel.
+    ShowPtx {
+        /// Its name, as `fmha info` gives it.
+        kernel: String,
+    },
     /// Runs rustfmt and clippy on the kernels.
     LintKernels,
     /// Packages the published crates, and runs programs built from those packages.
@@ -39,6 +45,7 @@ fn main() -> ExitCode {
         match Task::parse() {
             Task::BuildPtx(options) => build_ptx::run(&options),
             Task::CheckPtx => build_ptx::check_record(),
+            Task::ShowPtx { kernel } => build_ptx::show(&kernel),
             Task::LintKernels => kernel_crate::lint(),
             Task::CheckPackages(options) => packages::check(&options),
         }

@@ -38,11 +38,6 @@ impl CompiledPtx {
         compiled
     }
 
-    /// The names of the entries.
-    pub fn entry_names(&self) -> impl Iterator<Item = &str> {
-        self.entries.keys().map(String::as_str)
-    }
-
     /// A whole module that holds `kernel` alone, if it was compiled.
     pub fn module(&self, kernel: &KernelSpec) -> Option<String> {
         self.bounded_module(kernel.name, kernel.threads, kernel.blocks_per_sm)
@@ -138,7 +133,7 @@ $L__BB0_2:
 }
 ";
         let compiled = CompiledPtx::parse(TWO_KERNELS);
-        assert_eq!(compiled.entry_names().collect::<Vec<_>>(), ["first", "second"]);
+        assert_eq!(compiled.entries.keys().collect::<Vec<_>>(), ["first", "second"]);
         assert_eq!(compiled.bounded_module("second", 160, 2).as_deref(), Some(expected));
         assert!(compiled.strays.is_empty());
     }

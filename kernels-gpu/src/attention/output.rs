@@ -66,7 +66,10 @@ pub fn write_rows<V: Variant, const STEPS: usize>(
         let (row, exists) = (rows.get(p, index), index < rows.count());
         let room = math::opaque(if exists { p.value_dim.saturating_sub(column) } else { 0 });
         let factor = close::<V::Element>(p, row, masses[half], exists & (column == 0));
-        let largest = sums.reduce(half, |a, b| math::max(a.abs(), b.abs()));
+        // Several chains would take more registers than are free beside the sums.
+        let largest = (0..STEPS).fold(0.0, |top, step| {
+            sums.quartet(half, step).iter().fold(top, |top, sum| math::max(top, sum.abs()))
+        });
         let rounding =
             if V::TILING.family == Family::EightBit { E4M3_ROUNDING } else { HALF_ROUNDING };
         let factor = without_overshoot::<V::Element>(factor, largest, rounding);

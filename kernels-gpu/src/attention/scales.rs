@@ -11,7 +11,7 @@ use crate::variant::Variant;
 /// The factor for a token of a head if it `exists`, and else one.
 #[inline(always)]
 pub fn of_token(scale: &Scale, exists: bool, [sequence, token, head]: [u32; 3]) -> f32 {
-    let index = sequence * scale.outer + head * scale.head + (token >> scale.block_log2);
+    let index = sequence * scale.outer + head * scale.head + token.unbounded_shr(scale.block_log2);
     // SAFETY: the host checked that there is a factor for each.
     let bits = unsafe { global::load_if::<32>(exists, scale.address + u64::from(index) * 4) };
     if exists { f32::from_bits(bits) } else { 1.0 }

@@ -6,7 +6,7 @@ use fmha_abi::{
 
 use super::ring::{Ring, Shape};
 use crate::ptx::mbarrier::Barrier;
-use crate::ptx::shared;
+use crate::ptx::shared::{self, Word};
 
 /// The size of a message about a piece.
 pub const PIECE_BYTES: u32 = 96;
@@ -16,6 +16,7 @@ const PIECES_OFFSET: u32 = CONTROL_BYTES / 2;
 
 const VOTES_OFFSET: u32 = PIECES_OFFSET + PIECE_SLOTS * PIECE_BYTES;
 const VOTES_BYTES: u32 = 16;
+const VALIDATOR_OFFSET: u32 = VOTES_OFFSET + 3 * VOTES_BYTES;
 
 // The first barrier of each user.
 const INBOX: u32 = 0;
@@ -26,7 +27,7 @@ const SPARE: u32 = CACHE + 2 * MAX_STAGES;
 const END: u32 = SPARE + 10;
 
 const _: () = assert!(END * Barrier::BYTES <= PIECES_OFFSET);
-const _: () = assert!(VOTES_OFFSET + 3 * VOTES_BYTES <= CONTROL_BYTES);
+const _: () = assert!(VALIDATOR_OFFSET + 12 <= CONTROL_BYTES);
 
 #[inline(always)]
 fn barrier(index: u32) -> Barrier {
@@ -99,6 +100,13 @@ pub fn slab_ring(tiling: Tiling, slab: u32) -> Ring {
 #[inline(always)]
 pub fn votes(group: u32) -> u32 {
     shared::base() + VOTES_OFFSET + group * VOTES_BYTES
+}
+
+/// Three words that only the scheduler warp uses.
+#[inline(always)]
+pub fn scheduler_words() -> [Word; 3] {
+    // SAFETY: they are kept for this.
+    [0, 4, 8].map(|offset| unsafe { Word::at(shared::base() + VALIDATOR_OFFSET + offset) })
 }
 
 /// Where the warps of this block leave their parts of each row, or of each tile's scores.

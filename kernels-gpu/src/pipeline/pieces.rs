@@ -1,5 +1,6 @@
 //! Passes pieces of work from the scheduler to the other warps.
 
+use core::hint::select_unpredictable;
 use core::mem::{offset_of, transmute};
 
 use fmha_abi::Tiling;
@@ -7,7 +8,7 @@ use fmha_abi::Tiling;
 use super::memory;
 use super::ring::{Ring, Stage};
 use crate::attention::softmax::Mass;
-use crate::ptx::{block, shared, warp};
+use crate::ptx::{block, math, shared, warp};
 use crate::schedule::Piece;
 
 /// A piece, or word that there are no more.
@@ -21,6 +22,25 @@ struct Message {
 type Words = [[f32; 4]; memory::PIECE_BYTES as usize / 16];
 
 impl Message {
+    /// The word at this lane's [`own_offset`]. Had one lane to store them all, the scheduler would need
+    /// a register for each at once.
+    #[inline(always)]
+    fn own_word(self) -> u32 {
+        const WORDS: usize = memory::PIECE_BYTES as usize / 4;
+        // SAFETY: a message is all `u32`s.
+        let mut words = unsafe { transmute::<Message, [u32; WORDS]>(self) };
+        let own = own_offset() / 4;
+        for bit in 0..5 {
+            for low in 0..WORDS {
+                let high = low + (1 << bit);
+                if low % (2 << bit) == 0 && high < WORDS {
+                    words[low] = select_unpredictable(own >> bit & 1 != 0, words[high], words[low]);
+                }
+            }
+        }
+        math::opaque(words[0])
+    }
+
     /// # Safety
     /// The slot at `address` holds a message.
     #[inline(always)]
@@ -37,14 +57,22 @@ impl Message {
 }
 
 /// The slot of the scheduler's last message. Reading the piece back spares its registers meanwhile.
+#[derive(Clone, Copy)]
 pub struct Sent(u32);
 
 impl Sent {
-    /// The piece. This comes before the next message is sent.
+    /// The piece, and whether there is one. This comes before the next message is sent.
+    #[inline(always)]
+    pub fn read(self) -> (Piece, bool) {
+        // SAFETY: only the scheduler writes the slot.
+        let message = unsafe { Message::load(self.0) };
+        (message.piece, message.present != 0)
+    }
+
+    /// The piece alone.
     #[inline(always)]
     pub fn piece(self) -> Piece {
-        // SAFETY: only the scheduler writes the slot.
-        unsafe { Message::load(self.0) }.piece
+        self.read().0
     }
 }
 
@@ -78,23 +106,31 @@ impl Pieces {
     /// Sends a piece, or word that there are no more, with the verdict on the piece before.
     #[inline(always)]
     pub fn send(&mut self, piece: Option<Piece>, last_was_valid: bool) -> Sent {
-        let message = Message {
-            present: u32::from(piece.is_some()),
-            piece: piece.unwrap_or_default(),
-            last_was_valid: last_was_valid.into(),
+        let own_word = |piece, present| {
+            Message { piece, present, last_was_valid: last_was_valid.into() }.own_word()
         };
+        self.send_words(match piece {
+            Some(piece) => own_word(piece, 1),
+            None => own_word(Piece::default(), 0),
+        })
+    }
+
+    /// Sends the last message once more.
+    #[inline(always)]
+    pub fn send_again(&mut self, last: Sent) -> Sent {
+        // SAFETY: only the scheduler writes the slot.
+        self.send_words(unsafe { shared::load(last.0 + own_offset()) })
+    }
+
+    /// Sends the message of which each lane has the `word` at its [`own_offset`].
+    #[inline(always)]
+    fn send_words(&mut self, word: u32) -> Sent {
         let vacancy = self.0.await_vacancy();
-        if warp::lane() == 0 {
-            // SAFETY: a message is all `u32`s, and the slot is empty.
-            unsafe {
-                for (index, four) in (0..).zip(&transmute::<Message, Words>(message)) {
-                    shared::store_f32x4(vacancy.address + index * 16, *four);
-                }
-            }
-            vacancy.filled.arrive_if(true);
-        }
-        warp::sync();
-        Sent(vacancy.address)
+        let sent = Sent(vacancy.address);
+        // SAFETY: the slot is empty, and lanes that share a word give it the same value.
+        unsafe { shared::store(vacancy.address + own_offset(), word) };
+        vacancy.hand_over();
+        sent
     }
 
     /// Whether the input of the piece last received was valid. That comes with the next message.
@@ -128,4 +164,10 @@ impl Pieces {
         let message = unsafe { Message::load(stage.address()) };
         ((message.piece, message.present != 0), stage)
     }
+}
+
+/// The place of this lane's word in a message.
+#[inline(always)]
+fn own_offset() -> u32 {
+    warp::lane().min(memory::PIECE_BYTES / 4 - 1) * 4
 }

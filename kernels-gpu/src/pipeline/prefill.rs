@@ -47,17 +47,16 @@ pub fn start<V: Variant>(p: &Params, warp: u32, readers: Readers) {
 #[inline(always)]
 pub fn schedule<V: Variant>(p: &Params, mut then: impl FnMut(Rows)) {
     let (mut pieces, mut queue) = (Pieces::new(V::TILING), Queue::<V>::new(p));
-    let (mut validator, mut is_valid) = (Validator::new(p), true);
+    let validator = Validator::new(p, memory::scheduler_words());
     loop {
         pieces.await_demand();
-        let piece = queue.next();
-        let sent = pieces.send(piece, is_valid);
-        if piece.is_none() {
-            break;
-        }
-        then(piece.unwrap_or_default().rows);
-        is_valid = validator.accepts::<V>(&sent.piece());
+        let (verdict, piece) = (validator.verdict(), queue.next());
+        let sent = pieces.send(piece, verdict);
+        let Some(piece) = piece else { break };
+        then(piece.rows);
+        validator.check::<V>(&sent.piece());
     }
+    queue.leave();
     validator.zero_padding();
     // What follows waits only for this kernel, which so must outlast a decode beside it.
     block::await_earlier_kernels();

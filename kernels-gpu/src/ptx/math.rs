@@ -67,15 +67,8 @@ instruction! {
 
 /// `score + bias`, except that a bias of -inf hides even a score that is NaN or infinite.
 #[inline(always)]
-pub fn add_bias(score: f32, mut bias: f32) -> f32 {
-    // SAFETY: touches only its operands.
-    unsafe {
-        asm!(
-            "{{ .reg .pred p; setp.neu.f32 p, {0}, 0fFF800000; @p add.f32 {0}, {1}, {0}; }}",
-            inout(reg32) bias, in(reg32) score, options(pure, nomem),
-        )
-    };
-    bias
+pub fn add_bias(score: f32, bias: f32) -> f32 {
+    core::hint::select_unpredictable(bias == f32::NEG_INFINITY, bias, add(score, bias))
 }
 
 /// Widens an f16.

@@ -33,6 +33,36 @@ pub unsafe fn store(address: u32, value: u32) {
     asm!("st.shared.b32 [{}], {};", in(reg32) address, in(reg32) value);
 }
 
+/// A variable that one warp keeps in shared memory, to spare a register. Its lanes all use it together.
+#[derive(Clone, Copy)]
+pub struct Word(u32);
+
+impl Word {
+    /// # Safety
+    /// `address` is four aligned bytes that only this warp uses.
+    #[inline(always)]
+    pub unsafe fn at(address: u32) -> Self {
+        Self(address)
+    }
+
+    /// What was last set.
+    #[inline(always)]
+    pub fn get(self) -> u32 {
+        // SAFETY: the word is this warp's.
+        let value = unsafe { load(self.0) };
+        super::warp::sync();
+        value
+    }
+
+    /// All lanes give the same `value`.
+    #[inline(always)]
+    pub fn set(self, value: u32) {
+        // SAFETY: the word is this warp's.
+        unsafe { store(self.0, value) };
+        super::warp::sync();
+    }
+}
+
 /// Starts filling 16 bytes: the first `bytes` from global memory, and the rest with zeros.
 ///
 /// # Safety

@@ -5,27 +5,27 @@ use core::ops::Range;
 use fmha_abi::Params;
 
 use super::extent::Span;
+use crate::ptx::shared::Word;
 use crate::ptx::{global, math, warp};
 
 /// The offsets of packed queries. The whole warp makes each call together.
+#[derive(Clone, Copy)]
 pub struct QueryOffsets<'a> {
     p: &'a Params,
-    order: Order,
+    order: Word,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u32)]
-enum Order {
-    Unknown,
-    Ascending,
-    Mixed,
-}
+// What is known of their order.
+const UNKNOWN: u32 = 0;
+const ASCENDING: u32 = 1;
+const MIXED: u32 = 2;
 
 impl<'a> QueryOffsets<'a> {
-    /// It reads nothing yet.
+    /// It reads nothing yet, and keeps what it finds in `order`.
     #[inline(always)]
-    pub fn new(p: &'a Params) -> Self {
-        Self { p, order: Order::Unknown }
+    pub fn new(p: &'a Params, order: Word) -> Self {
+        order.set(UNKNOWN);
+        Self { p, order }
     }
 
     /// All the tokens that a sequence claims within the tensor, however many the launch serves.
@@ -37,12 +37,12 @@ impl<'a> QueryOffsets<'a> {
 
     /// Whether more sequences claim any of `tokens` than the `owners` that ascending offsets would give them.
     #[inline(always)]
-    pub fn is_shared(&mut self, tokens: Range<u32>, owners: u32) -> bool {
-        if self.order == Order::Unknown {
-            self.order = self.find_order();
+    pub fn is_shared(&self, tokens: Range<u32>, owners: u32) -> bool {
+        if self.order.get() == UNKNOWN {
+            self.order.set(self.find_order());
         }
-        let (mut claims, mut first) = (0, 0);
-        while (self.order == Order::Mixed) & (first < self.p.batch) {
+        let (is_mixed, mut claims, mut first) = (self.order.get() == MIXED, 0, 0);
+        while is_mixed & (first < self.p.batch) {
             math::keep_rolled();
             let own = first + warp::lane();
             let other = self.tokens_of(own.min(self.p.batch - 1));
@@ -54,7 +54,7 @@ impl<'a> QueryOffsets<'a> {
     }
 
     #[inline(always)]
-    fn find_order(&self) -> Order {
+    fn find_order(&self) -> u32 {
         const IN_FLIGHT: u32 = 4;
         let (p, mut goes_back, mut first) = (self.p, false, 0);
         while first < p.batch {
@@ -69,6 +69,6 @@ impl<'a> QueryOffsets<'a> {
             }
             first += IN_FLIGHT * warp::LANES;
         }
-        if warp::any(goes_back) { Order::Mixed } else { Order::Ascending }
+        if warp::any(goes_back) { MIXED } else { ASCENDING }
     }
 }

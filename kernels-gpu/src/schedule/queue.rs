@@ -66,9 +66,9 @@ impl<'a, V: Variant> Queue<'a, V> {
         warp::from_lane(taken, 0) + if self.p.side_by_side == 0 { block::count() } else { 0 }
     }
 
-    /// Leaves the counters zero, if this block is the last to use them.
+    /// Follows the last piece, and leaves the counters zero if this block is the last to use them.
     #[inline(always)]
-    fn leave(&self) {
+    pub fn leave(self) {
         let (workspace, last) = (opaque_address(self.p.workspace), block::count() - 1);
         // SAFETY: both counters are in the workspace's header.
         unsafe {
@@ -153,10 +153,7 @@ impl<V: Variant> Iterator for Queue<'_, V> {
         let exists = |item: &Item| {
             (item.kv_head < p.kv_heads) & (item.row_block < extent.row_blocks(p, V::TILING))
         };
-        let Some(Item { sequence, kv_head, row_block }) = found.filter(exists) else {
-            self.leave();
-            return None;
-        };
+        let Item { sequence, kv_head, row_block } = found.filter(exists)?;
         let by_token = sparse::is_by_token(p, V::TILING);
         let rows = Rows::new(p, by_token, sequence, extent.queries, [kv_head, row_block]);
         let sequence = Sequence::new(p, extent, V::TILING).narrowed(

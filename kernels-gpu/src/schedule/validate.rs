@@ -16,6 +16,7 @@ use super::piece::Piece;
 use crate::attention::output::{self, Filler};
 use crate::attention::sparse::{self, NO_KEY, Part};
 use crate::attention::{sage, scales};
+use crate::ptx::shared::Word;
 use crate::ptx::{block, global, math, warp};
 use crate::variant::Variant;
 
@@ -23,41 +24,52 @@ use crate::variant::Variant;
 const IN_FLIGHT: usize = 4;
 const STRIDE: usize = IN_FLIGHT * warp::LANES as usize;
 
-/// The checks of one block. The whole warp makes each call together.
+/// The checks of one block. The whole warp makes each call together. Its state lies in shared memory,
+/// since the scheduler has no register to spare.
+#[derive(Clone, Copy)]
 pub struct Validator<'a> {
     p: &'a Params,
     offsets: QueryOffsets<'a>,
     /// The last sequence that was found good as a whole. Prefill has many pieces of each.
-    known_good: u32,
+    known_good: Word,
+    verdict: Word,
 }
 
 impl<'a> Validator<'a> {
     /// Before the first piece.
     #[inline(always)]
-    pub fn new(p: &'a Params) -> Self {
-        Self { p, offsets: QueryOffsets::new(p), known_good: u32::MAX }
+    pub fn new(p: &'a Params, [order, known_good, verdict]: [Word; 3]) -> Self {
+        known_good.set(u32::MAX);
+        verdict.set(1);
+        Self { p, offsets: QueryOffsets::new(p, order), known_good, verdict }
     }
 
-    /// Whether all that a piece's result depends on is in range.
+    /// Whether the last piece that was checked is valid.
     #[inline(always)]
-    pub fn accepts<V: Variant>(&mut self, piece: &Piece) -> bool {
+    pub fn verdict(self) -> bool {
+        self.verdict.get() != 0
+    }
+
+    /// Checks that all that a piece's result depends on is in range.
+    #[inline(always)]
+    pub fn check<V: Variant>(self, piece: &Piece) {
         let (p, sequence) = (self.p, piece.rows.sequence);
         let mut is_good = has_good_scales::<V>(p, piece);
-        if sequence != self.known_good {
+        if sequence != self.known_good.get() {
             let slots = piece.slots_to_check(V::TILING);
             is_good &= piece.sequence.keys.is_as_given(&p.keys, sequence);
             is_good &= has_good_pages::<V>(p, piece, slots);
             is_good = !warp::any(!is_good) & self.has_good_queries(piece);
             if is_good & (slots == [0, u32::MAX]) & !sparse::is_by_token(p, V::TILING) {
-                self.known_good = sequence;
+                self.known_good.set(sequence);
             }
         }
-        !warp::any(!is_good)
+        self.verdict.set(u32::from(!warp::any(!is_good)));
     }
 
     /// Also writes the rows past the most that the launch serves, which belong to no piece.
     #[inline(always)]
-    fn has_good_queries(&mut self, piece: &Piece) -> bool {
+    fn has_good_queries(self, piece: &Piece) -> bool {
         let (p, rows) = (self.p, piece.rows);
         if p.queries.offsets == 0 {
             return true;
@@ -71,14 +83,14 @@ impl<'a> Validator<'a> {
 
     /// Zeroes this block's share of the packed rows that belong to no sequence, if that is asked for.
     #[inline(always)]
-    pub fn zero_padding(&mut self) {
+    pub fn zero_padding(self) {
         let p = self.p;
         if p.zeroes_padding == 0 {
             return;
         }
         // Between the first offset and the last, some sequence has each token.
         let inner = Span::between(&p.queries, 0, p.batch);
-        let mut nth = block::index();
+        let mut nth = math::opaque(block::index());
         while nth < p.queries.tokens - inner.count {
             math::keep_rolled();
             let token = if nth < inner.start { nth } else { nth + inner.count };
@@ -166,13 +178,14 @@ fn has_good_block_scales<V: Variant>(p: &Params, piece: &Piece) -> bool {
         math::keep_rolled();
         let scale: Scale = if index < 2 { p.k_scale } else { p.v_scale };
         let keys = piece.sequence.visible.range_within(index % 2, read);
-        let mut first = keys.start >> scale.block_log2 << scale.block_log2;
+        let block_keys = math::shift_left(1, scale.block_log2);
+        let mut first = keys.start & !(block_keys - 1);
         while first < keys.end && !keys.is_empty() {
             math::keep_rolled();
-            let key = first + (warp::lane() << scale.block_log2);
+            let key = first + warp::lane() * block_keys;
             let at = [rows.sequence, key, rows.kv_head];
             is_good &= is_positive_and_finite(scales::of_token(&scale, key < keys.end, at));
-            first += warp::LANES << scale.block_log2;
+            first += warp::LANES * block_keys;
         }
     }
     for group in 0..math::opaque(V::TILING.rows / warp::LANES) {

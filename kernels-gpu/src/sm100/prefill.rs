@@ -8,7 +8,7 @@
 //! softmax b   ───────── b0 ─────────┘    └──────── b1 ─────────┘
 //! ```
 
-use fmha_abi::Params;
+use fmha_abi::{Params, Rules};
 
 use super::columns::Columns;
 use super::{products, softmax};
@@ -18,32 +18,51 @@ use crate::pipeline::load::TensorMaps;
 use crate::pipeline::pieces::Pieces;
 use crate::pipeline::prefill::{self, Readers};
 use crate::pipeline::{LOADERS, memory};
-use crate::ptx::warp;
+use crate::ptx::{block, math, warp};
 use crate::variant::Variant;
 
-/// The kernel. With the sums in tensor memory, no role needs more than its even share of registers.
+/// With two tiles of Q, the five warpgroups start with 96 registers a thread.
+const LOADER_REGISTERS: u32 = 64;
+const SOFTMAX_REGISTERS: u32 = 104;
+
+/// The kernel.
 #[inline(always)]
 pub fn run<V: Variant, const KEY_STEPS: usize>(p: &Params, maps: TensorMaps) {
     const { assert!(Columns::fit(V::TILING) && !V::SPEC.skips) };
     let warp = warp::index();
     Columns::allocate(V::TILING, warp);
     prefill::start::<V>(p, warp, Readers { queries: 1, keys: 1, values: 1 });
+    if warp >= LOADERS {
+        if V::TILING.query_tiles() == 2 {
+            block::claim_registers::<SOFTMAX_REGISTERS>();
+        }
+        // Or LLVM tests this once for all roles, and the answer spills.
+        let rules = Rules { bottom_right: math::opaque(p.rules.bottom_right), ..p.rules };
+        return attend::<V, KEY_STEPS>(&Params { rules, ..*p }, warp);
+    }
+    if V::TILING.query_tiles() == 2 {
+        block::release_registers::<LOADER_REGISTERS>();
+    }
     match warp {
-        0 => schedule_and_load_queries::<V>(p, maps),
-        1 => prefill::load_keys::<V>(p, maps, |_, _| {}),
+        0 => prefill::schedule::<V>(p, |_| {}),
+        1 => load_keys_and_queries::<V>(p, maps),
         2 => prefill::load_values::<V>(p, maps),
-        3 => products::multiply::<V>(p),
-        LOADERS.. => attend::<V, KEY_STEPS>(p, warp),
+        _ => products::multiply::<V>(p),
     }
 }
 
 #[inline(always)]
-fn schedule_and_load_queries<V: Variant>(p: &Params, maps: TensorMaps) {
+fn load_keys_and_queries<V: Variant>(p: &Params, maps: TensorMaps) {
     let mut ring = memory::query_ring(p, V::TILING);
-    prefill::schedule::<V>(
+    prefill::load_keys::<V>(
         p,
+        maps,
         #[inline(always)]
-        |rows| prefill::load_query_tiles::<V>(p, maps, rows, &mut ring),
+        |piece, index| {
+            if index == 0 {
+                prefill::load_query_tiles::<V>(p, maps, piece.rows, &mut ring);
+            }
+        },
     );
 }
 

@@ -14,7 +14,7 @@ use crate::schedule::Piece;
 use crate::variant::Variant;
 
 /// With two blocks on an SM, the warpgroups share 256 registers for each pair of threads.
-const LOADER_REGISTERS: u32 = 72;
+const LOADER_REGISTERS: u32 = 80;
 const CONSUMER_REGISTERS: u32 = 256 - LOADER_REGISTERS;
 
 /// The kernel. For each piece, `attend` takes its Q from one ring and its K and V from the other.

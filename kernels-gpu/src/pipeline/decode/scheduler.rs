@@ -36,24 +36,25 @@ pub fn schedule<V: Variant>(p: &Params, q: TensorMap) {
 #[inline(always)]
 fn hand_out_shares<V: Variant, const HELD: usize>(p: &Params, q: TensorMap) {
     let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
-    let (mut validator, mut is_valid, mut guessing) = (Validator::new(p), true, true);
+    let (validator, mut guessing) = (Validator::new(p, memory::scheduler_words()), true);
     'restart: loop {
         let mut schedule = Shares::<V, HELD>::new(p);
         loop {
-            let piece = schedule.next();
+            let verdict = validator.verdict();
+            let mut sent = pieces.send(schedule.next(), verdict);
             if math::opaque(u32::from(guessing)) != 0 {
                 guessing = false;
-                pieces.send(piece, true);
                 block::await_earlier_kernels();
                 if !schedule.is_current() {
                     continue 'restart;
                 }
+                sent = pieces.send_again(sent);
             }
-            let sent = pieces.send(piece, is_valid);
-            let Some(piece) = piece else { break 'restart };
+            let (piece, true) = sent.read() else { break 'restart };
             load_queries::<V>(p, q, &piece, &mut queries);
+            let piece = sent.piece();
             join::record(p, V::TILING, &piece);
-            is_valid = validator.accepts::<V>(&sent.piece());
+            validator.check::<V>(&piece);
         }
     }
     validator.zero_padding();
@@ -66,15 +67,16 @@ fn hand_out_queue<V: Variant>(p: &Params, q: TensorMap) {
     let (mut pieces, mut queries) = (Pieces::new(V::TILING), memory::query_ring(p, V::TILING));
     pieces.send(None, true);
     block::await_earlier_kernels();
-    let (mut queue, mut validator, mut is_valid) = (Queue::<V>::new(p), Validator::new(p), true);
+    let (mut queue, validator) = (Queue::<V>::new(p), Validator::new(p, memory::scheduler_words()));
     loop {
         pieces.await_demand();
-        let piece = queue.next();
-        let sent = pieces.send(piece, is_valid);
+        let (verdict, piece) = (validator.verdict(), queue.next());
+        let sent = pieces.send(piece, verdict);
         let Some(piece) = piece else { break };
         load_queries::<V>(p, q, &piece, &mut queries);
-        is_valid = validator.accepts::<V>(&sent.piece());
+        validator.check::<V>(&sent.piece());
     }
+    queue.leave();
     validator.zero_padding();
     shared::await_copies();
 }

@@ -90,6 +90,8 @@ fn attend_with<V: Variant, P: Products<V>, const DIM_STEPS: usize, const KEY_STE
         let (weights, factors) = softmax.step::<V, _>(&tile, 1.0);
         rescale(&mut sums, factors);
         let v = cache.await_stage();
+        // Beside a list and the widest sums, there are no registers to keep V's addresses in.
+        let lane = if V::TILING.sparse && DIM_STEPS > 8 { warp::lane() } else { lane };
         P::add_values(&mut sums, &weights, V::values(v.address()), lane, own_keys);
         release(v);
     }

@@ -87,10 +87,8 @@ pub fn lead<V: Variant>(
         add_values::<V>(kept, &mut sums, weights, own);
     }
     q.release_if(count == 0);
-    let masses = softmax.total::<V>();
-    relay.send_masses(masses);
     skipper.report::<V>(p, piece);
-    (sums, masses)
+    (sums, softmax.total::<V>())
 }
 
 /// `sums += weights * v` if the tile was `kept`, and frees the slab.

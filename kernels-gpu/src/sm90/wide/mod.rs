@@ -16,7 +16,7 @@ use crate::ptx::{block, warp};
 use crate::variant::Variant;
 
 /// The three warpgroups start with 168 registers a thread.
-const LOADER_REGISTERS: u32 = 80;
+const LOADER_REGISTERS: u32 = 88;
 const FOLLOWER_REGISTERS: u32 = 184;
 const LEADER_REGISTERS: u32 = 3 * 168 - LOADER_REGISTERS - FOLLOWER_REGISTERS;
 
@@ -42,7 +42,9 @@ pub fn run<V: Variant>(p: &Params, maps: TensorMaps) {
         while let (piece, true) = pieces.receive() {
             let (sums, masses) =
                 consumers::lead::<V>(p, &piece, &mut queries, &mut slabs, &mut relay);
-            merger.take::<V, _>(&piece, LEADER_SLAB * SLAB_COLUMNS, sums, pieces.validated(masses));
+            let masses = pieces.validated(masses);
+            relay.send_masses(masses);
+            merger.take::<V, _>(&piece, LEADER_SLAB * SLAB_COLUMNS, sums, masses);
             merger.finish::<V>(&piece);
         }
     } else {
@@ -51,12 +53,7 @@ pub fn run<V: Variant>(p: &Params, maps: TensorMaps) {
         let mut pieces = Pieces::of_consumer(V::TILING);
         while let (piece, true) = pieces.receive() {
             let (sums, masses) = consumers::follow::<V>(p, &piece, &mut slab, &mut relay);
-            merger.take::<V, _>(
-                &piece,
-                FOLLOWER_SLAB * SLAB_COLUMNS,
-                sums,
-                pieces.validated(masses),
-            );
+            merger.take::<V, _>(&piece, FOLLOWER_SLAB * SLAB_COLUMNS, sums, masses);
             merger.finish::<V>(&piece);
         }
     }
