@@ -39,10 +39,6 @@ impl DeviceElements {
     pub fn view(&self) -> View<'_> {
         either!(Self, self, buffer => buffer.view())
     }
-
-    pub fn address(&self) -> u64 {
-        either!(Self, self, buffer => buffer.address())
-    }
 }
 
 /// The reference's inputs. With no `v`, values are in keys.

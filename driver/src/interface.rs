@@ -43,6 +43,8 @@ pub struct DeviceInfo {
     pub l2_bytes: usize,
     /// The size of device memory.
     pub memory_bytes: usize,
+    /// Its peak bandwidth in bytes a second, if the device has a memory clock to tell of.
+    pub memory_bandwidth: Option<u64>,
     /// The CUDA version that the driver serves, as 1000 * major + 10 * minor. `None` when emulated.
     pub driver_version: Option<u32>,
 }

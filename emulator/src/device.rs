@@ -52,6 +52,7 @@ impl Emulator {
             max_shared_bytes: MAX_SHARED_BYTES,
             l2_bytes: 50 << 20,
             memory_bytes: GlobalMemory::CAPACITY,
+            memory_bandwidth: None,
             driver_version: None,
         };
         let state = Mutex::new(State { seed: config.seed, ..State::default() });

@@ -28,6 +28,7 @@ pub enum Work {
         bytes: usize,
         /// The time when no call may start before the last has ended.
         serial_time: Duration,
+        /// How long those bytes take at the peak bandwidth of memory. Zero if that is not known.
         read_time: Duration,
     },
     Prefill,
@@ -43,7 +44,12 @@ impl Measurement {
             Phase::Decode => Work::Decode {
                 bytes: shape.visible_bytes(),
                 serial_time: workload.time_without_overlap()?,
-                read_time: workload.time_reading_alone()?,
+                read_time: Duration::from_secs_f64(
+                    device
+                        .info()
+                        .memory_bandwidth
+                        .map_or(0.0, |peak| shape.visible_bytes() as f64 / peak as f64),
+                ),
             },
             Phase::Prefill => Work::Prefill,
         };
@@ -63,12 +69,9 @@ impl Measurement {
         Ok((workload, measurement))
     }
 
-    /// Takes again, from a few replays, the times that other libraries are compared with.
+    /// Takes again, from a few replays, the time that other libraries are compared with.
     pub fn time_round(&mut self, workload: &mut Workload) -> Result<()> {
         self.time = workload.time_one_round()?;
-        if let Work::Decode { read_time, .. } = &mut self.work {
-            *read_time = workload.time_one_round_of_reading()?;
-        }
         Ok(())
     }
 }

@@ -14,9 +14,9 @@ pub enum Format {
     Table {
         name_width: usize,
     },
-    /// A line for fmha and, in decode, one for the kernel that only reads.
+    /// A line for fmha and, in decode, one for reading its bytes at peak bandwidth.
     JsonLines,
-    /// One line, which in decode also has the time of the kernel that only reads.
+    /// One line, which in decode also has the time of that read.
     Round,
 }
 

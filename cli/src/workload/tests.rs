@@ -40,7 +40,6 @@ fn a_graph_over_rotated_caches_ends_with_the_verified_bits() {
     let mut workload = decode(3);
     assert_eq!(workload.verify(Coverage::Sample).unwrap().rows, 6);
     workload.time_on_device().unwrap();
-    workload.time_reading_alone().unwrap();
     assert_eq!(workload.buffers.out.to_vec().unwrap(), workload.verified);
 }
 

@@ -75,29 +75,6 @@ impl Workload {
         time
     }
 
-    /// The device's time for a kernel that only reads as many bytes, rotating likewise.
-    pub fn time_reading_alone(&self) -> Result<Duration> {
-        self.time_reading(DECODE_REPLAYS)
-    }
-
-    /// The same from as few replays as [`Workload::time_one_round`] takes.
-    pub fn time_one_round_of_reading(&self) -> Result<Duration> {
-        self.time_reading(REPLAYS_PER_ROUND)
-    }
-
-    fn time_reading(&self, replays: usize) -> Result<Duration> {
-        let (caches, bytes) = (&self.buffers.caches, self.shape.visible_bytes());
-        let read = |[k_start, _]: [usize; 2]| {
-            let address = caches.address() + (k_start * self.shape.kv_dtype().bytes()) as u64;
-            // SAFETY: a copy's two parts are adjacent and aligned, and hold at least the visible
-            // bytes. Freeing their buffer waits for the device.
-            unsafe { internal::read_only(self.buffers.out.device(), &self.stream, address, bytes) }
-        };
-        // The first call loads the kernel, which a capture does not allow.
-        read(self.cache_starts(0))?;
-        Ok(time_graph(&self.stream, &self.calls(), replays, read)?)
-    }
-
     /// The host's time to queue one step at the safe level, with no graph.
     pub fn time_on_host(&mut self) -> Result<Duration> {
         let mut times = Vec::new();

@@ -96,6 +96,10 @@ impl Context {
         unsafe {
             call!(self.api, cuCtxGetDevResource(self.raw, &mut resource, CU_DEV_RESOURCE_TYPE_SM))
         }?;
+        let kilohertz = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0);
+        let bus_bits = attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0);
+        // Memory transfers on both edges of its clock.
+        let bandwidth = 2 * 1000 * u64::from(kilohertz) * u64::from(bus_bits) / 8;
         Ok(DeviceInfo {
             name: text_before_nul(&name),
             capability: (
@@ -106,6 +110,7 @@ impl Context {
             max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             memory_bytes,
+            memory_bandwidth: (bandwidth > 0).then_some(bandwidth),
             driver_version: Some(self.api.version),
         })
     }

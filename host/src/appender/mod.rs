@@ -12,8 +12,8 @@ pub use tensors::{Append, AppendPointers};
 
 use crate::element::Kind;
 use crate::problem::{
-    Checked, INDEX_BITS, Operand, Role, ValueStrides, below, check_row_strides,
-    check_rows_are_disjoint, span,
+    Checked, INDEX_BITS, Operand, Role, Shape, below, check_row_strides, check_rows_are_disjoint,
+    span,
 };
 use crate::{DType, Device, Error, Problem, Result, StreamRef, Strides, View, dispatch};
 
@@ -76,14 +76,19 @@ impl Appender {
                 "bf16, f16 or e4m3 for an appender",
             ));
         }
-        let ValueStrides::Rows(v_strides) = problem.v_strides else {
+        let Some(v_strides) = problem.strides.v_rows() else {
             return Err(Error::invalid("v_transposed", true, "false for an appender"));
         };
-        let (outer, tokens) = problem.cache.extents(problem.batch);
+        let (outer, tokens) = problem.cache.extents(problem.shape.batch);
         if problem.sizes.k > 0 {
-            let extents = [outer, tokens, problem.kv_heads];
-            check_rows_are_disjoint("k_strides", problem.k_strides, extents, problem.head_dim)?;
-            check_rows_are_disjoint("v_strides", v_strides, extents, problem.value_dim)?;
+            let extents = [outer, tokens, problem.shape.kv_heads];
+            check_rows_are_disjoint(
+                "k_strides",
+                problem.strides.k,
+                extents,
+                problem.shape.head_dim,
+            )?;
+            check_rows_are_disjoint("v_strides", v_strides, extents, problem.shape.value_dim)?;
         }
         let operands = problem.operands();
         let scales = [Role::KScale, Role::VScale].map(|role| match problem.dtype {
@@ -96,7 +101,7 @@ impl Appender {
             device: device.clone(),
             kernel: device.load(Job::Append)?,
             caches: [operands[Role::K], operands[Role::V]],
-            cache_strides: [problem.k_strides, v_strides],
+            cache_strides: [problem.strides.k, v_strides],
             scales,
             problem,
         })
@@ -170,7 +175,8 @@ impl Appender {
     }
 
     fn new_rows(&self, tokens: usize, strides: [Option<Strides>; 2]) -> Result<[NewRows; 2]> {
-        let &Checked { dtype, kv_heads, head_dim, value_dim, .. } = &self.problem;
+        let Checked { dtype, shape: Shape { kv_heads, head_dim, value_dim, .. }, .. } =
+            self.problem;
         below("tokens * kv_heads", tokens.saturating_mul(kv_heads), INDEX_BITS)?;
         let rows = |name, strides_name, strides: Option<Strides>, dim| -> Result<_> {
             let given = strides.unwrap_or(Strides::new(0, kv_heads * dim, dim));
@@ -180,7 +186,7 @@ impl Appender {
             Ok((Operand::rows(name, dtype.kind(), span(name, dtype.kind(), &axes, dim)?), strides))
         };
         let new_k = rows("new_k", "new_k_strides", strides[0], head_dim)?;
-        let new_v = if !self.problem.values_in_keys {
+        let new_v = if !self.problem.values_in_keys() {
             rows("new_v", "new_v_strides", strides[1], value_dim)?
         } else if strides[1].is_none() {
             (Operand::in_keys("new_v", dtype.kind()), new_k.1)

@@ -88,6 +88,8 @@ pub struct DeviceInfo {
     pub l2_bytes: usize,
     /// The size of device memory.
     pub memory_bytes: usize,
+    /// Its peak bandwidth in bytes a second, by its clock and bus width. `None` when emulated.
+    pub memory_bandwidth: Option<u64>,
     /// The major and minor CUDA version that the driver serves. `None` when emulated.
     pub cuda_version: Option<(u32, u32)>,
 }
@@ -229,6 +231,7 @@ impl Device {
             sm_count: info.sm_count,
             l2_bytes: info.l2_bytes,
             memory_bytes: info.memory_bytes,
+            memory_bandwidth: info.memory_bandwidth,
             cuda_version: info.driver_version.map(cuda_version),
         };
         let shared = Arc::new(Shared {

@@ -41,6 +41,7 @@ mod tests {
             sm_count: 1,
             l2_bytes: 0,
             memory_bytes: 0,
+            memory_bandwidth: None,
             cuda_version,
         })
     }

@@ -5,8 +5,7 @@ use fmha_abi::{MIN_BOX_KEYS, PANEL_COLUMNS, Params, Storage, Tiling};
 use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
 
 use super::layout::tensor;
-use super::questions::group;
-use crate::problem::{Checked, ValueStrides};
+use crate::problem::{Checked, Shape, Values};
 use crate::{Cache, Result, Strides};
 
 /// TMA's alignment for addresses and strides.
@@ -60,14 +59,16 @@ impl Access {
 /// A box is a panel of a Q tile: whole groups of heads, token by token, or a part of one group.
 fn query_map(problem: &Checked, tiling: Tiling) -> Option<TensorMapSpec> {
     let rows = tiling.query_rows();
-    let heads = group(problem).min(rows as usize) as u32;
+    let heads = problem.shape.group_size().min(rows as usize) as u32;
     if !tiling.has_query_map() || problem.dtype.is_8_bit() || !rows.is_multiple_of(heads) {
         return None;
     }
-    let (tokens, batch) =
-        problem.packed_queries.map_or((problem.q_len, problem.batch), |tokens| (tokens, 1));
-    let q = tensor(problem.q_strides, problem.dtype.bytes());
-    let extents = [problem.head_dim, problem.heads, tokens, batch];
+    let (tokens, batch) = problem
+        .shape
+        .packed_queries
+        .map_or((problem.q_len, problem.shape.batch), |tokens| (tokens, 1));
+    let q = tensor(problem.strides.q, problem.dtype.bytes());
+    let extents = [problem.shape.head_dim, problem.shape.heads, tokens, batch];
     describe(extents, [q.head, q.row, q.outer], [PANEL_COLUMNS, heads, rows / heads])
 }
 
@@ -105,16 +106,19 @@ struct Rows {
 
 impl CacheAccess {
     fn all(problem: &Checked, tiling: Tiling) -> [Self; 3] {
-        let &Checked { cache, k_strides, head_dim, value_dim, .. } = problem;
+        let (cache, Shape { head_dim, value_dim, .. }) = (problem.cache, problem.shape);
+        let k_strides = problem.strides.k;
         let keys =
             Rows { cache, strides: k_strides, dim: head_dim, is_listed: problem.indices.is_some() };
-        let values = match problem.v_strides {
-            ValueStrides::Rows(strides) => {
+        let values = match problem.strides.v {
+            Values::InKeys => Self::rows(problem, tiling, Rows { dim: value_dim, ..keys }),
+            Values::Rows(strides) => {
                 Self::rows(problem, tiling, Rows { strides, dim: value_dim, ..keys })
             }
-            ValueStrides::Transposed(strides) => {
+            Values::Transposed(strides) => {
                 let strides = Strides::new(strides.batch, strides.dim, strides.head);
-                let extents = [problem.limits.keys, value_dim, problem.kv_heads, problem.batch];
+                let extents =
+                    [problem.limits.keys, value_dim, problem.shape.kv_heads, problem.shape.batch];
                 let panel = [PANEL_COLUMNS, tiling.value_dim / tiling.slabs()];
                 Self::new(problem, strides, value_dim, extents, panel, PANEL_COLUMNS)
             }
@@ -134,8 +138,8 @@ impl CacheAccess {
         Rows { cache, strides, dim, is_listed }: Rows,
     ) -> Self {
         // The kernel counts 16-bit words, whatever they hold.
-        let words = dim * problem.k_dtype.bytes() / 2;
-        let is_widened = problem.k_dtype.is_8_bit() && tiling.storage == Storage::Widened;
+        let words = dim * problem.format.element_bytes() / 2;
+        let is_widened = problem.format.is_8_bit() && tiling.storage == Storage::Widened;
         // A box crosses neither a page nor a tile.
         let box_keys = match cache {
             _ if is_listed || is_widened => 1,
@@ -144,12 +148,12 @@ impl CacheAccess {
                 1 << (page_size | tiling.keys as usize).trailing_zeros()
             }
         };
-        let (outer, tokens) = cache.extents(problem.batch);
+        let (outer, tokens) = cache.extents(problem.shape.batch);
         Self::new(
             problem,
             strides,
             words,
-            [words, tokens, problem.kv_heads, outer],
+            [words, tokens, problem.shape.kv_heads, outer],
             [tiling.words(tiling.dim).min(PANEL_COLUMNS), box_keys],
             box_keys,
         )
@@ -164,7 +168,7 @@ impl CacheAccess {
         [columns, rows]: [u32; 2],
         box_keys: u32,
     ) -> Self {
-        let tensor = tensor(strides, problem.k_dtype.bytes());
+        let tensor = tensor(strides, problem.format.element_bytes());
         let map = describe(extents, [tensor.row, tensor.head, tensor.outer], [columns, rows, 1])
             .filter(|_| box_keys >= MIN_BOX_KEYS);
         Self { params: fmha_abi::Cache { tensor, words: words as u32, box_keys }, map }

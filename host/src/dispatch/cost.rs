@@ -3,9 +3,8 @@
 use fmha_abi::{GROUP_ROWS, Tiling};
 use fmha_driver::DeviceInfo;
 
-use super::questions::rows;
 use super::route::Route;
-use super::sparse::{compressed_slots, has_lists};
+use super::sparse::compressed_slots;
 use crate::Splits;
 use crate::problem::Checked;
 
@@ -32,13 +31,16 @@ pub(super) fn prefill_pays(
         return true;
     }
     let Tiling { rows: block_rows, sparse, .. } = route.variant.tiling;
-    let (sequences, tokens) =
-        problem.packed_queries.map_or((problem.batch, problem.q_len), |tokens| (1, tokens));
-    let blocks = |block_rows: u32| match has_lists(problem) {
-        true => tokens as f64 * f64::from(rows(problem, 1).div_ceil(block_rows)),
-        false => f64::from(rows(problem, tokens as u32).div_ceil(block_rows)),
+    let (sequences, tokens) = problem
+        .shape
+        .packed_queries
+        .map_or((problem.shape.batch, problem.q_len), |tokens| (1, tokens));
+    let blocks = |block_rows: u32| match problem.has_lists() {
+        true => tokens as f64 * f64::from(problem.shape.gqa_rows(1).div_ceil(block_rows)),
+        false => f64::from(problem.shape.gqa_rows(tokens as u32).div_ceil(block_rows)),
     };
-    let lanes_per_sm = sequences as f64 * problem.kv_heads as f64 / f64::from(device.sm_count);
+    let lanes_per_sm =
+        sequences as f64 * problem.shape.kv_heads as f64 / f64::from(device.sm_count);
     // A decode block takes about as long with few rows as with many.
     let cost = if sparse {
         f64::from(block_rows) * SHARING_COST
@@ -53,9 +55,11 @@ pub(super) fn prefill_pays(
 
 /// About the most keys that one query sees.
 fn reach(problem: &Checked) -> usize {
-    let window = problem.window_left.zip(problem.right_edge()).map(|(left, right)| left + right);
-    let limit = window.into_iter().chain(problem.chunk).min();
-    let keys = limit.map_or(problem.max_len, |limit| (limit + problem.prefix).min(problem.max_len));
+    let window =
+        problem.rules.window_left.zip(problem.rules.right_edge()).map(|(left, right)| left + right);
+    let limit = window.into_iter().chain(problem.rules.chunk).min();
+    let keys =
+        limit.map_or(problem.max_len, |limit| (limit + problem.rules.prefix).min(problem.max_len));
     problem.indices.unwrap_or(keys) + compressed_slots(problem, problem.max_len)
 }
 
@@ -68,11 +72,12 @@ pub(super) fn decode_sms_beside_prefill(
 ) -> Option<u32> {
     // With a mask, another kernel stands between the two.
     let is_pair =
-        matches!(routes, [_, long] if long.has_prefill_kernel()) && problem.mask.is_none();
-    let tokens = problem.packed_queries.filter(|_| is_pair)?;
+        matches!(routes, [_, long] if long.has_prefill_kernel()) && problem.scores.mask.is_none();
+    let tokens = problem.shape.packed_queries.filter(|_| is_pair)?;
     // Both times grow with the number of keys, which is not known yet, and cancels.
-    let prefill_rows = f64::from(rows(problem, tokens.saturating_sub(problem.batch) as u32));
-    let relative_time = prefill_rows / (problem.batch as f64 * ROWS_AT_MEMORY_SPEED);
+    let prefill_rows =
+        f64::from(problem.shape.gqa_rows(tokens.saturating_sub(problem.shape.batch) as u32));
+    let relative_time = prefill_rows / (problem.shape.batch as f64 * ROWS_AT_MEMORY_SPEED);
     let share = (1.0 - relative_time).max(SMS_THAT_FILL_MEMORY);
     Some((f64::from(device.sm_count) * share).ceil() as u32)
 }

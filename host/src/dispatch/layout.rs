@@ -23,13 +23,13 @@ fn table(strides: ScoreStrides, element_bytes: usize) -> Tensor {
 }
 
 pub(super) fn bias(problem: &Checked) -> Bias {
-    let Some((kind, strides)) = problem.bias else { return Bias::zeroed() };
+    let Some((kind, strides)) = problem.scores.bias else { return Bias::zeroed() };
     let bytes = kind.kind(problem.out_dtype).bytes();
     Bias { tensor: table(strides, bytes), element_bytes: bytes as u32, aligned: 0 }
 }
 
 pub(super) fn mask(problem: &Checked) -> Tensor {
-    problem.mask.map_or(Tensor::zeroed(), |strides| table(strides, size_of::<u32>()))
+    problem.scores.mask.map_or(Tensor::zeroed(), |strides| table(strides, size_of::<u32>()))
 }
 
 /// The lengths of the queries, and of the keys.
@@ -39,7 +39,7 @@ pub(super) fn lengths(problem: &Checked) -> [Lengths; 2] {
         Cache::Dense { .. } | Cache::Paged { .. } => problem.max_len,
     };
     [
-        (problem.packed_queries.unwrap_or(problem.q_len), problem.limits.queries),
+        (problem.shape.packed_queries.unwrap_or(problem.q_len), problem.limits.queries),
         (keys, problem.limits.keys),
     ]
     .map(|(tokens, max)| Lengths {
@@ -52,7 +52,7 @@ pub(super) fn lengths(problem: &Checked) -> [Lengths; 2] {
 
 /// The pages of K and V.
 pub(super) fn main_paging(problem: &Checked) -> Paging {
-    paging(problem.cache, problem.batch, Some(problem.page_table_stride))
+    paging(problem.cache, problem.shape.batch, Some(problem.strides.page_table))
 }
 
 /// The rows of the page table are `table_stride` entries apart, or else follow one another.
@@ -75,10 +75,10 @@ pub(super) fn paging(cache: Cache, batch: usize, table_stride: Option<usize>) ->
 pub(super) fn rules(problem: &Checked) -> Rules {
     let reach = |edge: Option<usize>| edge.map_or(UNBOUNDED, |keys| keys as u32);
     Rules {
-        bottom_right: u32::from(problem.align == Align::BottomRight),
-        left: reach(problem.window_left),
-        right: reach(problem.right_edge()),
-        prefix: problem.prefix as u32,
-        chunk: problem.chunk.map_or(Divisor::zeroed(), |size| Divisor::new(size as u32)),
+        bottom_right: u32::from(problem.rules.align == Align::BottomRight),
+        left: reach(problem.rules.window_left),
+        right: reach(problem.rules.right_edge()),
+        prefix: problem.rules.prefix as u32,
+        chunk: problem.rules.chunk.map_or(Divisor::zeroed(), |size| Divisor::new(size as u32)),
     }
 }

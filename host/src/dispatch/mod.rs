@@ -7,7 +7,6 @@ mod decode;
 mod layout;
 mod params;
 mod prefill;
-mod questions;
 mod route;
 mod sage;
 mod shared_memory;
@@ -19,10 +18,9 @@ mod tests;
 use fmha_driver::{DeviceInfo, Driver, Kernel, Pdl, Stream};
 
 use self::call::Call;
-use self::questions::has_no_rows;
 use self::route::Route;
 use self::sage::Quantising;
-pub(crate) use self::small::{append, merge, pack_mask, read_only};
+pub(crate) use self::small::{append, merge, pack_mask};
 use crate::kernels::Embedded;
 use crate::problem::{Checked, Limits};
 use crate::{Pointers, Result};
@@ -73,7 +71,7 @@ impl Dispatch {
 
     fn within_limits(target: Target<'_>, problem: &Checked) -> Result<Self> {
         let Target { device, pdl, max_cluster } = target;
-        if problem.sage.is_some() && !problem.dtype.is_8_bit() {
+        if problem.is_sage() && !problem.dtype.is_8_bit() {
             let mut attention = Self::within_limits(target, &sage::int8_problem(problem)?)?;
             attention.calls[0].params.source_paging = layout::main_paging(problem);
             let quantising = Quantising::new(device, problem, attention.workspace_bytes(), pdl)?;
@@ -98,7 +96,7 @@ impl Dispatch {
             Ok(call)
         };
         let calls = routes.into_iter().map(call).collect::<Result<_>>()?;
-        Ok(Self { calls, quantising: None, is_empty: has_no_rows(problem) })
+        Ok(Self { calls, quantising: None, is_empty: problem.is_empty() })
     }
 
     pub(crate) fn largest_cluster(&self) -> u32 {

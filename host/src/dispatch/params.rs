@@ -5,11 +5,10 @@ use fmha_abi::{DECODE_TOKENS, Divisor, Params, PerHead, Tensor, Tiling, UNBOUNDE
 
 use super::access::Access;
 use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
-use super::questions::{group, has_no_rows, has_options};
 use super::route::Route;
 use super::sparse;
-use crate::problem::Checked;
-use crate::{DType, Error, HeadValues, Pointers, Result, Scale};
+use crate::problem::{BlockScales, Checked, ScaleLayout};
+use crate::{DType, Error, HeadValues, Pointers, Result};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -26,20 +25,20 @@ pub(super) struct RowBlocks {
 impl RowBlocks {
     /// Blocks of so many `rows`; or with lists, of as even a part of one token as the kernel can hold.
     pub(super) fn new(problem: &Checked, route: Route, rows: u32) -> Result<Self> {
-        if has_no_rows(problem) {
+        if problem.is_empty() {
             return Ok(Self { rows: 1, per_head: 1, in_batch: 1, per_token: None });
         }
-        let group = group(problem) as u32;
-        let per_token =
-            sparse::has_lists(problem).then(|| group.div_ceil(route.variant.tiling.rows));
+        let group = problem.shape.group_size() as u32;
+        let per_token = problem.has_lists().then(|| group.div_ceil(route.variant.tiling.rows));
         let (rows, per_head) = match per_token {
             Some(blocks) => (group.div_ceil(blocks), blocks * route.served[1]),
             None => (rows, route.rows(problem).div_ceil(rows)),
         };
-        let mut in_batch = problem.batch as u128 * problem.kv_heads as u128 * u128::from(per_head);
-        if let Some(tokens) = problem.packed_queries.filter(|_| route.is_queued) {
+        let mut in_batch =
+            problem.shape.batch as u128 * problem.shape.kv_heads as u128 * u128::from(per_head);
+        if let Some(tokens) = problem.shape.packed_queries.filter(|_| route.is_queued) {
             // Every block has a row.
-            in_batch = in_batch.min((tokens * problem.heads) as u128);
+            in_batch = in_batch.min((tokens * problem.shape.heads) as u128);
         }
         if in_batch >= 1 << 31 {
             return Err(Error::unsupported(
@@ -54,24 +53,25 @@ impl RowBlocks {
 
 /// The most tiles behind the prefix that a block of rows sees, if a window or a chunk bounds them.
 fn window_tiles(problem: &Checked, tiling: Tiling) -> u32 {
-    let tokens = (tiling.rows as usize / group(problem) + 2).max(DECODE_TOKENS as usize);
-    let chunk = problem.chunk.unwrap_or(usize::MAX);
+    let tokens =
+        (tiling.rows as usize / problem.shape.group_size() + 2).max(DECODE_TOKENS as usize);
+    let chunk = problem.rules.chunk.unwrap_or(usize::MAX);
     let reach = |edge: Option<usize>| edge.unwrap_or(usize::MAX).min(chunk);
     let keys = tokens
-        .saturating_add(reach(problem.window_left))
-        .saturating_add(reach(problem.right_edge()));
+        .saturating_add(reach(problem.rules.window_left))
+        .saturating_add(reach(problem.rules.right_edge()));
     match problem.indices {
         None => (keys / tiling.keys as usize + 2).min(UNBOUNDED as usize) as u32,
         Some(_) => UNBOUNDED,
     }
 }
 
-/// The factors on Q, K or V, which is tensor number `which` and has so many `heads`.
-fn scale(problem: &Checked, which: usize, heads: usize) -> fmha_abi::Scale {
-    let (outer, head, block) = match (problem.sage.zip(problem.scale_blocks), problem.scales[which])
-    {
-        (Some((sizes, counts)), _) => (heads * counts[which], counts[which], sizes[which]),
-        (None, shape) => (0, usize::from(shape == Some(Scale::PerHead)), 1),
+/// The factors on a tensor with so many `heads`.
+fn scale(layout: ScaleLayout, heads: usize) -> fmha_abi::Scale {
+    let (outer, head, block) = match layout {
+        ScaleLayout::Absent | ScaleLayout::PerTensor => (0, 0, 1),
+        ScaleLayout::PerKvHead => (0, 1, 1),
+        ScaleLayout::PerBlock(BlockScales { tokens, count }) => (heads * count, count, tokens),
     };
     fmha_abi::Scale {
         address: 0,
@@ -84,11 +84,8 @@ fn scale(problem: &Checked, which: usize, heads: usize) -> fmha_abi::Scale {
 
 /// The kernels count Sage's scales in 32 bits.
 pub(super) fn check_scale_counts(problem: &Checked) -> Result<()> {
-    let counts = problem.scale_blocks.unwrap_or_default();
-    let heads = [problem.heads, problem.kv_heads, problem.kv_heads];
-    let most =
-        counts.into_iter().zip(heads).map(|(count, heads)| count as u128 * heads as u128).max();
-    match most.unwrap_or(0) * problem.batch as u128 {
+    let sizes = &problem.sizes;
+    match sizes.q_scale.max(sizes.k_scale).max(sizes.v_scale) as u64 {
         count if count >= 1 << 32 => {
             Err(Error::unsupported("the count of Sage's scales", count, "fewer than 2^32"))
         }
@@ -105,51 +102,56 @@ pub(super) fn without_addresses(
 ) -> Params {
     let per_head = |values| {
         let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
-        PerHead { address: 0, stride: if per_sequence { 4 * problem.heads as u64 } else { 0 } }
+        PerHead {
+            address: 0,
+            stride: if per_sequence { 4 * problem.shape.heads as u64 } else { 0 },
+        }
     };
     let [queries, keys] = lengths(problem);
+    let [q_scales, k_scales, v_scales] = problem.scales();
+    let v_scales = if problem.values_in_keys() { k_scales } else { v_scales };
     let is_last = route.serves_the_longest(problem);
     let tiling = route.variant.tiling;
     Params {
-        q: tensor(problem.q_strides, problem.dtype.bytes()),
-        q_words: (problem.head_dim * problem.dtype.bytes() / 2) as u32,
+        q: tensor(problem.strides.q, problem.dtype.bytes()),
+        q_words: (problem.shape.head_dim * problem.dtype.bytes() / 2) as u32,
         q_box_heads: *q_box_heads,
-        value_dim: problem.value_dim as u32,
+        value_dim: problem.shape.value_dim as u32,
         q_is_e4m3: (problem.dtype == DType::E4m3).into(),
-        cache_is_e4m3: (problem.k_dtype == DType::E4m3).into(),
-        q_scale: scale(problem, 0, problem.heads),
-        k_scale: scale(problem, 1, problem.kv_heads),
-        v_scale: scale(problem, if problem.values_in_keys { 1 } else { 2 }, problem.kv_heads),
-        skip_factor: problem.skip_softmax.unwrap_or(0.0),
+        cache_is_e4m3: (problem.format.k_dtype() == DType::E4m3).into(),
+        q_scale: scale(q_scales, problem.shape.heads),
+        k_scale: scale(k_scales, problem.shape.kv_heads),
+        v_scale: scale(v_scales, problem.shape.kv_heads),
+        skip_factor: problem.skip_factor().unwrap_or(0.0),
         k: k.params,
         v: v.params,
-        out: tensor(problem.out_strides, problem.out_dtype.bytes()),
-        lse: tensor(problem.lse_strides, size_of::<f32>()),
+        out: tensor(problem.strides.out, problem.out_dtype.bytes()),
+        lse: tensor(problem.strides.lse, size_of::<f32>()),
         sinks: per_head(problem.sinks),
-        slopes: per_head(problem.alibi_slopes),
+        slopes: per_head(problem.scores.alibi_slopes),
         bias: bias(problem),
         mask: mask(problem),
         queries,
         keys,
         paging: main_paging(problem),
         source_paging: main_paging(problem),
-        zeroes_padding: (problem.zeroed_padding && is_last).into(),
-        values_in_keys: problem.values_in_keys.into(),
+        zeroes_padding: (problem.shape.zeroed_padding && is_last).into(),
+        values_in_keys: problem.values_in_keys().into(),
         token_blocks: blocks.per_token.map_or(Divisor::zeroed(), Divisor::new),
         compressed_slots: sparse::tiles(problem, tiling, problem.limits.keys)[0] * tiling.keys,
         list: sparse::list(problem, problem.indices),
         compressed: sparse::compressed(problem, pool.params),
-        batch: problem.batch as u32,
+        batch: problem.shape.batch as u32,
         served: [route.served[0], route.most_queries(problem)],
-        kv_heads: problem.kv_heads as u32,
-        group: Divisor::new(group(problem) as u32),
+        kv_heads: problem.shape.kv_heads as u32,
+        group: Divisor::new(problem.shape.group_size() as u32),
         block_rows: Divisor::new(blocks.rows),
         row_blocks: blocks.per_head,
         rules: rules(problem),
         window_tiles: window_tiles(problem, tiling),
         scale: problem.scale,
-        softcap: problem.softcap.unwrap_or(0.0),
-        has_options: has_options(problem).into(),
+        softcap: problem.scores.softcap.unwrap_or(0.0),
+        has_options: (!problem.scores.are_plain()).into(),
         ..Params::zeroed()
     }
 }

@@ -6,7 +6,6 @@ use fmha_driver::{DeviceInfo, Launch, Pdl};
 use super::access::Access;
 use super::call::{Call, Helper, Task};
 use super::params::{self, RowBlocks};
-use super::questions::{has_no_rows, may_be_lazy};
 use super::route::Route;
 use super::shared_memory::SharedMemory;
 use super::small::small_launch;
@@ -43,7 +42,7 @@ pub(super) fn call(device: &DeviceInfo, problem: &Checked, route: Route) -> Resu
             rings: memory.rings,
             queued: 1,
             order: order(device, problem, blocks),
-            lazy_maximum: may_be_lazy(problem).into(),
+            lazy_maximum: problem.allows_lazy_rescale().into(),
             ..common
         },
         access,
@@ -60,7 +59,7 @@ fn bound_mask(
 ) -> Result<Option<(Helper, usize)>> {
     const ENTRY_BYTES: u64 = 8;
     // The tiles of a list are not in the order of the keys.
-    if problem.mask.is_none() || has_no_rows(problem) || problem.indices.is_some() {
+    if problem.scores.mask.is_none() || problem.is_empty() || problem.indices.is_some() {
         return Ok(None);
     }
     // Each axis follows the last in the table. One that the mask broadcasts has a single entry.
@@ -71,8 +70,8 @@ fn bound_mask(
         (extent, step)
     };
     let (queries, row) = axis(mask.row, problem.q_len);
-    let (heads, head) = axis(mask.head, problem.heads);
-    let (batch, outer) = axis(mask.outer, problem.batch);
+    let (heads, head) = axis(mask.head, problem.shape.heads);
+    let (batch, outer) = axis(mask.outer, problem.shape.batch);
     below("the mask's count of rows", rows as usize, INDEX_BITS)?;
     let task = Task::BoundMask(BoundMaskParams {
         mask,
@@ -88,13 +87,15 @@ fn bound_mask(
 }
 
 fn order(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks) -> Order {
-    let lane_bytes =
-        problem.max_len * (problem.head_dim + problem.value_dim) * problem.k_dtype.bytes();
+    let lane_bytes = problem.max_len
+        * (problem.shape.head_dim + problem.shape.value_dim)
+        * problem.format.element_bytes();
     let fitting = (device.l2_bytes / L2_SHARE / lane_bytes.max(1)) as u32;
     // Where items differ in length, the last section needs enough short ones to even out the long.
-    let is_uneven = problem.right_edge().is_some();
+    let is_uneven = problem.rules.right_edge().is_some();
     let least = if is_uneven { (2 * device.sm_count).div_ceil(blocks.per_head) } else { 1 };
     // Sequences that share a head's bias then read it from L2.
-    let by_head = problem.bias.is_some_and(|(_, strides)| strides.batch == 0 && strides.head != 0);
+    let by_head =
+        problem.scores.bias.is_some_and(|(_, strides)| strides.batch == 0 && strides.head != 0);
     Order { section: fitting.max(least), by_head: by_head.into() }
 }

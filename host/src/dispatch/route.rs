@@ -6,9 +6,8 @@ use fmha_abi::{
 use fmha_driver::DeviceInfo;
 
 use super::cost::prefill_pays;
-use super::questions::{has_options, has_tame_scale, rows};
 use crate::kernels::{self, Embedded};
-use crate::problem::{Checked, ValueStrides};
+use crate::problem::Checked;
 use crate::{DType, Error, Result, Splits};
 
 /// A kernel, and the sequences that it serves.
@@ -25,7 +24,7 @@ pub(super) struct Route {
 impl Route {
     /// The most rows that a sequence has for one KV head.
     pub(super) fn rows(&self, problem: &Checked) -> u32 {
-        rows(problem, self.served[1])
+        problem.shape.gqa_rows(self.served[1])
     }
 
     /// Whether it also takes the sequences that pass the problem's bound.
@@ -50,28 +49,29 @@ impl Route {
 
 /// The routes of a problem: one, or two for a packed batch that may hold short and long sequences.
 pub(super) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Vec<Route>> {
-    if problem.sage.is_some() {
+    if problem.is_sage() {
         let refusal = || Error::unsupported("sage", "set", "only attention without it on this GPU");
         return Ok(vec![prefill_kernel(device, problem).ok_or_else(refusal)?]);
     }
     let q_len = problem.q_len as u32;
     let decode = |rows| {
-        decode_kernel(device, problem, rows)
-            .ok_or_else(|| Error::unsupported("head_dim", problem.head_dim, "only narrower heads"))
+        decode_kernel(device, problem, rows).ok_or_else(|| {
+            Error::unsupported("head_dim", problem.shape.head_dim, "only narrower heads")
+        })
     };
-    let group = rows(problem, 1);
+    let group = problem.shape.gqa_rows(1);
     let (short, many_rows) = (decode(group)?, decode(GROUP_ROWS)?);
     let prefill = prefill_route(device, problem, many_rows);
     // In batch-invariant mode a decode step goes to a decode kernel, whatever else is in the batch.
     let (most_short, long) = if problem.splits == Splits::BatchInvariant {
         (DECODE_TOKENS, prefill.unwrap_or(many_rows))
-    } else if rows(problem, q_len) <= GROUP_ROWS {
-        (0, decode(rows(problem, q_len))?)
+    } else if problem.shape.gqa_rows(q_len) <= GROUP_ROWS {
+        (0, decode(problem.shape.gqa_rows(q_len))?)
     } else {
         let long = prefill
             .filter(|&route| prefill_pays(device, problem, route, many_rows))
             .unwrap_or(many_rows);
-        let most_short = match problem.packed_queries {
+        let most_short = match problem.shape.packed_queries {
             _ if long.variant.tiling.sparse && !long.has_prefill_kernel() => DECODE_TOKENS,
             Some(_) => (WARP_ROWS / group).max(1).min(q_len - 1),
             None => 0,
@@ -81,7 +81,7 @@ pub(super) fn choose(device: &DeviceInfo, problem: &Checked) -> Result<Vec<Route
     let is_one_route = short.kernel.spec == long.kernel.spec && !long.is_queued;
     Ok(if most_short > 0 && q_len <= most_short {
         vec![short]
-    } else if most_short == 0 || problem.packed_queries.is_none() || is_one_route {
+    } else if most_short == 0 || problem.shape.packed_queries.is_none() || is_one_route {
         vec![long]
     } else {
         vec![
@@ -102,7 +102,7 @@ fn decode_kernel(device: &DeviceInfo, problem: &Checked, rows: u32) -> Option<Ro
 
 /// The narrowest prefill kernel, and a plain one if that will do.
 fn prefill_kernel(device: &DeviceInfo, problem: &Checked) -> Option<Route> {
-    let is_plain = has_tame_scale(problem) && !has_options(problem);
+    let is_plain = problem.scale_folds_into_exp() && problem.scores.are_plain();
     candidates(device, problem)
         .filter(|route| route.is_queued && (is_plain || route.variant.scores == Scores::Full))
         .min_by_key(|Route { variant: Variant { tiling, scores, skips, .. }, .. }| {
@@ -136,21 +136,21 @@ fn serves(variant: Variant, problem: &Checked) -> bool {
     let Tiling { family, dim, value_dim, sparse, storage, .. } = variant.tiling;
     let has_types = match (family, storage) {
         (Family::EightBit, _) => variant.sage || problem.dtype == DType::E4m3,
-        (_, Storage::Words) => !problem.k_dtype.is_8_bit(),
+        (_, Storage::Words) => !problem.format.is_8_bit(),
         (_, Storage::Widened) => true,
-        (_, Storage::Bytes) => problem.k_dtype.is_8_bit() && !problem.dtype.is_8_bit(),
+        (_, Storage::Bytes) => problem.format.is_8_bit() && !problem.dtype.is_8_bit(),
     };
     // A kernel with plain scores that can skip always does.
-    let has_skipping = match problem.skip_softmax {
+    let has_skipping = match problem.skip_factor() {
         Some(_) => variant.skips,
         None => !variant.skips || variant.scores == Scores::Full,
     };
     has_types
         && has_skipping
         && variant.element == problem.out_dtype.element()
-        && variant.sage == problem.sage.is_some()
-        && variant.v_transposed == matches!(problem.v_strides, ValueStrides::Transposed(_))
-        && dim as usize >= problem.head_dim
-        && value_dim as usize >= problem.value_dim
+        && variant.sage == problem.is_sage()
+        && variant.v_transposed == problem.strides.v_rows().is_none()
+        && dim as usize >= problem.shape.head_dim
+        && value_dim as usize >= problem.shape.value_dim
         && (sparse || (problem.indices.is_none() && problem.compressed.is_none()))
 }

@@ -6,25 +6,21 @@
 
 use bytemuck::{Zeroable, bytes_of};
 use fmha_abi::{
-    AppendParams, Divisor, MergeParams, PackMaskParams, Part, READ_BLOCKS_PER_SM, READ_THREADS,
-    RowCopy, SMALL_THREADS, Tensor,
+    AppendParams, Divisor, MergeParams, PackMaskParams, Part, RowCopy, SMALL_THREADS, Tensor,
 };
 use fmha_driver::{Kernel, Launch, Pdl, Stream};
 
 use super::layout::tensor;
-use crate::problem::Checked;
-use crate::{AppendPointers, DType, Device, Result, Scale, Strides};
+use crate::problem::{Checked, ScaleLayout};
+use crate::{AppendPointers, DType, Device, Result, Strides};
 
 /// Small blocks that fill an SM.
 const SMALL_BLOCKS_PER_SM: u32 = 16;
 
-fn plain_launch(blocks: u32, threads: u32) -> Launch {
-    Launch { blocks, cluster: 1, threads, shared_bytes: 0, pdl: Pdl::Off }
-}
-
 /// A launch of small blocks, with at least so many threads.
 pub(super) fn small_launch(threads: u64) -> Launch {
-    plain_launch(threads.div_ceil(SMALL_THREADS.into()) as u32, SMALL_THREADS)
+    let blocks = threads.div_ceil(SMALL_THREADS.into()) as u32;
+    Launch { blocks, cluster: 1, threads: SMALL_THREADS, shared_bytes: 0, pdl: Pdl::Off }
 }
 
 unsafe fn run(
@@ -76,30 +72,30 @@ pub(crate) unsafe fn append(
     strides: [[Strides; 2]; 2],
 ) -> Result<()> {
     let bytes = problem.dtype.bytes();
-    let cache_bytes = problem.k_dtype.bytes();
-    let value_dim = if problem.values_in_keys { 0 } else { problem.value_dim };
+    let cache_bytes = problem.format.element_bytes();
+    let value_dim = if problem.values_in_keys() { 0 } else { problem.shape.value_dim };
     let copy = |index: usize, [from, to, scale]: [u64; 3], dim| RowCopy {
         from: Tensor { address: from, ..tensor(strides[index][0], bytes) },
         to: Tensor { address: to, ..tensor(strides[index][1], cache_bytes) },
         row_bytes: (dim * bytes) as u64,
         scale,
-        scale_stride: if problem.scales[1 + index] == Some(Scale::PerHead) { 4 } else { 0 },
+        scale_stride: if problem.format.scales()[index] == ScaleLayout::PerKvHead { 4 } else { 0 },
     };
-    let (pages, page_size) = problem.cache.extents(problem.batch);
+    let (pages, page_size) = problem.cache.extents(problem.shape.batch);
     let params = AppendParams {
         slots: pointers.slots,
         tokens: pointers.tokens as u32,
-        heads: Divisor::new(problem.kv_heads as u32),
+        heads: Divisor::new(problem.shape.kv_heads as u32),
         pages: pages as u32,
         page_size: Divisor::new(page_size as u32),
         copies: [
-            copy(0, [pointers.new_k, pointers.k, pointers.k_scale], problem.head_dim),
+            copy(0, [pointers.new_k, pointers.k, pointers.k_scale], problem.shape.head_dim),
             copy(1, [pointers.new_v, pointers.v, pointers.v_scale], value_dim),
         ],
         quantises: (cache_bytes != bytes).into(),
         from_f16: (problem.dtype == DType::F16).into(),
     };
-    let launch = small_launch((pointers.tokens * problem.kv_heads) as u64 * 32);
+    let launch = small_launch((pointers.tokens * problem.shape.kv_heads) as u64 * 32);
     // SAFETY: the caller's promises.
     unsafe { run(device, kernel, launch, stream, &[bytes_of(&params)]) }
 }
@@ -119,18 +115,4 @@ pub(crate) unsafe fn pack_mask(
     let launch = small_launch((params.rows * params.keys.div_ceil(32)).min(whole_gpu.into()));
     // SAFETY: the caller's promises.
     unsafe { run(device, kernel, launch, stream, &[bytes_of(&params)]) }
-}
-
-/// Reads memory, and does nothing else.
-pub(crate) unsafe fn read_only(
-    device: &Device,
-    kernel: Kernel,
-    stream: Stream,
-    address: u64,
-    bytes: usize,
-) -> Result<()> {
-    let launch = plain_launch(device.info().sm_count * READ_BLOCKS_PER_SM, READ_THREADS);
-    let bytes = bytes as u64;
-    // SAFETY: the caller's promises.
-    unsafe { run(device, kernel, launch, stream, &[bytes_of(&address), bytes_of(&bytes)]) }
 }

@@ -7,11 +7,6 @@ use super::layout::{paging, tensor};
 use crate::Strides;
 use crate::problem::{Checked, CheckedCompressed};
 
-/// Whether each query token has keys of its own.
-pub(super) fn has_lists(problem: &Checked) -> bool {
-    problem.indices.is_some() || problem.compressed.is_some_and(|pool| pool.indices.is_some())
-}
-
 /// The most entries that a sequence of so many `keys` has.
 fn capacity(pool: CheckedCompressed, keys: usize) -> usize {
     pool.cache.max_len().min(keys / pool.ratio)
@@ -30,7 +25,7 @@ pub(super) fn tiles(problem: &Checked, tiling: Tiling, keys: usize) -> [u32; 2] 
 
 pub(super) fn list(problem: &Checked, len: Option<usize>) -> List {
     let Some(len) = len else { return List::zeroed() };
-    let outer = if problem.packed_queries.is_some() { 0 } else { problem.q_len * len };
+    let outer = if problem.shape.packed_queries.is_some() { 0 } else { problem.q_len * len };
     List {
         tensor: tensor(Strides::new(outer, len, 0), size_of::<i32>()),
         len: len as u32,
@@ -44,7 +39,7 @@ pub(super) fn compressed(problem: &Checked, cache: fmha_abi::Cache) -> Compresse
         ratio: Divisor::new(pool.ratio as u32),
         capacity: capacity(pool, problem.limits.keys) as u32,
         list: list(problem, pool.indices),
-        paging: paging(pool.cache, problem.batch, None),
+        paging: paging(pool.cache, problem.shape.batch, None),
         cache,
     }
 }

@@ -19,6 +19,7 @@ fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Dispatch 
         max_shared_bytes: MAX_SHARED_BYTES,
         l2_bytes: 50 << 20,
         memory_bytes: 80 << 30,
+        memory_bandwidth: None,
         driver_version: None,
     };
     Dispatch::choose(Target::new(&device, true), &Checked::new(problem).unwrap()).unwrap()

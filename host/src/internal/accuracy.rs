@@ -117,7 +117,7 @@ impl Expected {
             allowed_lse_error: lse.allowed_error,
         };
         for row in self.exact.owners.rows(problem) {
-            let start = problem.out_strides.offset(row.sequence, row.token, row.head);
+            let start = problem.strides.out.offset(row.sequence, row.token, row.head);
             for (dim, &exact) in row_of(&self.exact, problem, row).iter().enumerate() {
                 let error = self.error(row, out.get(start + dim).into(), exact);
                 if error > report.error {
@@ -159,7 +159,7 @@ impl Expected {
         let found: &[f32] = Source::new(found).checked(&problem.operand(role))?;
         let mut worst = RowReport::flawless(problem);
         for row @ OwnedRow { sequence, query, token, head } in self.exact.owners.rows(problem) {
-            let index = problem.lse_strides.offset(sequence, token, head);
+            let index = problem.strides.lse.offset(sequence, token, head);
             let error = self.error(row, to_score(found[index].into()), to_score(exact[index]));
             let allowed_error = lse_tolerance(problem, self.exact.lse[index]);
             if error / allowed_error > worst.error / worst.allowed_error {
@@ -216,17 +216,17 @@ impl fmt::Display for Report {
 }
 
 fn row_of<'a>(output: &'a Output, problem: &Checked, row: OwnedRow) -> &'a [f64] {
-    let index = problem.lse_strides.offset(row.sequence, row.token, row.head);
-    &output.out[index * problem.value_dim..][..problem.value_dim]
+    let index = problem.strides.lse.offset(row.sequence, row.token, row.head);
+    &output.out[index * problem.shape.value_dim..][..problem.shape.value_dim]
 }
 
 fn is_refused(output: &Output, problem: &Checked, row: OwnedRow) -> bool {
-    output.is_refused[problem.lse_strides.offset(row.sequence, row.token, row.head)]
+    output.is_refused[problem.strides.lse.offset(row.sequence, row.token, row.head)]
 }
 
 fn lse_tolerance(problem: &Checked, exact: f64) -> f64 {
     // The GPU's tanh is good to about 2^-11 of its value.
-    let relative = if problem.softcap.is_some() { 1e-3 } else { 1e-5 };
+    let relative = if problem.scores.softcap.is_some() { 1e-3 } else { 1e-5 };
     let tolerance = 2e-3 + if exact.is_finite() { relative * exact.abs() } else { 0.0 };
     if problem.dtype.is_8_bit() { 8.0 * tolerance } else { tolerance }
 }

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use fmha_abi::Job;
 use fmha_driver::Driver;
 
 pub use accuracy::{Expected, Report, RowReport, plain_attention};
@@ -17,7 +16,7 @@ pub use optional::SetIfSome;
 use crate::device::Backend;
 pub use crate::plan::Indices;
 use crate::problem::Checked;
-use crate::{Buffer, Device, Error, Plan, Problem, Result, Stream, Workspace, dispatch, kernels};
+use crate::{Buffer, Device, Error, Plan, Problem, Result, Stream, Workspace, kernels};
 
 /// A device over any driver, such as one that wraps the emulator.
 pub fn device_over(driver: Arc<dyn Driver>) -> Device {
@@ -138,21 +137,4 @@ pub fn load_kernel(device: &Device, name: &str) -> Result<LoadedKernel> {
         kernels::ALL.iter().find(|kernel| kernel.spec.name == name).ok_or_else(unknown)?;
     device.kernels().load(device.driver(), embedded)?;
     loaded_kernel(device, name).ok_or_else(unknown)
-}
-
-/// Queues a kernel that reads `bytes` from `address` and does nothing else: the bound on decode's
-/// speed. The first call loads that kernel, so make it outside any timing or capture.
-///
-/// # Safety
-/// The range is memory of `device`, aligned to 16 bytes, and outlives the work.
-pub unsafe fn read_only(
-    device: &Device,
-    stream: &Stream,
-    address: u64,
-    bytes: usize,
-) -> Result<()> {
-    device.check_owns("stream", stream.device().origin())?;
-    let kernel = device.load(Job::Read)?;
-    // SAFETY: the stream is borrowed and belongs to the device; the caller vouches for the range.
-    unsafe { dispatch::read_only(device, kernel, stream.handle(), address, bytes) }
 }

@@ -45,7 +45,7 @@ pub(super) unsafe fn check(
         ],
         score_offsets: &floats(pointers.score_offsets, sizes.score_offsets)?,
     }
-    .check(problem, (0..problem.batch).flat_map(|index| on_host.sequence(problem, index)))?;
+    .check(problem, (0..problem.shape.batch).flat_map(|index| on_host.sequence(problem, index)))?;
     let sinks = floats(pointers.sinks, sizes.sinks)?;
     check_each("sinks", &sinks, |sink| sink < f32::INFINITY, "finite or -inf")?;
     let slopes = floats(pointers.alibi_slopes, sizes.alibi_slopes)?;

@@ -43,15 +43,15 @@ impl Indices<'_> {
                 _ => operand.check_given(operand.kind, values.len())?,
             }
         }
-        if let Some(tokens) = problem.packed_queries {
-            let offsets = &self.cu_seqlens_q[..=problem.batch];
+        if let Some(tokens) = problem.shape.packed_queries {
+            let offsets = &self.cu_seqlens_q[..=problem.shape.batch];
             check_offsets("cu_seqlens_q", offsets, tokens, ("q_len", problem.q_len))?;
         }
         if let Cache::Packed { tokens } = problem.cache {
-            let offsets = &self.cu_seqlens_k[..=problem.batch];
+            let offsets = &self.cu_seqlens_k[..=problem.shape.batch];
             check_offsets("cu_seqlens_k", offsets, tokens, ("max_kv_len", problem.max_len))?;
         }
-        for index in 0..problem.batch {
+        for index in 0..problem.shape.batch {
             let sequence = self.sequence(problem, index)?;
             self.check_pages(problem, &sequence)?;
             self.check_compressed_pages(problem, &sequence)?;
@@ -71,12 +71,13 @@ impl Indices<'_> {
                 .filter(|&kv_len| kv_len <= max)
                 .ok_or(Error::BadLength { sequence: index, value, max })?,
         };
-        let tokens = problem.packed_queries.map_or(0..problem.q_len, |_| span(self.cu_seqlens_q));
+        let tokens =
+            problem.shape.packed_queries.map_or(0..problem.q_len, |_| span(self.cu_seqlens_q));
         Ok(Sequence { index, tokens, kv_len })
     }
 
     fn check_pages(&self, problem: &Checked, sequence: &Sequence) -> Result<()> {
-        let table = ("page_table", self.page_table, problem.page_table_stride);
+        let table = ("page_table", self.page_table, problem.strides.page_table);
         let Some(pages) = Pages::of(problem.cache, table, sequence.index) else { return Ok(()) };
         let Some(count) = problem.indices else {
             let ranges = keys_read(problem, sequence.tokens.len(), sequence.kv_len);
@@ -119,7 +120,7 @@ pub(super) struct Sequence {
 impl Sequence {
     /// The token and the position of each query.
     fn queries(&self, problem: &Checked) -> impl DoubleEndedIterator<Item = (usize, i64)> {
-        let position = |query| problem.position(query, self.tokens.len(), self.kv_len);
+        let position = |query| problem.rules.position(query, self.tokens.len(), self.kv_len);
         self.tokens.clone().enumerate().map(move |(query, token)| (token, position(query)))
     }
 }
@@ -187,18 +188,18 @@ fn check_offsets(
 /// Each query's window and chunk contain its own position, so those of neighbours leave no gap.
 pub(super) fn keys_read(problem: &Checked, q_len: usize, kv_len: usize) -> [Range<usize>; 2] {
     let Some(last_query) = q_len.checked_sub(1) else { return [0..0, 0..0] };
-    let [first, last] = [0, last_query].map(|query| problem.position(query, q_len, kv_len));
+    let [first, last] = [0, last_query].map(|query| problem.rules.position(query, q_len, kv_len));
 
-    let right = problem.right_edge();
+    let right = problem.rules.right_edge();
     let right_edge = right.map_or(i64::MAX, |right| last + right as i64 + 1);
-    let mut start = problem.window_left.map_or(0, |left| first - left as i64);
+    let mut start = problem.rules.window_left.map_or(0, |left| first - left as i64);
     let mut end = right_edge;
-    if let Some(chunk) = problem.chunk.map(|chunk| chunk as i64) {
+    if let Some(chunk) = problem.rules.chunk.map(|chunk| chunk as i64) {
         start = start.max(first.div_euclid(chunk) * chunk);
         end = end.min((last.div_euclid(chunk) + 1) * chunk);
     }
     let clamp = |key: i64| key.clamp(0, kv_len as i64) as usize;
-    [0..clamp(right_edge).min(problem.prefix), clamp(start)..clamp(end)]
+    [0..clamp(right_edge).min(problem.rules.prefix), clamp(start)..clamp(end)]
 }
 
 #[cfg(test)]
@@ -241,7 +242,11 @@ mod tests {
                 let ranges = keys_read(&problem, problem.q_len, kv_len);
                 for key in 0..kv_len {
                     let seen = (0..problem.q_len).any(|query| {
-                        is_visible(&problem, problem.position(query, problem.q_len, kv_len), key)
+                        is_visible(
+                            &problem,
+                            problem.rules.position(query, problem.q_len, kv_len),
+                            key,
+                        )
                     });
                     let read = ranges.iter().any(|keys| keys.contains(&key));
                     assert_eq!(read, seen, "key {key} of {kv_len} in {problem:?}");

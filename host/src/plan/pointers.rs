@@ -1,79 +1,43 @@
 //! The arguments of a run, as device addresses.
 
-use crate::problem::{Operands, Role, check_alignment};
+use crate::problem::{Operands, Role, check_alignment, with_tensors};
 use crate::{Error, Result};
 
 /// What `cuMemAlloc` guarantees.
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
-/// The `CUdeviceptr` of each tensor, for [`Plan::run_raw`](crate::Plan::run_raw). Zero means
-/// absent, and an empty tensor may always be absent. Each is aligned to one element at least.
-///
-/// ```
-/// # let (q, k, v, out, kv_lens, workspace) = (256, 512, 768, 1024, 1280, 1536);
-/// let mut pointers = fmha::Pointers::new(q, k, v, out);
-/// pointers.kv_lens = kv_lens;
-/// pointers.workspace = workspace;
-/// pointers.workspace_bytes = 32 << 20;
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Pointers {
-    /// The queries, aligned to 16 bytes.
-    pub q: u64,
-    /// The keys, aligned to 16 bytes.
-    pub k: u64,
-    /// The values, aligned to 16 bytes, or to 2 if transposed. Zero if they are part of K.
-    pub v: u64,
-    /// The output, aligned to 16 bytes.
-    pub out: u64,
-    /// The f32 log-sum-exp, if wanted.
-    pub lse: u64,
-    /// The f32 maximum of each row's scores, if wanted.
-    pub row_max: u64,
-    /// The f32 sum of each row's `exp(score - row_max)`, if wanted.
-    pub row_sum: u64,
-    /// The i32 length of each sequence. Optional for a dense cache.
-    pub kv_lens: u64,
-    /// The i32 page ids of a paged cache.
-    pub page_table: u64,
-    /// The i32 offsets of packed queries.
-    pub cu_seqlens_q: u64,
-    /// The i32 offsets of packed keys.
-    pub cu_seqlens_k: u64,
-    /// The i32 lists of keys, if the problem declares them.
-    pub indices: u64,
-    /// The compressed entries, aligned to 16 bytes, if the problem declares a pool.
-    pub compressed_k: u64,
-    /// The i32 page ids of a paged compressed pool.
-    pub compressed_page_table: u64,
-    /// The i32 lists of compressed entries, if the pool declares them.
-    pub compressed_indices: u64,
-    /// The bias, if the problem declares one.
-    pub bias: u64,
-    /// The u32 words of the mask, if the problem declares one.
-    pub mask: u64,
-    /// The f32 scale, if the problem declares that runs give it.
-    pub scale: u64,
-    /// The f32 sinks, if the problem declares them.
-    pub sinks: u64,
-    /// The f32 ALiBi slopes, if the problem declares them.
-    pub alibi_slopes: u64,
-    /// The f32 factors on Q, if the problem declares them or has int8 queries.
-    pub q_scale: u64,
-    /// The f32 factors on K, likewise.
-    pub k_scale: u64,
-    /// The f32 factors on V, likewise.
-    pub v_scale: u64,
-    /// The f32 offset of each row's `q.k`. Optional, and only for int8 queries.
-    pub score_offsets: u64,
-    /// Two u32 that a run adds to: tiles skipped and tiles seen. Optional, and only with Skip-Softmax.
-    pub skip_counts: u64,
-    /// The workspace, aligned to 256 bytes.
-    pub workspace: u64,
-    /// The size of the workspace.
-    pub workspace_bytes: usize,
+macro_rules! pointers {
+    ($($(#[$doc:meta])* $role:ident $name:ident: $use:tt;)*) => {
+        /// The `CUdeviceptr` of each tensor, for [`Plan::run_raw`](crate::Plan::run_raw). Zero means
+        /// absent, and an empty tensor may always be absent. Each is aligned to one element at least.
+        ///
+        /// ```
+        /// # let (q, k, v, out, kv_lens, workspace) = (256, 512, 768, 1024, 1280, 1536);
+        /// let mut pointers = fmha::Pointers::new(q, k, v, out);
+        /// pointers.kv_lens = kv_lens;
+        /// pointers.workspace = workspace;
+        /// pointers.workspace_bytes = 32 << 20;
+        /// ```
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Pointers {
+            $($(#[$doc])* pub $name: u64,)*
+            /// The workspace, aligned to 256 bytes.
+            pub workspace: u64,
+            /// The size of the workspace.
+            pub workspace_bytes: usize,
+        }
+
+        impl Pointers {
+            pub(super) fn address_mut(&mut self, role: Role) -> &mut u64 {
+                match role {
+                    $(Role::$role => &mut self.$name,)*
+                }
+            }
+        }
+    };
 }
+with_tensors!(pointers);
 
 impl Pointers {
     /// Q, K, V and the output, and nothing else.
@@ -83,36 +47,6 @@ impl Pointers {
 
     pub(super) fn address(mut self, role: Role) -> u64 {
         *self.address_mut(role)
-    }
-
-    pub(super) fn address_mut(&mut self, role: Role) -> &mut u64 {
-        match role {
-            Role::Q => &mut self.q,
-            Role::K => &mut self.k,
-            Role::V => &mut self.v,
-            Role::Out => &mut self.out,
-            Role::Lse => &mut self.lse,
-            Role::RowMax => &mut self.row_max,
-            Role::RowSum => &mut self.row_sum,
-            Role::KvLens => &mut self.kv_lens,
-            Role::PageTable => &mut self.page_table,
-            Role::CuSeqlensQ => &mut self.cu_seqlens_q,
-            Role::CuSeqlensK => &mut self.cu_seqlens_k,
-            Role::Indices => &mut self.indices,
-            Role::CompressedK => &mut self.compressed_k,
-            Role::CompressedPageTable => &mut self.compressed_page_table,
-            Role::CompressedIndices => &mut self.compressed_indices,
-            Role::Bias => &mut self.bias,
-            Role::Mask => &mut self.mask,
-            Role::Scale => &mut self.scale,
-            Role::Sinks => &mut self.sinks,
-            Role::AlibiSlopes => &mut self.alibi_slopes,
-            Role::QScale => &mut self.q_scale,
-            Role::KScale => &mut self.k_scale,
-            Role::VScale => &mut self.v_scale,
-            Role::ScoreOffsets => &mut self.score_offsets,
-            Role::SkipCounts => &mut self.skip_counts,
-        }
     }
 
     pub(super) fn check_tensors(&self, operands: &Operands) -> Result<()> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::index_input::{Sequence, keys_read};
 use crate::problem::Checked;
+use crate::problem::ScaleLayout::PerBlock;
 use crate::{Error, Result};
 
 const NAMES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
@@ -22,7 +23,7 @@ impl Scales<'_> {
         problem: &Checked,
         sequences: impl IntoIterator<Item = Sequence>,
     ) -> Result<()> {
-        let Some((block_sizes, blocks)) = problem.sage.zip(problem.scale_blocks) else {
+        let [PerBlock(q), PerBlock(k), PerBlock(v)] = problem.scales() else {
             return (0..3)
                 .try_for_each(|tensor| self.check_factors(tensor, 0..self.factors[tensor].len()));
         };
@@ -32,11 +33,12 @@ impl Scales<'_> {
             let read =
                 [(0, 0..q_len), (1, prefix.clone()), (1, near.clone()), (2, prefix), (2, near)];
             for (tensor, tokens) in read.into_iter().filter(|(_, tokens)| !tokens.is_empty()) {
-                let heads = if tensor == 0 { problem.heads } else { problem.kv_heads };
-                let first = tokens.start / block_sizes[tensor];
-                let end = tokens.end.div_ceil(block_sizes[tensor]);
+                let heads = if tensor == 0 { problem.shape.heads } else { problem.shape.kv_heads };
+                let blocks = [q, k, v][tensor];
+                let first = tokens.start / blocks.tokens;
+                let end = tokens.end.div_ceil(blocks.tokens);
                 for head in 0..heads {
-                    let row = (sequence.index * heads + head) * blocks[tensor];
+                    let row = (sequence.index * heads + head) * blocks.count;
                     self.check_factors(tensor, row + first..row + end)?;
                 }
             }
@@ -54,8 +56,8 @@ impl Scales<'_> {
 
     fn check_offsets(&self, problem: &Checked, sequence: &Sequence) -> Result<()> {
         for token in sequence.tokens.clone() {
-            for head in 0..problem.heads {
-                let entry = problem.lse_strides.offset(sequence.index, token, head);
+            for head in 0..problem.shape.heads {
+                let entry = problem.strides.lse.offset(sequence.index, token, head);
                 if let Some(&offset) = self.score_offsets.get(entry).filter(|x| !x.is_finite()) {
                     return Err(bad_entry("score_offsets", offset, entry, "finite"));
                 }

@@ -1,6 +1,8 @@
 //! The limits that a problem must keep to.
 
-use super::{Cache, Problem, ScoreStrides, Splits, Strides, TransposedStrides, ValueStrides};
+use super::{
+    Cache, CheckedStrides, Problem, ScoreStrides, Shape, Splits, Strides, TransposedStrides, Values,
+};
 use crate::{DType, Error, Result};
 
 /// Positions, and sums of two of them, fit in an `i32`.
@@ -29,13 +31,13 @@ fn positive(argument: &'static str, value: usize) -> Result<()> {
 }
 
 pub(super) fn check_shape(problem: &Problem) -> Result<()> {
-    let &Problem { batch, heads, kv_heads, head_dim, value_dim, .. } = problem;
+    let Shape { batch, heads, kv_heads, head_dim, value_dim, .. } = problem.shape;
     let q_len = problem.most_queries();
     below("batch", batch, INDEX_BITS)?;
     below("q_len", q_len, POSITION_BITS)?;
     positive("heads", heads)?;
     below("heads", heads, INDEX_BITS)?;
-    match problem.packed_queries {
+    match problem.shape.packed_queries {
         Some(tokens) => {
             below("packed_queries * heads", tokens.saturating_mul(heads), INDEX_BITS)?;
             below("batch * heads", batch.saturating_mul(q_len.min(1) * heads), INDEX_BITS)?;
@@ -56,18 +58,16 @@ pub(super) fn check_shape(problem: &Problem) -> Result<()> {
 
 /// With no sequence, or no room for a query, nothing is launched.
 fn check_packed_rows_are_written(problem: &Problem) -> Result<()> {
-    match problem.packed_queries {
-        None if problem.zeroed_padding => {
+    match problem.shape.packed_queries {
+        None if problem.shape.zeroed_padding => {
             Err(Error::invalid("zeroed_padding", true, "false unless queries are packed"))
         }
-        Some(1..) if problem.batch == 0 && problem.zeroed_padding => {
+        Some(1..) if problem.shape.batch == 0 && problem.shape.zeroed_padding => {
             Err(Error::invalid("batch", 0, "at least 1 when there is padding to zero"))
         }
-        Some(1..) if problem.batch > 0 && problem.limits().queries == 0 => Err(Error::invalid(
-            "q_len",
-            0,
-            "at least 1 for packed queries with a bias, a mask or Sage",
-        )),
+        Some(1..) if problem.shape.batch > 0 && problem.limits().queries == 0 => Err(
+            Error::invalid("q_len", 0, "at least 1 for packed queries with a bias, a mask or Sage"),
+        ),
         _ => Ok(()),
     }
 }
@@ -84,16 +84,20 @@ fn check_dim(argument: &'static str, dim: usize, most: usize) -> Result<()> {
 }
 
 pub(super) fn refuse_transposed(problem: &Problem, allowed: &str) -> Result<()> {
-    if problem.v_transposed { Err(Error::invalid("v_transposed", true, allowed)) } else { Ok(()) }
+    if problem.kv.v_transposed {
+        Err(Error::invalid("v_transposed", true, allowed))
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) fn check_cache(problem: &Problem) -> Result<()> {
-    let refuse_table = |allowed| match problem.page_table_stride {
+    let refuse_table = |allowed| match problem.strides.page_table {
         Some(stride) => Err(Error::invalid("page_table_stride", stride, allowed)),
         None => Ok(()),
     };
-    let capacity = problem.cache.max_len();
-    match problem.cache {
+    let capacity = problem.kv.cache.max_len();
+    match problem.kv.cache {
         Cache::Dense { max_len } => {
             refuse_table("unset for a dense cache")?;
             below("max_len", max_len, POSITION_BITS)?;
@@ -104,7 +108,7 @@ pub(super) fn check_cache(problem: &Problem) -> Result<()> {
             positive("page_size", page_size)?;
             below("page_size", page_size, POSITION_BITS)?;
             below("table_width * page_size", capacity, POSITION_BITS)?;
-            below("page_table_stride", problem.page_table_stride.unwrap_or(0), INDEX_BITS)?;
+            below("page_table_stride", problem.strides.page_table.unwrap_or(0), INDEX_BITS)?;
         }
         Cache::Packed { tokens } => {
             refuse_table("unset for a packed cache")?;
@@ -121,10 +125,10 @@ pub(super) fn check_cache(problem: &Problem) -> Result<()> {
 
 /// Where V is, against the dims.
 pub(super) fn check_values(problem: &Problem) -> Result<()> {
-    let &Problem { head_dim, value_dim, .. } = problem;
-    if problem.values_in_keys {
+    let Shape { head_dim, value_dim, .. } = problem.shape;
+    if problem.kv.values_in_keys {
         refuse_transposed(problem, "false when values are in keys")?;
-        if problem.v_strides.is_some() {
+        if problem.strides.v.is_some() {
             return Err(Error::invalid("v_strides", "set", "unset when values are in keys"));
         }
         if value_dim > head_dim {
@@ -132,7 +136,7 @@ pub(super) fn check_values(problem: &Problem) -> Result<()> {
             return Err(Error::invalid("value_dim", value_dim, allowed));
         }
     }
-    if problem.v_transposed && head_dim > MAX_HEAD_DIM_WITH_TRANSPOSED_V {
+    if problem.kv.v_transposed && head_dim > MAX_HEAD_DIM_WITH_TRANSPOSED_V {
         let allowed = format_args!("at most {MAX_HEAD_DIM_WITH_TRANSPOSED_V} when V is transposed");
         return Err(Error::invalid("head_dim", head_dim, allowed));
     }
@@ -141,19 +145,19 @@ pub(super) fn check_values(problem: &Problem) -> Result<()> {
 
 pub(super) fn check_compressed(problem: &Problem) -> Result<()> {
     let Some(pool) = problem.resolved_compressed() else { return Ok(()) };
-    if !problem.values_in_keys {
+    if !problem.kv.values_in_keys {
         return Err(Error::invalid("values_in_keys", false, "true with a compressed pool"));
     }
     let by_position = [
-        ("bias", problem.bias.is_some()),
-        ("mask", problem.mask.is_some()),
-        ("alibi_slopes", problem.alibi_slopes.is_some()),
+        ("bias", problem.scores.bias.is_some()),
+        ("mask", problem.scores.mask.is_some()),
+        ("alibi_slopes", problem.scores.alibi_slopes.is_some()),
     ];
     if let Some((argument, _)) = by_position.into_iter().find(|&(_, is_set)| is_set) {
         return Err(Error::invalid(argument, "set", "unset with a compressed pool"));
     }
-    if problem.prefix > 0 {
-        return Err(Error::invalid("prefix", problem.prefix, "0 with a compressed pool"));
+    if problem.rules.prefix > 0 {
+        return Err(Error::invalid("prefix", problem.rules.prefix, "0 with a compressed pool"));
     }
     if !(1..=1 << POSITION_BITS).contains(&pool.ratio) {
         let allowed = format_args!("from 1 to 2^{POSITION_BITS}");
@@ -184,12 +188,12 @@ fn check_list_length(argument: &'static str, count: usize) -> Result<()> {
 }
 
 pub(super) fn check_options(problem: &Problem) -> Result<()> {
-    if let Some(count) = problem.indices {
+    if let Some(count) = problem.kv.indices {
         refuse_transposed(problem, "false with indices")?;
         check_list_length("indices", count)?;
     }
     if let Some(scale) = problem.scale
-        && problem.device_scale
+        && problem.scores.device_scale
     {
         return Err(Error::invalid("scale", scale, "unset when runs give it on the device"));
     }
@@ -197,18 +201,18 @@ pub(super) fn check_options(problem: &Problem) -> Result<()> {
         return Err(Error::invalid("scale", problem.scale(), "finite"));
     }
     // A subnormal cap has no finite reciprocal.
-    if let Some(softcap) = problem.softcap
+    if let Some(softcap) = problem.scores.softcap
         && !(softcap.is_normal() && softcap > 0.0)
     {
         let allowed = "positive, finite and not subnormal";
         return Err(Error::invalid("softcap", format_args!("{softcap:?}"), allowed));
     }
-    if let Splits::Fixed(splits) = problem.splits
+    if let Splits::Fixed(splits) = problem.modes.splits
         && !(1..=MAX_SPLITS).contains(&splits)
     {
         return Err(Error::invalid("splits", splits, format_args!("from 1 to {MAX_SPLITS}")));
     }
-    problem.chunk.map_or(Ok(()), |chunk| positive("chunk", chunk))
+    problem.rules.chunk.map_or(Ok(()), |chunk| positive("chunk", chunk))
 }
 
 pub(crate) fn check_row_strides(
@@ -220,33 +224,34 @@ pub(crate) fn check_row_strides(
     check_axes(argument, axes, dtype.bytes(), STRIDE_ALIGNMENT / dtype.bytes())
 }
 
-pub(super) fn check_strides(problem: &Problem, v_strides: ValueStrides) -> Result<()> {
-    let (k_dtype, v_dtype) = (problem.cache_dtype(), problem.v_dtype());
+pub(super) fn check_strides(problem: &Problem, strides: &CheckedStrides) -> Result<()> {
+    let (k_dtype, v_dtype) = (problem.format().k_dtype(), problem.format().v_dtype());
     let check_scores = |argument, ScoreStrides { batch, head, query }, element_bytes| {
         check_axes(argument, [("batch", batch), ("head", head), ("query", query)], element_bytes, 1)
     };
 
-    if let Some((element, strides)) = problem.bias {
+    if let Some((element, strides)) = problem.scores.bias {
         check_scores("bias_strides", strides, element.kind(problem.out_dtype()).bytes())?;
     }
-    if let Some(strides) = problem.mask {
+    if let Some(strides) = problem.scores.mask {
         check_scores("mask_strides", strides, size_of::<u32>())?;
     }
-    check_row_strides("q_strides", problem.q_strides(), problem.dtype)?;
-    check_row_strides("k_strides", problem.k_strides(), k_dtype)?;
-    check_row_strides("out_strides", problem.out_strides(), problem.out_dtype())?;
+    check_row_strides("q_strides", strides.q, problem.types.dtype)?;
+    check_row_strides("k_strides", strides.k, k_dtype)?;
+    check_row_strides("out_strides", strides.out, problem.out_dtype())?;
     if let Some(strides) = problem.compressed_strides() {
         check_row_strides("compressed_strides", strides, k_dtype)?;
     }
-    match v_strides {
-        ValueStrides::Rows(_) if problem.v_transposed_strides.is_some() => {
+    match strides.v {
+        Values::Rows(_) | Values::InKeys if problem.strides.transposed_v.is_some() => {
             Err(Error::invalid("v_transposed_strides", "set", "unset when V is not transposed"))
         }
-        ValueStrides::Transposed(_) if problem.v_strides.is_some() => {
+        Values::Transposed(_) if problem.strides.v.is_some() => {
             Err(Error::invalid("v_strides", "set", "unset when V is transposed"))
         }
-        ValueStrides::Rows(strides) => check_row_strides("v_strides", strides, v_dtype),
-        ValueStrides::Transposed(TransposedStrides { batch, head, dim }) => {
+        Values::InKeys => Ok(()),
+        Values::Rows(strides) => check_row_strides("v_strides", strides, v_dtype),
+        Values::Transposed(TransposedStrides { batch, head, dim }) => {
             let axes = [("batch", batch), ("head", head), ("dim", dim)];
             check_axes("v_transposed_strides", axes, v_dtype.bytes(), 1)
         }

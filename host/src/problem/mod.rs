@@ -3,25 +3,31 @@
 mod checked;
 mod compressed;
 mod derived;
+mod format;
 mod getters;
+mod groups;
 mod limits;
 mod modes;
 mod operands;
 mod options;
 mod quantised;
+mod roles;
 mod setters;
 mod sizes;
 mod strides;
 
-pub(crate) use checked::{Checked, Limits, ValueStrides};
+pub(crate) use checked::{Checked, CheckedStrides, Limits, Mode, Values};
 pub(crate) use compressed::CheckedCompressed;
 pub use compressed::Compressed;
+pub(crate) use format::{BlockScales, CacheFormat, ScaleLayout};
+pub(crate) use groups::{MaskRules, ScoreMods, Shape};
 pub(crate) use limits::{
     INDEX_BITS, POSITION_BITS, below, check_row_strides, check_rows_are_disjoint, check_value_dim,
 };
-pub(crate) use operands::{Operand, Operands, Role, check_alignment};
+pub(crate) use operands::{Operand, Operands, check_alignment};
 pub use options::{Align, BiasType, Cache, HeadValues, Splits};
 pub use quantised::{Sage, Scale};
+pub(crate) use roles::{Role, with_tensors};
 pub use sizes::Sizes;
 pub(crate) use sizes::span;
 pub use strides::{Layout, ScoreStrides, Strides, TransposedStrides};
@@ -75,43 +81,58 @@ use crate::{DType, Result};
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Problem {
+    shape: Shape,
+    bounds: Bounds,
+    types: Types,
+    kv: KeysAndValues,
+    strides: GivenStrides,
+    rules: MaskRules,
+    scale: Option<f32>,
+    scores: ScoreMods,
+    sinks: Option<HeadValues>,
+    modes: Modes,
+}
+
+// These groups hold what the caller said, conflicts included, so that an error can name them. `Checked`
+// has an enum wherever they exclude each other.
+
+/// On the lengths of one sequence.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Bounds {
+    q_len: Option<usize>,
+    max_kv_len: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Types {
     dtype: DType,
     cache_dtype: Option<DType>,
     /// Of Q, K and V.
     scales: [Option<Scale>; 3],
-    batch: usize,
-    q_len: Option<usize>,
-    packed_queries: Option<usize>,
-    zeroed_padding: bool,
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    value_dim: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct KeysAndValues {
     cache: Cache,
-    max_kv_len: Option<usize>,
-    layout: Layout,
-    q_strides: Option<Strides>,
-    k_strides: Option<Strides>,
-    v_strides: Option<Strides>,
-    out_strides: Option<Strides>,
     v_transposed: bool,
-    v_transposed_strides: Option<TransposedStrides>,
     values_in_keys: bool,
-    page_table_stride: Option<usize>,
     indices: Option<usize>,
     compressed: Option<Compressed>,
-    scale: Option<f32>,
-    device_scale: bool,
-    causal: bool,
-    align: Align,
-    window: (Option<usize>, Option<usize>),
-    chunk: Option<usize>,
-    prefix: usize,
-    softcap: Option<f32>,
-    bias: Option<(BiasType, ScoreStrides)>,
-    mask: Option<ScoreStrides>,
-    sinks: Option<HeadValues>,
-    alibi_slopes: Option<HeadValues>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct GivenStrides {
+    layout: Layout,
+    q: Option<Strides>,
+    k: Option<Strides>,
+    v: Option<Strides>,
+    transposed_v: Option<TransposedStrides>,
+    out: Option<Strides>,
+    page_table: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Modes {
     splits: Splits,
     sage: Option<Sage>,
     skip_softmax: Option<f32>,
@@ -124,45 +145,30 @@ impl Problem {
     /// output, and int8 queries have an e4m3 V.
     pub fn new(dtype: DType, heads: usize, head_dim: usize, cache: Cache) -> Self {
         Self {
-            dtype,
-            cache_dtype: None,
-            scales: [None; 3],
-            batch: 1,
-            q_len: None,
-            packed_queries: None,
-            zeroed_padding: false,
-            heads,
-            kv_heads: heads,
-            head_dim,
-            value_dim: head_dim,
-            cache,
-            max_kv_len: None,
-            layout: Layout::default(),
-            q_strides: None,
-            k_strides: None,
-            v_strides: None,
-            out_strides: None,
-            v_transposed: false,
-            v_transposed_strides: None,
-            values_in_keys: false,
-            page_table_stride: None,
-            indices: None,
-            compressed: None,
+            shape: Shape {
+                batch: 1,
+                heads,
+                kv_heads: heads,
+                head_dim,
+                value_dim: head_dim,
+                packed_queries: None,
+                zeroed_padding: false,
+            },
+            bounds: Bounds::default(),
+            types: Types { dtype, cache_dtype: None, scales: [None; 3] },
+            kv: KeysAndValues {
+                cache,
+                v_transposed: false,
+                values_in_keys: false,
+                indices: None,
+                compressed: None,
+            },
+            strides: GivenStrides::default(),
+            rules: MaskRules::default(),
             scale: None,
-            device_scale: false,
-            causal: false,
-            align: Align::default(),
-            window: (None, None),
-            chunk: None,
-            prefix: 0,
-            softcap: None,
-            bias: None,
-            mask: None,
+            scores: ScoreMods::default(),
             sinks: None,
-            alibi_slopes: None,
-            splits: Splits::default(),
-            sage: None,
-            skip_softmax: None,
+            modes: Modes::default(),
         }
     }
 

@@ -11,9 +11,9 @@ const MAX_SAGE_BLOCK_BITS: u32 = 16;
 const SCALE_NAMES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
 
 pub(super) fn check(problem: &Problem) -> Result<()> {
-    match problem.sage {
+    match problem.modes.sage {
         Some(sage) => check_sage(problem, sage)?,
-        None if problem.dtype == DType::Int8 => {
+        None if problem.types.dtype == DType::Int8 => {
             return Err(Error::invalid("sage", "unset", "set when dtype is int8"));
         }
         None => {}
@@ -24,7 +24,7 @@ pub(super) fn check(problem: &Problem) -> Result<()> {
 }
 
 fn check_types(problem: &Problem) -> Result<()> {
-    let (dtype, cache_dtype) = (problem.dtype, problem.cache_dtype());
+    let (dtype, cache_dtype) = (problem.types.dtype, problem.cache_dtype());
     if cache_dtype != dtype && (cache_dtype != DType::E4m3 || dtype.is_8_bit()) {
         let or_e4m3 = if dtype.is_8_bit() { "" } else { " or e4m3" };
         let allowed = format_args!("{dtype}{or_e4m3} when dtype is {dtype}");
@@ -43,11 +43,13 @@ fn check_types(problem: &Problem) -> Result<()> {
 }
 
 fn check_scales(problem: &Problem) -> Result<()> {
-    let dtypes = [problem.dtype, problem.cache_dtype(), problem.v_dtype()];
-    for index in (0..3).filter(|&index| problem.scales[index].is_some()) {
+    let dtypes = [problem.types.dtype, problem.cache_dtype(), problem.format().v_dtype()];
+    for index in (0..3).filter(|&index| problem.types.scales[index].is_some()) {
         let allowed = match dtypes[index] {
-            _ if problem.sage.is_some() => "unset with sage, whose scales go by blocks".to_owned(),
-            DType::E4m3 if index == 2 && problem.values_in_keys => {
+            _ if problem.modes.sage.is_some() => {
+                "unset with sage, whose scales go by blocks".to_owned()
+            }
+            DType::E4m3 if index == 2 && problem.kv.values_in_keys => {
                 "unset when values are in keys".to_owned()
             }
             DType::E4m3 => continue,
@@ -69,26 +71,26 @@ fn check_sage(problem: &Problem, sage: Sage) -> Result<()> {
             ));
         }
     }
-    if problem.dtype == DType::E4m3 {
-        return Err(Error::invalid("dtype", problem.dtype, "bf16, f16 or int8 with sage"));
+    if problem.types.dtype == DType::E4m3 {
+        return Err(Error::invalid("dtype", problem.types.dtype, "bf16, f16 or int8 with sage"));
     }
-    if problem.cache_dtype() != problem.dtype {
-        let allowed = format_args!("dtype ({}) with sage", problem.dtype);
+    if problem.cache_dtype() != problem.types.dtype {
+        let allowed = format_args!("dtype ({}) with sage", problem.types.dtype);
         return Err(Error::invalid("cache_dtype", problem.cache_dtype(), allowed));
     }
     let excluded = [
-        ("indices", problem.indices.is_some()),
-        ("compressed", problem.compressed.is_some()),
+        ("indices", problem.kv.indices.is_some()),
+        ("compressed", problem.kv.compressed.is_some()),
         ("skip_softmax", problem.skips_tiles()),
     ];
     if let Some((argument, _)) = excluded.into_iter().find(|&(_, is_set)| is_set) {
         return Err(Error::invalid(argument, "set", "unset with sage"));
     }
-    if problem.values_in_keys {
+    if problem.kv.values_in_keys {
         return Err(Error::invalid("values_in_keys", true, "false with sage"));
     }
     refuse_transposed(problem, "false with sage")?;
-    if let Splits::Fixed(splits @ 2..) = problem.splits {
+    if let Splits::Fixed(splits @ 2..) = problem.modes.splits {
         return Err(Error::invalid("splits", splits, "1 with sage"));
     }
     for (argument, dim) in dims(problem) {
@@ -102,7 +104,7 @@ fn check_sage(problem: &Problem, sage: Sage) -> Result<()> {
 }
 
 fn check_skip_softmax(problem: &Problem) -> Result<()> {
-    match problem.skip_softmax {
+    match problem.modes.skip_softmax {
         Some(factor) if !(factor.is_finite() && factor >= 0.0) => {
             Err(Error::invalid("skip_softmax", factor, "finite and at least 0"))
         }
@@ -112,5 +114,5 @@ fn check_skip_softmax(problem: &Problem) -> Result<()> {
 }
 
 fn dims(problem: &Problem) -> [(&'static str, usize); 2] {
-    [("head_dim", problem.head_dim), ("value_dim", problem.value_dim)]
+    [("head_dim", problem.shape.head_dim), ("value_dim", problem.shape.value_dim)]
 }

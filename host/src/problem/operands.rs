@@ -2,82 +2,12 @@
 
 use std::ops::Index;
 
-use super::{Cache, Checked, ValueStrides};
+use super::{Cache, Checked, Role, ScaleLayout, Values};
 use crate::element::Kind;
 use crate::{DType, Error, Result};
 
 /// Rows are read and written so many bytes at a time.
 const ROW_ALIGNMENT: u64 = 16;
-
-/// Which of a run's tensors is meant. Tables with an entry for each are indexed by it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Role {
-    Q,
-    K,
-    V,
-    Out,
-    Lse,
-    RowMax,
-    RowSum,
-    KvLens,
-    PageTable,
-    CuSeqlensQ,
-    CuSeqlensK,
-    Indices,
-    CompressedK,
-    CompressedPageTable,
-    CompressedIndices,
-    Bias,
-    Mask,
-    Scale,
-    Sinks,
-    AlibiSlopes,
-    QScale,
-    KScale,
-    VScale,
-    ScoreOffsets,
-    SkipCounts,
-}
-
-const _: () = {
-    let mut index = 0;
-    while index < Role::COUNT {
-        assert!(Role::ALL[index] as usize == index, "a role's value is its place in the tables");
-        index += 1;
-    }
-};
-
-impl Role {
-    pub(crate) const COUNT: usize = 25;
-    /// In the order of declaration.
-    pub(crate) const ALL: [Self; Self::COUNT] = [
-        Self::Q,
-        Self::K,
-        Self::V,
-        Self::Out,
-        Self::Lse,
-        Self::RowMax,
-        Self::RowSum,
-        Self::KvLens,
-        Self::PageTable,
-        Self::CuSeqlensQ,
-        Self::CuSeqlensK,
-        Self::Indices,
-        Self::CompressedK,
-        Self::CompressedPageTable,
-        Self::CompressedIndices,
-        Self::Bias,
-        Self::Mask,
-        Self::Scale,
-        Self::Sinks,
-        Self::AlibiSlopes,
-        Self::QScale,
-        Self::KScale,
-        Self::VScale,
-        Self::ScoreOffsets,
-        Self::SkipCounts,
-    ];
-}
 
 /// Whether a run gives a tensor. The text completes "must be given ..." or "must be absent ...".
 #[derive(Clone, Copy, Debug)]
@@ -189,89 +119,67 @@ impl Checked {
     pub(crate) fn operand(&self, role: Role) -> Operand {
         use Presence::{Optional, Refused, Required};
 
-        let sizes = &self.sizes;
+        let Self { cache, compressed, scores, .. } = self;
+        let (name, elements) = (role.name(), self.sizes.get(role));
         let [q, k, v, out] =
-            [self.dtype, self.k_dtype, self.v_dtype, self.out_dtype].map(DType::kind);
-        let per_row = |name| Operand::optional(name, Kind::F32, sizes.lse);
-        let indices = |name, elements, presence| Operand::new(name, Kind::I32, elements, presence);
-        let declared = |name, kind, elements, is_declared: bool| {
-            let presence = if is_declared {
-                Required("when the problem declares it")
-            } else {
-                Refused("unless the problem declares it")
-            };
-            Operand::new(name, kind, elements, presence)
+            [self.dtype, self.format.k_dtype(), self.format.v_dtype(), self.out_dtype]
+                .map(DType::kind);
+        let declared = |is_declared| match is_declared {
+            true => Required("when the problem declares it"),
+            false => Refused("unless the problem declares it"),
         };
-        let factors = |name, index: usize, elements| match self.scale_blocks {
-            Some(_) => Operand::new(name, Kind::F32, elements, Required("for int8 queries")),
-            None => declared(name, Kind::F32, elements, self.scales[index].is_some()),
+        let factors = |tensor: usize| match self.scales()[tensor] {
+            ScaleLayout::PerBlock(_) => Required("for int8 queries"),
+            layout => declared(layout != ScaleLayout::Absent),
         };
         let (dense, paged, packed) =
             ("for a dense cache", "for a paged cache", "for a packed cache");
-        let (kv_lens, page_table, cu_seqlens_k) = match self.cache {
+        let (kv_lens, page_table, cu_seqlens_k) = match cache {
             Cache::Dense { .. } => (Optional, Refused(dense), Refused(dense)),
             Cache::Paged { .. } => (Required(paged), Required(paged), Refused(paged)),
             Cache::Packed { .. } => (Refused(packed), Refused(packed), Required(packed)),
         };
-        let cu_seqlens_q = match self.packed_queries {
-            Some(_) => Required("for packed queries"),
-            None => Refused("unless queries are packed"),
-        };
+        let rows = |kind| Operand::rows(name, kind, elements);
+        let of = |kind, presence| Operand::new(name, kind, elements, presence);
         match role {
-            Role::Q => Operand::rows("q", q, sizes.q),
-            Role::K => Operand::rows("k", k, sizes.k),
-            Role::V => match self.v_strides {
-                ValueStrides::Rows(_) if self.values_in_keys => Operand::in_keys("v", v),
-                ValueStrides::Rows(_) => Operand::rows("v", v, sizes.v),
-                ValueStrides::Transposed(_) => Operand::required("v", v, sizes.v),
+            Role::Q => rows(q),
+            Role::K => rows(k),
+            Role::V => match self.strides.v {
+                Values::InKeys => Operand::in_keys(name, v),
+                Values::Rows(_) => rows(v),
+                Values::Transposed(_) => Operand::required(name, v, elements),
             },
-            Role::Out => Operand::rows("out", out, sizes.out),
-            Role::Lse => per_row("lse"),
-            Role::RowMax => per_row("row_max"),
-            Role::RowSum => per_row("row_sum"),
-            Role::KvLens => indices("kv_lens", sizes.kv_lens, kv_lens),
-            Role::PageTable => indices("page_table", sizes.page_table, page_table),
-            Role::CuSeqlensQ => indices("cu_seqlens_q", sizes.cu_seqlens_q, cu_seqlens_q),
-            Role::CuSeqlensK => indices("cu_seqlens_k", sizes.cu_seqlens_k, cu_seqlens_k),
-            Role::Indices => declared("indices", Kind::I32, sizes.indices, self.indices.is_some()),
-            Role::CompressedK => Operand {
-                alignment: ROW_ALIGNMENT,
-                ..declared("compressed_k", k, sizes.compressed_k, self.compressed.is_some())
+            Role::Out => rows(out),
+            Role::Lse | Role::RowMax | Role::RowSum => of(Kind::F32, Optional),
+            Role::KvLens => of(Kind::I32, kv_lens),
+            Role::PageTable => of(Kind::I32, page_table),
+            Role::CuSeqlensQ if elements > 0 => of(Kind::I32, Required("for packed queries")),
+            Role::CuSeqlensQ => of(Kind::I32, Refused("unless queries are packed")),
+            Role::CuSeqlensK => of(Kind::I32, cu_seqlens_k),
+            Role::Indices => of(Kind::I32, declared(self.indices.is_some())),
+            Role::CompressedK => Operand { presence: declared(compressed.is_some()), ..rows(k) },
+            Role::CompressedPageTable => match compressed.map(|pool| pool.cache) {
+                Some(Cache::Paged { .. }) => of(Kind::I32, Required("for a paged compressed pool")),
+                _ => of(Kind::I32, Refused("unless there is a paged compressed pool")),
             },
-            Role::CompressedPageTable => {
-                let presence = match self.compressed.map(|pool| pool.cache) {
-                    Some(Cache::Paged { .. }) => Required("for a paged compressed pool"),
-                    _ => Refused("unless there is a paged compressed pool"),
-                };
-                indices("compressed_page_table", sizes.compressed_page_table, presence)
-            }
             Role::CompressedIndices => {
-                let has_lists = self.compressed.is_some_and(|pool| pool.indices.is_some());
-                declared("compressed_indices", Kind::I32, sizes.compressed_indices, has_lists)
+                of(Kind::I32, declared(compressed.is_some_and(|pool| pool.indices.is_some())))
             }
             Role::Bias => {
-                let kind = self.bias.map_or(out, |(element, _)| element.kind(self.out_dtype));
-                declared("bias", kind, sizes.bias, self.bias.is_some())
+                let kind = scores.bias.map_or(out, |(element, _)| element.kind(self.out_dtype));
+                of(kind, declared(scores.bias.is_some()))
             }
-            Role::Mask => declared("mask", Kind::U32, sizes.mask, self.mask.is_some()),
-            Role::Scale => declared("scale", Kind::F32, sizes.scale, self.device_scale),
-            Role::Sinks => declared("sinks", Kind::F32, sizes.sinks, self.sinks.is_some()),
-            Role::AlibiSlopes => {
-                declared("alibi_slopes", Kind::F32, sizes.alibi_slopes, self.alibi_slopes.is_some())
-            }
-            Role::QScale => factors("q_scale", 0, sizes.q_scale),
-            Role::KScale => factors("k_scale", 1, sizes.k_scale),
-            Role::VScale => factors("v_scale", 2, sizes.v_scale),
-            Role::ScoreOffsets => {
-                let is_int8 = self.dtype == DType::Int8;
-                let presence = if is_int8 { Optional } else { Refused("unless queries are int8") };
-                Operand::new("score_offsets", Kind::F32, sizes.score_offsets, presence)
-            }
-            Role::SkipCounts => {
-                let is_declared = sizes.skip_counts > 0;
-                let presence = if is_declared { Optional } else { Refused("without skip_softmax") };
-                Operand::new("skip_counts", Kind::U32, sizes.skip_counts, presence)
-            }
+            Role::Mask => of(Kind::U32, declared(scores.mask.is_some())),
+            Role::Scale => of(Kind::F32, declared(scores.device_scale)),
+            Role::Sinks => of(Kind::F32, declared(self.sinks.is_some())),
+            Role::AlibiSlopes => of(Kind::F32, declared(scores.alibi_slopes.is_some())),
+            Role::QScale => of(Kind::F32, factors(0)),
+            Role::KScale => of(Kind::F32, factors(1)),
+            Role::VScale => of(Kind::F32, factors(2)),
+            Role::ScoreOffsets if self.dtype == DType::Int8 => of(Kind::F32, Optional),
+            Role::ScoreOffsets => of(Kind::F32, Refused("unless queries are int8")),
+            Role::SkipCounts if elements > 0 => of(Kind::U32, Optional),
+            Role::SkipCounts => of(Kind::U32, Refused("without skip_softmax")),
         }
     }
 }

@@ -1,74 +1,46 @@
 //! How large each tensor of a problem is.
 
-use super::{Cache, HeadValues, Problem, Scale, ScoreStrides, Strides, ValueStrides};
+use super::{
+    BlockScales, Cache, CheckedStrides, HeadValues, Problem, Role, ScaleLayout, ScoreStrides,
+    Shape, Strides, Values, with_tensors,
+};
 use crate::element::Kind;
 use crate::{DType, Error, Result};
 
 /// No device addresses more.
 const TENSOR_BYTES_BITS: u32 = 48;
 
-/// The fewest elements that each tensor of a [`Problem`] may have: from its first element to its
-/// last, gaps included. Zero for a tensor that the problem does not have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Sizes {
-    /// The queries.
-    pub q: usize,
-    /// The keys.
-    pub k: usize,
-    /// The values, unless they are part of K.
-    pub v: usize,
-    /// The output.
-    pub out: usize,
-    /// The log-sum-exp, the row maxima and the row sums: each, if it is asked for.
-    pub lse: usize,
-    /// The lengths, if they are given.
-    pub kv_lens: usize,
-    /// The page table.
-    pub page_table: usize,
-    /// Where each sequence's packed queries begin.
-    pub cu_seqlens_q: usize,
-    /// Where each sequence's packed keys begin.
-    pub cu_seqlens_k: usize,
-    /// The queries' lists of keys.
-    pub indices: usize,
-    /// The compressed entries.
-    pub compressed_k: usize,
-    /// Their page table.
-    pub compressed_page_table: usize,
-    /// The queries' lists of compressed entries.
-    pub compressed_indices: usize,
-    /// The bias.
-    pub bias: usize,
-    /// The mask, in 32-bit words.
-    pub mask: usize,
-    /// The scale, if runs give it.
-    pub scale: usize,
-    /// The sinks.
-    pub sinks: usize,
-    /// The ALiBi slopes.
-    pub alibi_slopes: usize,
-    /// The factors on Q.
-    pub q_scale: usize,
-    /// The factors on K.
-    pub k_scale: usize,
-    /// The factors on V.
-    pub v_scale: usize,
-    /// The offsets of int8 queries' scores, if they are given.
-    pub score_offsets: usize,
-    /// Skip-Softmax's counts of tiles, if they are asked for.
-    pub skip_counts: usize,
+macro_rules! sizes {
+    ($($(#[$doc:meta])* $role:ident $name:ident: $use:tt;)*) => {
+        /// The fewest elements that each tensor of a [`Problem`] may have: from its first element to
+        /// its last, gaps included. Zero for a tensor that the problem cannot have.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Sizes {
+            $($(#[$doc])* pub $name: usize,)*
+        }
+
+        impl Sizes {
+            pub(crate) fn get(&self, role: Role) -> usize {
+                match role {
+                    $(Role::$role => self.$name,)*
+                }
+            }
+        }
+    };
 }
+with_tensors!(sizes);
 
 impl Sizes {
-    pub(super) fn of(problem: &Problem, v_strides: ValueStrides) -> Result<Self> {
-        let &Problem { batch, heads, kv_heads, head_dim, value_dim, cache, .. } = problem;
+    pub(super) fn of(problem: &Problem, strides: &CheckedStrides) -> Result<Self> {
+        let Shape { batch, heads, kv_heads, head_dim, value_dim, .. } = problem.shape;
+        let (cache, format) = (problem.kv.cache, problem.format());
         let (outer, tokens) = cache.extents(batch);
         let (q_outer, q_tokens) = problem.query_extents();
         let packed_keys = matches!(cache, Cache::Packed { .. });
         let max_kv_len = problem.max_kv_len();
         let (k_dtype, v_dtype, out_dtype) =
-            (problem.cache_dtype(), problem.v_dtype(), problem.out_dtype());
+            (format.k_dtype(), format.v_dtype(), problem.out_dtype());
         let rows =
             |argument, dtype: DType, strides: Strides, [outer, tokens, heads]: [usize; 3], dim| {
                 let axes = [(outer, strides.outer), (tokens, strides.token), (heads, strides.head)];
@@ -91,49 +63,42 @@ impl Sizes {
                 span(argument, Kind::I32, &[(q_outer * q_tokens, count)], count)
             })
         };
-        let factors = |argument, index: usize, heads| match problem.scale_blocks() {
-            Some(blocks) => {
-                span(argument, Kind::F32, &[(batch * heads, blocks[index])], blocks[index])
+        let factors = |argument, layout, heads| match layout {
+            ScaleLayout::Absent => Ok(0),
+            ScaleLayout::PerTensor => Ok(1),
+            ScaleLayout::PerKvHead => Ok(kv_heads),
+            ScaleLayout::PerBlock(BlockScales { count, .. }) => {
+                span(argument, Kind::F32, &[(batch * heads, count)], count)
             }
-            None => Ok(problem.scales[index].map_or(0, |shape| match shape {
-                Scale::PerTensor => 1,
-                Scale::PerHead => kv_heads,
-            })),
         };
+        let [k_scales, v_scales] = format.scales();
         let lse = q_outer * q_tokens * heads;
         let pool = problem.resolved_compressed();
         Ok(Self {
-            q: rows("q", problem.dtype, problem.q_strides(), [q_outer, q_tokens, heads], head_dim)?,
-            k: rows("k", k_dtype, problem.k_strides(), [outer, tokens, kv_heads], head_dim)?,
-            v: match v_strides {
-                ValueStrides::Rows(_) if problem.values_in_keys => 0,
-                ValueStrides::Rows(v) => {
-                    rows("v", v_dtype, v, [outer, tokens, kv_heads], value_dim)?
-                }
-                ValueStrides::Transposed(v) => {
+            q: rows("q", problem.types.dtype, strides.q, [q_outer, q_tokens, heads], head_dim)?,
+            k: rows("k", k_dtype, strides.k, [outer, tokens, kv_heads], head_dim)?,
+            v: match strides.v {
+                Values::InKeys => 0,
+                Values::Rows(v) => rows("v", v_dtype, v, [outer, tokens, kv_heads], value_dim)?,
+                Values::Transposed(v) => {
                     let axes = [(batch, v.batch), (kv_heads, v.head), (value_dim, v.dim)];
                     span("v", v_dtype.kind(), &axes, tokens)?
                 }
             },
-            out: rows(
-                "out",
-                out_dtype,
-                problem.out_strides(),
-                [q_outer, q_tokens, heads],
-                value_dim,
-            )?,
+            out: rows("out", out_dtype, strides.out, [q_outer, q_tokens, heads], value_dim)?,
             lse,
+            row_max: lse,
+            row_sum: lse,
             kv_lens: if packed_keys { 0 } else { batch },
             page_table: match cache {
                 Cache::Dense { .. } | Cache::Packed { .. } => 0,
                 Cache::Paged { table_width, .. } => {
-                    let stride = problem.page_table_stride.unwrap_or(table_width);
-                    span("page_table", Kind::I32, &[(batch, stride)], table_width)?
+                    span("page_table", Kind::I32, &[(batch, strides.page_table)], table_width)?
                 }
             },
-            cu_seqlens_q: problem.packed_queries.map_or(0, |_| batch + 1),
+            cu_seqlens_q: problem.shape.packed_queries.map_or(0, |_| batch + 1),
             cu_seqlens_k: if packed_keys { batch + 1 } else { 0 },
-            indices: lists("indices", problem.indices)?,
+            indices: lists("indices", problem.kv.indices)?,
             compressed_k: pool.map_or(Ok(0), |pool| {
                 let (outer, entries) = pool.cache.extents(batch);
                 rows("compressed_k", k_dtype, pool.strides, [outer, entries, kv_heads], head_dim)
@@ -143,20 +108,20 @@ impl Sizes {
                 span("compressed_page_table", Kind::I32, &[(batch, width)], width)
             })?,
             compressed_indices: lists("compressed_indices", pool.and_then(|pool| pool.indices))?,
-            bias: problem.bias.map_or(Ok(0), |(element, strides)| {
+            bias: problem.scores.bias.map_or(Ok(0), |(element, strides)| {
                 scores("bias", element.kind(out_dtype), strides, max_kv_len)
             })?,
-            mask: problem.mask.map_or(Ok(0), |strides| {
+            mask: problem.scores.mask.map_or(Ok(0), |strides| {
                 scores("mask", Kind::U32, strides, max_kv_len.div_ceil(u32::BITS as usize))
             })?,
-            scale: usize::from(problem.device_scale),
+            scale: usize::from(problem.scores.device_scale),
             sinks: head_values("sinks", problem.sinks)?,
-            alibi_slopes: head_values("alibi_slopes", problem.alibi_slopes)?,
-            q_scale: factors("q_scale", 0, heads)?,
-            k_scale: factors("k_scale", 1, kv_heads)?,
-            v_scale: factors("v_scale", 2, kv_heads)?,
-            score_offsets: if problem.dtype == DType::Int8 { lse } else { 0 },
-            skip_counts: problem.skip_softmax.map_or(0, |_| 2),
+            alibi_slopes: head_values("alibi_slopes", problem.scores.alibi_slopes)?,
+            q_scale: factors("q_scale", problem.q_scales(), heads)?,
+            k_scale: factors("k_scale", k_scales, kv_heads)?,
+            v_scale: factors("v_scale", v_scales, kv_heads)?,
+            score_offsets: if problem.types.dtype == DType::Int8 { lse } else { 0 },
+            skip_counts: problem.modes.skip_softmax.map_or(0, |_| 2),
         })
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::Elements;
 use crate::element::Kind;
-use crate::problem::{Checked, Operand, Role};
+use crate::problem::{Checked, Operand, Role, with_tensors};
 use crate::{DType, Element, Result};
 
 /// The host slices that [`attention`](super::attention) reads. Each is laid out as its counterpart
@@ -14,6 +14,19 @@ use crate::{DType, Element, Result};
 pub struct Inputs<'a> {
     /// By role.
     sources: [Option<Source<'a>>; Role::COUNT],
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $role:ident $name:ident: $use:tt;)*) => {
+        $(setters!($use => $(#[$doc])* $role $name);)*
+    };
+    ([$element:ty] => $(#[$doc:meta])* $role:ident $name:ident) => {
+        $(#[$doc])*
+        pub fn $name(self, $name: &'a [$element]) -> Self {
+            self.with(Role::$role, $name)
+        }
+    };
+    ($new_or_output:ident => $($rest:tt)*) => {};
 }
 
 impl<'a> Inputs<'a> {
@@ -27,90 +40,7 @@ impl<'a> Inputs<'a> {
         Self { sources: [None; Role::COUNT] }.with(Role::Q, q).with(Role::K, k)
     }
 
-    /// Gives the number of keys in each sequence.
-    pub fn kv_lens(self, kv_lens: &'a [i32]) -> Self {
-        self.with(Role::KvLens, kv_lens)
-    }
-
-    /// Gives the page ids of a paged cache.
-    pub fn page_table(self, page_table: &'a [i32]) -> Self {
-        self.with(Role::PageTable, page_table)
-    }
-
-    /// Gives the offsets of packed queries.
-    pub fn cu_seqlens_q(self, cu_seqlens_q: &'a [i32]) -> Self {
-        self.with(Role::CuSeqlensQ, cu_seqlens_q)
-    }
-
-    /// Gives the offsets of a packed cache.
-    pub fn cu_seqlens_k(self, cu_seqlens_k: &'a [i32]) -> Self {
-        self.with(Role::CuSeqlensK, cu_seqlens_k)
-    }
-
-    /// Gives the lists of keys that the problem declares.
-    pub fn indices(self, indices: &'a [i32]) -> Self {
-        self.with(Role::Indices, indices)
-    }
-
-    /// Gives the entries of the compressed pool that the problem declares.
-    pub fn compressed_k(self, compressed_k: &'a [impl Element]) -> Self {
-        self.with(Role::CompressedK, compressed_k)
-    }
-
-    /// Gives the page ids of a paged compressed pool.
-    pub fn compressed_page_table(self, compressed_page_table: &'a [i32]) -> Self {
-        self.with(Role::CompressedPageTable, compressed_page_table)
-    }
-
-    /// Gives the lists of entries that the compressed pool declares.
-    pub fn compressed_indices(self, compressed_indices: &'a [i32]) -> Self {
-        self.with(Role::CompressedIndices, compressed_indices)
-    }
-
-    /// Gives the bias that the problem declares.
-    pub fn bias(self, bias: &'a [impl Element]) -> Self {
-        self.with(Role::Bias, bias)
-    }
-
-    /// Gives the mask that the problem declares, as u32 or i32 words.
-    pub fn mask(self, mask: &'a [impl Element]) -> Self {
-        self.with(Role::Mask, mask)
-    }
-
-    /// Gives the scale, one value, if the problem declares that runs give it.
-    pub fn scale(self, scale: &'a [f32]) -> Self {
-        self.with(Role::Scale, scale)
-    }
-
-    /// Gives the sinks that the problem declares.
-    pub fn sinks(self, sinks: &'a [f32]) -> Self {
-        self.with(Role::Sinks, sinks)
-    }
-
-    /// Gives the ALiBi slopes that the problem declares.
-    pub fn alibi_slopes(self, alibi_slopes: &'a [f32]) -> Self {
-        self.with(Role::AlibiSlopes, alibi_slopes)
-    }
-
-    /// Gives the factors on Q.
-    pub fn q_scale(self, q_scale: &'a [f32]) -> Self {
-        self.with(Role::QScale, q_scale)
-    }
-
-    /// Gives the factors on K.
-    pub fn k_scale(self, k_scale: &'a [f32]) -> Self {
-        self.with(Role::KScale, k_scale)
-    }
-
-    /// Gives the factors on V.
-    pub fn v_scale(self, v_scale: &'a [f32]) -> Self {
-        self.with(Role::VScale, v_scale)
-    }
-
-    /// Gives the offset of each row's `q.k`, for int8 queries.
-    pub fn score_offsets(self, score_offsets: &'a [f32]) -> Self {
-        self.with(Role::ScoreOffsets, score_offsets)
-    }
+    with_tensors!(setters);
 
     fn with(mut self, role: Role, elements: &'a [impl Element]) -> Self {
         self.sources[role as usize] = Some(Source::new(elements));

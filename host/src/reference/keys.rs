@@ -32,11 +32,6 @@ impl Key<'_> {
     }
 }
 
-/// Whether queries have lists, and so differ in their [`candidates`].
-pub(super) fn are_listed(problem: &Checked) -> bool {
-    problem.indices.is_some() || problem.compressed.is_some_and(|pool| pool.indices.is_some())
-}
-
 /// A bound on the number of a query's [`candidates`].
 pub(super) fn most(problem: &Checked) -> usize {
     let entries = problem.compressed.map_or(0, |pool| pool.indices.unwrap_or(pool.cache.max_len()));
@@ -52,7 +47,7 @@ pub(super) fn candidates<'a>(
     queries: [usize; 2],
 ) -> impl Iterator<Item = Key<'a>> + Clone + use<'a> {
     let ([token_list, entry_list], kv_len) = (reader.lists(sequence, queries[0]), sequence.kv_len);
-    let [first, last] = queries.map(|query| problem.position(query, sequence.q_len, kv_len));
+    let [first, last] = queries.map(|query| problem.rules.position(query, sequence.q_len, kv_len));
     let [prefix, run] = match token_list {
         Some(_) => [0..0, 0..0],
         None => reach(problem, [first, last], kv_len),
@@ -68,15 +63,18 @@ pub(super) fn candidates<'a>(
 ///
 /// This only saves time, by leaving out keys that [`is_visible`] would hide from all of them.
 fn reach(problem: &Checked, [first, last]: [i64; 2], kv_len: usize) -> [Range<usize>; 2] {
-    let right_end = problem.right_edge().map_or(i64::MAX, |right| last + right as i64 + 1);
-    let mut start = problem.window_left.map_or(0, |left| first - left as i64);
+    let right_end = problem.rules.right_edge().map_or(i64::MAX, |right| last + right as i64 + 1);
+    let mut start = problem.rules.window_left.map_or(0, |left| first - left as i64);
     let mut end = right_end;
-    if let Some(chunk) = problem.chunk.map(|chunk| chunk as i64) {
+    if let Some(chunk) = problem.rules.chunk.map(|chunk| chunk as i64) {
         start = start.max(first.div_euclid(chunk) * chunk);
         end = end.min((last.div_euclid(chunk) + 1) * chunk);
     }
     let clamp = |key: i64| key.clamp(0, kv_len as i64) as usize;
-    [0..clamp(right_end).min(problem.prefix), clamp(start).max(problem.prefix)..clamp(end)]
+    [
+        0..clamp(right_end).min(problem.rules.prefix),
+        clamp(start).max(problem.rules.prefix)..clamp(end),
+    ]
 }
 
 /// What a list names of `0..len`, in its order and with its duplicates. With no list, all of it.
@@ -88,12 +86,12 @@ pub(crate) fn listed(list: Option<&[i32]>, len: usize) -> impl Iterator<Item = u
 
 /// Whether the causal, window and chunk rules let the query at `position` see a key.
 pub(crate) fn is_visible(problem: &Checked, position: i64, key: usize) -> bool {
-    let in_prefix = key < problem.prefix;
+    let in_prefix = key < problem.rules.prefix;
     let key = key as i64;
-    let causal = !problem.causal || key <= position;
-    let right = problem.window_right.is_none_or(|right| key <= position + right as i64);
-    let left = problem.window_left.is_none_or(|left| key >= position - left as i64);
-    let chunk = (problem.chunk)
+    let causal = !problem.rules.causal || key <= position;
+    let right = problem.rules.window_right.is_none_or(|right| key <= position + right as i64);
+    let left = problem.rules.window_left.is_none_or(|left| key >= position - left as i64);
+    let chunk = (problem.rules.chunk)
         .is_none_or(|chunk| key.div_euclid(chunk as i64) == position.div_euclid(chunk as i64));
     causal && right && (in_prefix || (left && chunk))
 }

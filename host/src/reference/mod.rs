@@ -93,8 +93,9 @@ impl Output {
     }
 
     fn store(&mut self, problem: &Checked, row: &RowOutput) {
-        let index = problem.lse_strides.offset(row.sequence, row.token, row.head);
-        self.out[index * problem.value_dim..][..problem.value_dim].copy_from_slice(&row.out);
+        let index = problem.strides.lse.offset(row.sequence, row.token, row.head);
+        self.out[index * problem.shape.value_dim..][..problem.shape.value_dim]
+            .copy_from_slice(&row.out);
         self.lse[index] = row.softmax.lse();
         self.row_max[index] = row.softmax.max;
         self.row_sum[index] = row.softmax.total;
@@ -106,8 +107,9 @@ impl Output {
         for OwnedRow { sequence, query, token, head } in self.owners.rows(problem) {
             let own = &reader.sequences[sequence];
             if !(own.is_valid && validity::row_is_valid(problem, reader, own, [query, head])) {
-                let index = problem.lse_strides.offset(sequence, token, head);
-                self.out[index * problem.value_dim..][..problem.value_dim].fill(f64::NAN);
+                let index = problem.strides.lse.offset(sequence, token, head);
+                self.out[index * problem.shape.value_dim..][..problem.shape.value_dim]
+                    .fill(f64::NAN);
                 (self.lse[index], self.row_max[index], self.row_sum[index]) =
                     (f64::NAN, f64::NAN, f64::NAN);
                 self.is_refused[index] = true;
@@ -125,7 +127,8 @@ pub(crate) fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> 
     let problem = &Checked::new(problem)?;
     let mut reader = Reader::new(problem, inputs)?;
     let (rows, owners) = (problem.sizes.lse, Owners::claim(problem, &mut reader)?);
-    let (reader, output) = (&reader, Mutex::new(Output::empty(rows, problem.value_dim, owners)?));
+    let (reader, output) =
+        (&reader, Mutex::new(Output::empty(rows, problem.shape.value_dim, owners)?));
 
     let next_block = AtomicUsize::new(0);
     let take_block = || RowBlock::nth(problem, reader, next_block.fetch_add(1, Ordering::Relaxed));

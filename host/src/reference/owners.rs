@@ -29,7 +29,7 @@ pub(crate) struct OwnedRow {
 impl Owners {
     /// Also marks the sequences that share a token as not valid.
     pub(super) fn claim(problem: &Checked, reader: &mut Reader<'_>) -> Result<Self> {
-        let Some(tokens) = problem.packed_queries else { return Ok(Self::default()) };
+        let Some(tokens) = problem.shape.packed_queries else { return Ok(Self::default()) };
         let mut owners = try_filled(None, tokens)?;
         for index in 0..reader.sequences.len() {
             let sequence = reader.sequences[index];
@@ -46,8 +46,8 @@ impl Owners {
 
     pub(crate) fn rows(&self, problem: &Checked) -> impl Iterator<Item = OwnedRow> {
         (0..problem.sizes.lse).filter_map(|index| {
-            let (token, head) = (index / problem.heads, index % problem.heads);
-            if problem.packed_queries.is_none() {
+            let (token, head) = (index / problem.shape.heads, index % problem.shape.heads);
+            if problem.shape.packed_queries.is_none() {
                 let (sequence, query) = (token / problem.q_len, token % problem.q_len);
                 return Some(OwnedRow { sequence, query, token: query, head });
             }

@@ -5,7 +5,7 @@ use super::precision::Number;
 use super::scales::Scaled;
 use super::{Elements, Inputs, validity};
 use crate::fallible::try_filled;
-use crate::problem::{Checked, Role, ValueStrides};
+use crate::problem::{Checked, Role, Values};
 use crate::{BiasType, Cache, HeadValues, Result};
 
 /// Inputs that fit their problem, so that no index is out of range. An absent tensor is empty.
@@ -79,17 +79,17 @@ impl<'a> Reader<'a> {
             sequences: Vec::new(),
             most_queries: 0,
             q: inputs.elements(problem, Role::Q, problem.dtype)?,
-            k: inputs.elements(problem, Role::K, problem.k_dtype)?,
-            v: inputs.elements(problem, Role::V, problem.v_dtype)?,
+            k: inputs.elements(problem, Role::K, problem.format.k_dtype())?,
+            v: inputs.elements(problem, Role::V, problem.format.v_dtype())?,
             kv_lens: inputs.checked(problem, Role::KvLens)?,
             page_table: inputs.checked(problem, Role::PageTable)?,
             cu_seqlens_q: inputs.checked(problem, Role::CuSeqlensQ)?,
             cu_seqlens_k: inputs.checked(problem, Role::CuSeqlensK)?,
             indices: inputs.checked(problem, Role::Indices)?,
-            compressed_k: inputs.elements(problem, Role::CompressedK, problem.k_dtype)?,
+            compressed_k: inputs.elements(problem, Role::CompressedK, problem.format.k_dtype())?,
             compressed_page_table: inputs.checked(problem, Role::CompressedPageTable)?,
             compressed_indices: inputs.checked(problem, Role::CompressedIndices)?,
-            bias: match problem.bias {
+            bias: match problem.scores.bias {
                 Some((BiasType::Output, _)) => {
                     Bias::Input(inputs.elements(problem, Role::Bias, problem.out_dtype)?)
                 }
@@ -106,7 +106,7 @@ impl<'a> Reader<'a> {
             ],
             score_offsets: inputs.checked(problem, Role::ScoreOffsets)?,
         };
-        let batch = if problem.sizes.lse == 0 { 0 } else { problem.batch };
+        let batch = if problem.sizes.lse == 0 { 0 } else { problem.shape.batch };
         reader.sequences = try_filled(Sequence::default(), batch)?;
         for index in 0..batch {
             let sequence = reader.sequence(index);
@@ -120,7 +120,7 @@ impl<'a> Reader<'a> {
 
     fn sequence(&self, index: usize) -> Sequence {
         let &Checked { q_len, max_len, limits, .. } = self.problem;
-        let (first_query, q_len, has_its_queries) = match self.problem.packed_queries {
+        let (first_query, q_len, has_its_queries) = match self.problem.shape.packed_queries {
             Some(tokens) => packed_span(&self.cu_seqlens_q[index..], tokens),
             None => (0, q_len, true),
         };
@@ -149,12 +149,12 @@ impl<'a> Reader<'a> {
 
     /// What the bias and the mask add to a score: minus infinity where either hides the key.
     pub(super) fn bias(&self, sequence: usize, head: usize, query: usize, key: usize) -> f64 {
-        if let Some(strides) = self.problem.mask
+        if let Some(strides) = self.problem.scores.mask
             && self.mask[strides.offset(sequence, head, query) + key / 32] >> (key % 32) & 1 == 0
         {
             return f64::NEG_INFINITY;
         }
-        let Some((_, strides)) = self.problem.bias else { return 0.0 };
+        let Some((_, strides)) = self.problem.scores.bias else { return 0.0 };
         let index = strides.offset(sequence, head, query) + key;
         match self.bias {
             Bias::F32(values) => values[index].into(),
@@ -164,7 +164,7 @@ impl<'a> Reader<'a> {
 
     pub(super) fn score_offset(&self, sequence: &Sequence, query: usize, head: usize) -> f64 {
         let row =
-            self.problem.lse_strides.offset(sequence.index, sequence.first_query + query, head);
+            self.problem.strides.lse.offset(sequence.index, sequence.first_query + query, head);
         self.score_offsets.get(row).map_or(0.0, |&offset| offset.into())
     }
 
@@ -173,7 +173,8 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn slope(&self, sequence: usize, head: usize) -> f64 {
-        self.head_value(self.problem.alibi_slopes, self.alibi_slopes, sequence, head).unwrap_or(0.0)
+        self.head_value(self.problem.scores.alibi_slopes, self.alibi_slopes, sequence, head)
+            .unwrap_or(0.0)
     }
 
     pub(super) fn read_query<S: Number>(
@@ -184,7 +185,7 @@ impl<'a> Reader<'a> {
         row: &mut [S],
     ) {
         let start =
-            self.problem.q_strides.offset(sequence.index, sequence.first_query + query, head);
+            self.problem.strides.q.offset(sequence.index, sequence.first_query + query, head);
         read(self.q, Some(start), 1, self.factor(Scaled::Q, sequence, head, query), row);
     }
 
@@ -197,7 +198,7 @@ impl<'a> Reader<'a> {
         row: &mut [S],
     ) {
         let (tensor, strides) = match key {
-            Key::Token(_) => (self.k, self.problem.k_strides),
+            Key::Token(_) => (self.k, self.problem.strides.k),
             Key::Entry(pool, _) => (self.compressed_k, pool.strides),
         };
         let start =
@@ -214,20 +215,17 @@ impl<'a> Reader<'a> {
         kv_head: usize,
         row: &mut [S],
     ) {
-        let token = match key {
-            Key::Token(token) if !self.problem.values_in_keys => token,
-            Key::Token(_) | Key::Entry(..) => return self.read_key(sequence, key, kv_head, row),
-        };
-        let factor = self.factor(Scaled::V, sequence, kv_head, token);
-        match self.problem.v_strides {
-            ValueStrides::Rows(strides) => {
+        let factor = |token| self.factor(Scaled::V, sequence, kv_head, token);
+        match (self.problem.strides.v, key) {
+            (Values::InKeys, _) | (_, Key::Entry(..)) => self.read_key(sequence, key, kv_head, row),
+            (Values::Rows(strides), Key::Token(token)) => {
                 let slot = self.slot(sequence, key);
                 let start = slot.map(|(outer, token)| strides.offset(outer, token, kv_head));
-                read(self.v, start, 1, factor, row);
+                read(self.v, start, 1, factor(token), row);
             }
-            ValueStrides::Transposed(strides) => {
+            (Values::Transposed(strides), Key::Token(token)) => {
                 let start = sequence.index * strides.batch + kv_head * strides.head + token;
-                read(self.v, Some(start), strides.dim, factor, row);
+                read(self.v, Some(start), strides.dim, factor(token), row);
             }
         }
     }
@@ -241,7 +239,7 @@ impl<'a> Reader<'a> {
         match key {
             Key::Token(token) => sequence.slot(
                 self.problem.cache,
-                (self.page_table, self.problem.page_table_stride),
+                (self.page_table, self.problem.strides.page_table),
                 token,
             ),
             Key::Entry(pool, entry) => sequence.slot(
@@ -272,7 +270,7 @@ impl<'a> Reader<'a> {
     ) -> Option<f64> {
         let index = match shape? {
             HeadValues::PerHead => head,
-            HeadValues::PerSequenceAndHead => sequence * self.problem.heads + head,
+            HeadValues::PerSequenceAndHead => sequence * self.problem.shape.heads + head,
         };
         Some(values[index].into())
     }

@@ -53,23 +53,24 @@ impl RowBlock {
     /// The blocks of a problem, in some order, and then `None`. Those past the end of a short
     /// sequence are empty.
     pub(super) fn nth(problem: &Checked, reader: &Reader<'_>, index: usize) -> Option<Self> {
-        let group = problem.heads / problem.kv_heads;
+        let group = problem.shape.group_size();
         // A run is the rows that have the same lists, and no block spans two.
-        let (runs, run_rows) = if keys::are_listed(problem) {
+        let (runs, run_rows) = if problem.has_lists() {
             (reader.most_queries, group)
         } else {
             (1, reader.most_queries * group)
         };
         let run_blocks = run_rows.div_ceil(BLOCK_ROWS);
         let blocks = runs * run_blocks;
-        let pair =
-            index.checked_div(blocks).filter(|pair| pair / problem.kv_heads < problem.batch)?;
-        let sequence = reader.sequences[pair / problem.kv_heads];
+        let pair = index
+            .checked_div(blocks)
+            .filter(|pair| pair / problem.shape.kv_heads < problem.shape.batch)?;
+        let sequence = reader.sequences[pair / problem.shape.kv_heads];
         let run_start = index % blocks / run_blocks * run_rows;
         let first = run_start + index % run_blocks * BLOCK_ROWS;
         let rows =
             first..(sequence.q_len * group).min(run_start + run_rows).min(first + BLOCK_ROWS);
-        Some(Self { sequence, kv_head: pair % problem.kv_heads, rows })
+        Some(Self { sequence, kv_head: pair % problem.shape.kv_heads, rows })
     }
 
     pub(super) fn attend<P: Precision>(
@@ -80,7 +81,7 @@ impl RowBlock {
         if self.rows.is_empty() || !self.sequence.is_valid {
             return Ok(Vec::new());
         }
-        let group = problem.heads / problem.kv_heads;
+        let group = problem.shape.group_size();
         let queries = [self.rows.start, self.rows.end - 1].map(|row| row / group);
         let keys = keys::candidates(problem, reader, &self.sequence, queries);
         let key_count = keys.clone().count();
@@ -109,20 +110,20 @@ impl RowBlock {
         row: usize,
         key_count: usize,
     ) -> Result<Row<S>> {
-        let (sequence, group) = (&self.sequence, problem.heads / problem.kv_heads);
+        let (sequence, group) = (&self.sequence, problem.shape.group_size());
         let (query, head) = (row / group, self.kv_head * group + row % group);
-        let mut q = vec![S::default(); problem.head_dim];
+        let mut q = vec![S::default(); problem.shape.head_dim];
         reader.read_query(sequence, query, head, &mut q);
         Ok(Row {
             query,
             head,
-            position: problem.position(query, sequence.q_len, sequence.kv_len),
+            position: problem.rules.position(query, sequence.q_len, sequence.kv_len),
             slope: reader.slope(sequence.index, head),
             sink: reader.sink(sequence.index, head),
             offset: reader.score_offset(sequence, query, head),
             q,
             scores: try_filled(f64::NEG_INFINITY, key_count)?,
-            sum: vec![S::default(); problem.value_dim],
+            sum: vec![S::default(); problem.shape.value_dim],
             sum_of_squares: 0.0,
         })
     }
@@ -134,7 +135,7 @@ impl RowBlock {
         keys: impl Iterator<Item = Key<'a>>,
         rows: &mut [Row<P::Sum>],
     ) {
-        let mut k = vec![P::Sum::default(); problem.head_dim];
+        let mut k = vec![P::Sum::default(); problem.shape.head_dim];
         for (column, key) in keys.enumerate() {
             let sees = |position| key.is_seen_from(problem, position, self.sequence.kv_len);
             if !rows.iter().any(|row| sees(row.position)) {
@@ -167,13 +168,13 @@ impl RowBlock {
         rows: &mut [Row<P::Sum>],
         softmaxes: &[Softmax],
     ) {
-        let mut v = vec![P::Sum::default(); problem.value_dim];
+        let mut v = vec![P::Sum::default(); problem.shape.value_dim];
         for (column, key) in keys.enumerate() {
             if rows.iter().all(|row| row.scores[column] == f64::NEG_INFINITY) {
                 continue;
             }
             reader.read_value(&self.sequence, key, self.kv_head, &mut v);
-            let mean_square = dot::<P>(&v, &v) / problem.value_dim as f64;
+            let mean_square = dot::<P>(&v, &v) / problem.shape.value_dim as f64;
             for (row, softmax) in rows.iter_mut().zip(softmaxes) {
                 if row.scores[column] == f64::NEG_INFINITY {
                     continue;
@@ -189,5 +190,9 @@ impl RowBlock {
 }
 
 fn cap(problem: &Checked, score: f64) -> f64 {
-    problem.softcap.map(f64::from).map_or(score, |softcap| softcap * (score / softcap).tanh())
+    problem
+        .scores
+        .softcap
+        .map(f64::from)
+        .map_or(score, |softcap| softcap * (score / softcap).tanh())
 }

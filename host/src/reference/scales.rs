@@ -1,9 +1,8 @@
 //! Which factor an element of an 8-bit tensor is multiplied by.
 
-use crate::Scale;
-use crate::problem::Checked;
+use crate::problem::{Checked, ScaleLayout};
 
-/// One of the three tensors that have factors. Its value is its place in [`Checked`]'s arrays.
+/// One of the three tensors that have factors. Its value is its place in [`Checked::scales`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scaled {
     Q,
@@ -22,13 +21,14 @@ impl Scaled {
         token: usize,
     ) -> Option<usize> {
         let tensor = self as usize;
-        let heads = if self == Self::Q { problem.heads } else { problem.kv_heads };
-        if let Some((block_sizes, blocks)) = problem.sage.zip(problem.scale_blocks) {
-            return Some((sequence * heads + head) * blocks[tensor] + token / block_sizes[tensor]);
+        let heads = if self == Self::Q { problem.shape.heads } else { problem.shape.kv_heads };
+        match problem.scales()[tensor] {
+            ScaleLayout::Absent => None,
+            ScaleLayout::PerTensor => Some(0),
+            ScaleLayout::PerKvHead => Some(head / (heads / problem.shape.kv_heads)),
+            ScaleLayout::PerBlock(blocks) => {
+                Some((sequence * heads + head) * blocks.count + token / blocks.tokens)
+            }
         }
-        Some(match problem.scales[tensor]? {
-            Scale::PerTensor => 0,
-            Scale::PerHead => head / (heads / problem.kv_heads),
-        })
     }
 }

@@ -3,7 +3,7 @@
 use super::keys::{self, Key};
 use super::reader::{Reader, Sequence};
 use super::scales::Scaled;
-use crate::problem::Checked;
+use crate::problem::{CacheFormat, Checked};
 
 /// Whether every page that holds a key which the rules show to some query of a sequence is in its pool.
 /// Keys that are read through a list are left to [`row_is_valid`].
@@ -20,15 +20,15 @@ pub(super) fn row_is_valid(
     sequence: &Sequence,
     [query, head]: [usize; 2],
 ) -> bool {
-    let (kv_head, kv_len) = (head / (problem.heads / problem.kv_heads), sequence.kv_len);
+    let (kv_head, kv_len) = (head / problem.shape.group_size(), sequence.kv_len);
     let is_good = |tensor, head, token| {
         let factor = reader.factor(tensor, sequence, head, token);
         factor > 0.0 && factor.is_finite()
     };
     let has_good_factors =
         |token| [Scaled::K, Scaled::V].iter().all(|&it| is_good(it, kv_head, token));
-    let has_blocks = problem.scale_blocks.is_some();
-    let position = problem.position(query, sequence.q_len, kv_len);
+    let has_blocks = matches!(problem.format, CacheFormat::Sage { .. });
+    let position = problem.rules.position(query, sequence.q_len, kv_len);
     let mut seen = keys::candidates(problem, reader, sequence, [query, query])
         .filter(|key| key.is_seen_from(problem, position, kv_len));
     reader.scale().is_finite()
@@ -38,8 +38,7 @@ pub(super) fn row_is_valid(
             true => seen.all(|(Key::Token(token) | Key::Entry(_, token))| has_good_factors(token)),
             false => {
                 has_good_factors(0)
-                    && (!keys::are_listed(problem)
-                        || seen.all(|key| reader.has_page(sequence, key)))
+                    && (!problem.has_lists() || seen.all(|key| reader.has_page(sequence, key)))
             }
         }
 }

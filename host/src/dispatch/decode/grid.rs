@@ -4,7 +4,6 @@
 use fmha_abi::{DECODE_TOKENS, Divisor, SLAB_COLUMNS, Sharing, Storage, Tiling};
 
 use crate::dispatch::params::RowBlocks;
-use crate::dispatch::questions::{group, has_no_rows};
 use crate::dispatch::route::Route;
 use crate::dispatch::sparse;
 use crate::problem::Checked;
@@ -42,14 +41,14 @@ impl Work {
         // A block's rows vote on skipping, and past a decode step they decide which tiles it reads. So for
         // the same bits they must not follow the plan's bound.
         let is_fixed = problem.splits == Splits::BatchInvariant
-            && (problem.skip_softmax.is_some() || route.served[1] > DECODE_TOKENS);
+            && (problem.skip_factor().is_some() || route.served[1] > DECODE_TOKENS);
         let block_rows = if is_fixed {
             rows.min(tiling.rows)
         } else {
             rows.div_ceil(rows.div_ceil(tiling.rows))
         };
         let blocks = RowBlocks::new(problem, route, block_rows)?;
-        if has_no_rows(problem) {
+        if problem.is_empty() {
             return Ok(Self {
                 blocks,
                 units: 1,
@@ -59,8 +58,8 @@ impl Work {
                 is_packed: false,
             });
         }
-        let is_packed = problem.packed_queries.is_some();
-        let group = group(problem) as u32;
+        let is_packed = problem.shape.packed_queries.is_some();
+        let group = problem.shape.group_size() as u32;
         let per_token = if group.is_multiple_of(blocks.rows) { group / blocks.rows } else { 1 };
         let per_head =
             if is_packed { blocks.per_token.unwrap_or(per_token) } else { blocks.per_head };
@@ -68,7 +67,7 @@ impl Work {
             .map(|keys| sparse::tiles(problem, tiling, keys).iter().sum::<u32>().max(1));
         let longest = Route { served: [1, route.most_queries(problem)], ..route };
         let most_blocks = RowBlocks::new(problem, longest, block_rows)?.in_batch;
-        let units = problem.kv_heads as u32 * per_head;
+        let units = problem.shape.kv_heads as u32 * per_head;
         Ok(Self { blocks, units, tiles, most_blocks, most_tiles, is_packed })
     }
 }

@@ -11,7 +11,6 @@ use self::workspace::WorkspaceLayout;
 use super::access::Access;
 use super::call::{Call, Helper, Task};
 use super::params;
-use super::questions::may_be_lazy;
 use super::route::Route;
 use super::shared_memory::SharedMemory;
 use super::small::small_launch;
@@ -52,7 +51,7 @@ pub(super) fn call(
         Helper { kernel, launch: small_launch((all / quartets).into()), task }
     });
     // A lazy maximum depends on the other rows of a warp, and so on how rows are cut into blocks.
-    let is_lazy = may_be_lazy(problem) && problem.splits != Splits::BatchInvariant;
+    let is_lazy = problem.allows_lazy_rescale() && problem.splits != Splits::BatchInvariant;
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {

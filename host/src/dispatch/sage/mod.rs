@@ -12,10 +12,11 @@ use fmha_abi::{
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Pdl, Stream};
 
 use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
-use super::questions::{group, has_no_rows};
 use crate::element::Kind;
 use crate::kernels::{self, Embedded};
-use crate::problem::{Checked, Sizes, ValueStrides, span};
+use crate::problem::{
+    BlockScales, CacheFormat, Checked, CheckedStrides, Mode, ScaleLayout, Sizes, Values, span,
+};
 use crate::{Cache, DType, Error, Pointers, Result, Strides};
 
 /// Each tensor in the workspace starts at a multiple of this.
@@ -51,19 +52,28 @@ struct Shape {
 
 impl Shape {
     fn all(problem: &Checked) -> [Self; 3] {
-        let &Checked { batch, q_len, max_len, heads, kv_heads, head_dim, value_dim, .. } = problem;
-        let [q_block, k_block, v_block] = problem.sage.unwrap_or([1; 3]);
+        let &Checked { q_len, max_len, .. } = problem;
+        let crate::problem::Shape { batch, heads, kv_heads, head_dim, value_dim, .. } =
+            problem.shape;
+        let [q_block, k_block, v_block] =
+            if let Mode::Sage(sage) = problem.mode { sage.blocks() } else { [1; 3] };
         let packed = match problem.cache {
             Cache::Packed { tokens } => Some(tokens),
             Cache::Dense { .. } | Cache::Paged { .. } => None,
         };
         let k =
             Self { batch, packed, length: max_len, heads: kv_heads, dim: head_dim, block: k_block };
-        let q = Self { packed: problem.packed_queries, length: q_len, heads, block: q_block, ..k };
+        let q = Self {
+            packed: problem.shape.packed_queries,
+            length: q_len,
+            heads,
+            block: q_block,
+            ..k
+        };
         let all = [q, k, Self { dim: value_dim, block: v_block, ..k }];
         // Nothing runs then, so nothing needs room.
         let emptied = |shape| Self { batch: 0, packed: None, length: 0, ..shape };
-        if has_no_rows(problem) { all.map(emptied) } else { all }
+        if problem.is_empty() { all.map(emptied) } else { all }
     }
 
     /// They saturate, and [`Self::bytes`] then refuses the tensor.
@@ -110,16 +120,19 @@ impl Shape {
 /// The problem that attention runs on what [`Quantising`] writes. A paged cache becomes dense.
 pub(super) fn int8_problem(problem: &Checked) -> Result<Checked> {
     let [q, k, v] = Shape::all(problem);
+    let blocks = |shape: Shape| BlockScales::covering(shape.length, shape.block);
     Ok(Checked {
         dtype: DType::Int8,
-        k_dtype: DType::Int8,
-        v_dtype: DType::E4m3,
-        scale_blocks: Some([q, k, v].map(Shape::blocks)),
+        q_scales: ScaleLayout::PerBlock(blocks(q)),
+        format: CacheFormat::Sage { k: blocks(k), v: blocks(v) },
         cache: k.packed.map_or(Cache::dense(problem.max_len), |_| problem.cache),
-        page_table_stride: 0,
-        q_strides: q.strides(),
-        k_strides: k.strides(),
-        v_strides: ValueStrides::Rows(v.strides()),
+        strides: CheckedStrides {
+            q: q.strides(),
+            k: k.strides(),
+            v: Values::Rows(v.strides()),
+            page_table: 0,
+            ..problem.strides
+        },
         sizes: Sizes {
             q: q.bytes()?,
             k: k.bytes()?,
@@ -143,8 +156,7 @@ impl Quantising {
         workspace_offset: usize,
         pdl: bool,
     ) -> Result<Self> {
-        let (Some(kernel), ValueStrides::Rows(v_strides)) =
-            (kernel(device, problem), problem.v_strides)
+        let (Some(kernel), Values::Rows(v_strides)) = (kernel(device, problem), problem.strides.v)
         else {
             return Err(Error::unsupported("sage", "set", "only attention without it"));
         };
@@ -159,19 +171,15 @@ impl Quantising {
         let shares = k.length.div_ceil(QUANTISE_TOKENS as usize).min(MEAN_SHARES as usize);
         let means = Shape { packed: None, length: shares, ..k };
         // A bit for each key, in words that a warp finds one at a time.
-        let words = if problem.mask.is_some() || problem.bias.is_some() {
-            k.length.div_ceil(32)
-        } else {
-            0
-        };
+        let words = if problem.scores.has_bias_or_mask() { k.length.div_ceil(32) } else { 0 };
         let live = Shape { packed: None, length: words, dim: 1, ..k };
         let [queries, keys] = lengths(problem);
         let mut params = QuantiseParams {
-            batch: problem.batch as u32,
+            batch: problem.shape.batch as u32,
             queries,
             keys,
             rules: rules(problem),
-            group: Divisor::new(group(problem) as u32),
+            group: Divisor::new(problem.shape.group_size() as u32),
             summers: k.crew_of(shares)?,
             finders: k.crew_of(words.div_ceil(QUANTISE_THREADS as usize / 32))?,
             paging: main_paging(problem),
@@ -179,7 +187,7 @@ impl Quantising {
             bias: bias(problem),
             live: place(live.strides(), size_of::<u32>(), live.bytes()?),
             shares: place(means.strides(), size_of::<f32>(), means.bytes()?),
-            offsets: place(problem.lse_strides, size_of::<f32>(), problem.sizes.lse),
+            offsets: place(problem.strides.lse, size_of::<f32>(), problem.sizes.lse),
             ..Zeroable::zeroed()
         };
         let mut narrowing = |shape: Shape, strides| -> Result<_> {
@@ -194,8 +202,8 @@ impl Quantising {
                 padding: 0,
             })
         };
-        params.q = narrowing(q, problem.q_strides)?;
-        params.k = narrowing(k, problem.k_strides)?;
+        params.q = narrowing(q, problem.strides.q)?;
+        params.k = narrowing(k, problem.strides.k)?;
         params.v = narrowing(v, v_strides)?;
         Ok(Self { kernel, pdl, params, workspace_end })
     }
@@ -273,7 +281,7 @@ impl Quantising {
 
 /// The narrowest kernel that holds the rows.
 fn kernel(device: &DeviceInfo, problem: &Checked) -> Option<&'static Embedded> {
-    let widest = problem.head_dim.max(problem.value_dim) as u32;
+    let widest = problem.shape.head_dim.max(problem.shape.value_dim) as u32;
     let fitting = kernels::ALL.iter().filter_map(|kernel| {
         let Job::Quantise(element, dim) = kernel.spec.job else { return None };
         let fits = element == problem.dtype.element() && dim >= widest;

@@ -39,7 +39,7 @@ impl Case {
     fn wanted(&self, tensor: usize, sequence: usize) -> Vec<usize> {
         let [queries, keys] = self.lengths[sequence];
         let sees = |query, key| {
-            is_visible(&self.problem, self.problem.position(query, queries, keys), key)
+            is_visible(&self.problem, self.problem.rules.position(query, queries, keys), key)
         };
         match tensor {
             0 => (0..queries).collect(),
@@ -68,7 +68,9 @@ impl Case {
         let [tensor, sequence, token, head] = at;
         let start = self.starts(tensor)[sequence] as usize;
         Some(match (tensor, problem.cache) {
-            (0, _) if problem.packed_queries.is_some() => strides.offset(0, start + token, head),
+            (0, _) if problem.shape.packed_queries.is_some() => {
+                strides.offset(0, start + token, head)
+            }
             (1.., Cache::Packed { .. }) => strides.offset(0, start + token, head),
             (1.., Cache::Paged { page_size, .. }) => {
                 strides.offset(self.page(sequence, token)?, token % page_size, head)
@@ -80,7 +82,7 @@ impl Case {
     /// A row of input. Columns have means of their own, rows differ in size, and some are zeros. It
     /// depends on the sequence only by its lengths, so that one can move between batches.
     fn input(&self, at @ [tensor, sequence, token, head]: [usize; 4]) -> Vec<f32> {
-        let is_missing = self.locate(&self.problem, self.problem.k_strides, at).is_none();
+        let is_missing = self.locate(&self.problem, self.problem.strides.k, at).is_none();
         let is_zero = is_missing || tensor != 1 && (128..256).contains(&token);
         let value = |column: usize| {
             let seed = [tensor, self.lengths[sequence][1], token, head, column]
@@ -122,7 +124,7 @@ impl Case {
         let Cache::Paged { page_size, .. } = self.problem.cache else { return table };
         for sequence in 0..self.lengths.len() {
             for token in self.wanted(1, sequence) {
-                table[sequence * self.problem.page_table_stride + token / page_size] =
+                table[sequence * self.problem.strides.page_table + token / page_size] =
                     self.page(sequence, token).map_or(BAD_PAGE, |page| page as i32);
             }
         }
@@ -172,22 +174,23 @@ impl Case {
         let bytes = |address: u64| &workspace[(address - pointers.workspace) as usize..];
         let float = |address, index: usize| f32::from_le_bytes(bytes(address).as_chunks().0[index]);
         [0, 1, 2].map(|tensor| {
-            let dtype = [int8.dtype, int8.k_dtype, int8.v_dtype][tensor];
+            let dtype = [int8.dtype, int8.format.k_dtype(), int8.format.v_dtype()][tensor];
             let values = Elements::new(dtype, bytes([pointers.q, pointers.k, pointers.v][tensor]));
             let scales = [pointers.q_scale, pointers.k_scale, pointers.v_scale][tensor];
             let Shape { heads, dim, block, .. } = Shape::all(&self.problem)[tensor];
+            let ScaleLayout::PerBlock(blocks) = int8.scales()[tensor] else { panic!("no blocks") };
             let head = |(sequence, head)| {
                 let start = |strides, token| {
                     self.locate(&int8, strides, [tensor, sequence, token, head]).unwrap()
                 };
-                let first_scale = (sequence * heads + head) * int8.scale_blocks.unwrap()[tensor];
+                let first_scale = (sequence * heads + head) * blocks.count;
                 let row = |&token: &usize| {
                     let start = start(strides(&int8)[tensor], token);
                     let row = (start..start + dim).map(|index| values.get(index)).collect();
                     (row, float(scales, first_scale + token / block))
                 };
                 let offset =
-                    |&token: &usize| float(pointers.score_offsets, start(int8.lse_strides, token));
+                    |&token: &usize| float(pointers.score_offsets, start(int8.strides.lse, token));
                 let tokens = self.wanted(tensor, sequence);
                 let offsets = tokens.iter().filter(|_| tensor == 0).map(offset).collect();
                 Rows { rows: tokens.iter().map(row).collect(), offsets }
@@ -197,7 +200,7 @@ impl Case {
     }
 
     fn mean(&self, sequence: usize, kv_head: usize) -> Vec<f64> {
-        let (keys, mut mean) = (self.wanted(1, sequence), vec![0.0; self.problem.head_dim]);
+        let (keys, mut mean) = (self.wanted(1, sequence), vec![0.0; self.problem.shape.head_dim]);
         for &key in &keys {
             for (mean, value) in mean.iter_mut().zip(self.input([1, sequence, key, kv_head])) {
                 *mean += f64::from(value) / keys.len() as f64;
@@ -221,7 +224,7 @@ impl Case {
     fn check_head(&self, tensor: usize, sequence: usize, head: usize, found: &Rows) {
         /// What f32 may lose of a mean of these inputs.
         const SLACK: f64 = 1e-4;
-        let group = if tensor == 0 { self.problem.heads / self.problem.kv_heads } else { 1 };
+        let group = if tensor == 0 { self.problem.shape.group_size() } else { 1 };
         let (mean, tokens) = (self.mean(sequence, head / group), self.wanted(tensor, sequence));
         let Shape { block, length, .. } = Shape::all(&self.problem)[tensor];
         let mut largest = vec![0f64; length];
@@ -258,8 +261,7 @@ impl Case {
 }
 
 fn strides(problem: &Checked) -> [Strides; 3] {
-    let ValueStrides::Rows(v) = problem.v_strides else { panic!("V is transposed") };
-    [problem.q_strides, problem.k_strides, v]
+    [problem.strides.q, problem.strides.k, problem.strides.v_rows().unwrap()]
 }
 
 #[test]
