@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use fmha::{Chip, Device, EmulatorOptions, internal};
+use fmha::{Chip, Device, EmulatorOptions};
 
 use crate::progress;
 
@@ -83,8 +83,7 @@ impl Opened {
     /// Whether its kernels have been run on a real GPU of its kind.
     pub fn has_run_on_hardware(&self) -> bool {
         let capability = self.device.info().capability;
-        let mut kernels = internal::kernels().into_iter();
-        kernels
+        fmha::KernelInfo::all()
             .any(|kernel| kernel.has_run_on_hardware && kernel.capabilities.contains(&capability))
     }
 

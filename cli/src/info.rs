@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use fmha::{Chip, Device, internal};
+use fmha::{Chip, Device};
 
 use crate::device::{self, Choice};
 use crate::support;
@@ -17,9 +17,9 @@ pub fn main() -> Result<()> {
     writeln!(out, "  {:9}  picks {}", "auto", Choice::Auto.open()?.name)?;
 
     writeln!(out, "\nkernels")?;
-    let kernels = internal::kernels();
+    let kernels: Vec<_> = fmha::KernelInfo::all().collect();
     let width = kernels.iter().map(|kernel| kernel.name.len()).fold(0, usize::max);
-    for internal::KernelInfo { name, summary, .. } in &kernels {
+    for fmha::KernelInfo { name, summary, .. } in &kernels {
         writeln!(out, "  {name:width$}  {summary}")?;
     }
     if kernels.iter().any(|kernel| !kernel.has_run_on_hardware) {

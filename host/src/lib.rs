@@ -82,8 +82,6 @@ mod dispatch;
 mod element;
 mod error;
 mod fallible;
-#[doc(hidden)]
-pub mod internal;
 mod kernels;
 mod mask_packer;
 mod merger;
@@ -93,7 +91,10 @@ pub mod reference;
 
 pub use alibi::alibi_slopes;
 pub use appender::{Append, AppendPointers, Appender};
-pub use device::{Buffer, Device, DeviceInfo, Graph, Stream, StreamRef, View, ViewMut, Workspace};
+pub use device::{
+    Buffer, Device, DeviceInfo, Graph, KernelInfo, LoadedKernel, Stream, StreamRef, View, ViewMut,
+    Workspace,
+};
 #[cfg(feature = "emulator")]
 pub use device::{Chip, EmulatorOptions};
 pub use element::{DType, Element};

@@ -1,7 +1,6 @@
 //! Packs a mask of bytes into bits, on the device.
 
 use std::ffi::c_void;
-use std::fmt;
 
 use fmha_abi::Job;
 use fmha_driver::Kernel;
@@ -27,6 +26,7 @@ const WORD_COUNT_BITS: u32 = 40;
 /// assert_eq!(words.to_vec()?, [0b001, 0b011]);
 /// # Ok::<(), fmha::Error>(())
 /// ```
+#[derive(Debug)]
 pub struct MaskPacker {
     device: Device,
     kernel: Kernel,
@@ -97,10 +97,4 @@ fn operands(rows: usize, keys: usize) -> Result<[Operand; 2]> {
         Operand::required("bools", Kind::U8, rows * keys),
         Operand::required("words", Kind::U32, words),
     ])
-}
-
-impl fmt::Debug for MaskPacker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MaskPacker").field("device", &self.device).finish_non_exhaustive()
-    }
 }

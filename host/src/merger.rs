@@ -1,7 +1,6 @@
 //! Joins attention over separate sets of keys, on the device.
 
 use std::ffi::c_void;
-use std::fmt;
 
 use fmha_abi::{Job, MAX_MERGED_PARTS};
 use fmha_driver::Kernel;
@@ -35,6 +34,7 @@ use crate::{DType, Device, Error, Result, StreamRef, View, ViewMut, dispatch};
 /// merger.run(&stream, rows, &parts, &mut out, None)?;
 /// # Ok::<(), fmha::Error>(())
 /// ```
+#[derive(Debug)]
 pub struct Merger {
     device: Device,
     dtype: DType,
@@ -163,15 +163,5 @@ impl Merger {
             out: output("out"),
             lse: Operand::optional("lse", Kind::F32, rows),
         })
-    }
-}
-
-impl fmt::Debug for Merger {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Merger")
-            .field("device", &self.device)
-            .field("dtype", &self.dtype)
-            .field("value_dim", &self.value_dim)
-            .finish_non_exhaustive()
     }
 }

@@ -27,6 +27,9 @@ fn ranges_are_written_filled_and_read() {
     let mut tail = [0; 3];
     buffer.read_at(7, &mut tail).unwrap();
     assert_eq!(tail, [258, 0, -1]);
+    buffer.fill_repeating(1..9, &[1, 2, 3]).unwrap();
+    buffer.fill_repeating(..1, &[7, 8]).unwrap();
+    assert_eq!(buffer.to_vec().unwrap(), [7, 1, 2, 3, 1, 2, 3, 1, 2, -1]);
 }
 
 #[test]
@@ -38,6 +41,7 @@ fn ranges_outside_a_buffer_are_refused() {
         buffer.read_at(usize::MAX, &mut [0]),
         buffer.fill(..=usize::MAX, 1),
         buffer.fill(5.., 1),
+        buffer.fill_repeating(.., &[]),
     ] {
         assert!(matches!(result, Err(Error::InvalidArgument { .. })), "{result:?}");
     }

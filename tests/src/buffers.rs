@@ -1,9 +1,9 @@
 //! The tensors of a sample, on a device.
 
 use anyhow::{Result, bail, ensure};
-use fmha::internal::SetIfSome;
 use fmha::{Buffer, DType, Device, Element, Pointers, Problem, Tensors, View};
 
+use crate::SetIfSome;
 use crate::case::Statistics;
 use crate::outputs::Outputs;
 use crate::sample::{HostTensor, POISON, POISON_F32, Sample};

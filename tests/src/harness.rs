@@ -4,10 +4,11 @@ use std::cell::{Cell, OnceCell};
 use std::env;
 use std::fmt::Debug;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fmha::internal::kernel_names;
 use fmha::{Chip, DType, Device, EmulatorOptions, Error};
+use fmha_emulator::Emulator;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
 
@@ -45,9 +46,16 @@ pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
     Ok(Device::emulator(options)?)
 }
 
+/// The same as the emulator's own settings.
+pub fn config_like(device: &Device, sm_count: u32) -> fmha_emulator::Config {
+    use fmha_emulator::{Chip::*, Config};
+    let chip = if chip(device) == Chip::Sm90 { Sm90 } else { Sm100 };
+    Config { chip, sm_count, ..Config::default() }
+}
+
 /// Checks that a plan for the case has a prefill kernel. Blackwell skips tiles in its sparse ones.
 pub fn expect_prefill(device: &Device, case: &Case) -> Result<()> {
-    let names = kernel_names(&device.plan(&case.problem())?);
+    let names = device.plan(&case.problem())?.kernel_names();
     let may_be_sparse = chip(device) == Chip::Sm100 && case.skip_softmax.is_some();
     let serves =
         |name: &&str| name.starts_with("prefill") || (may_be_sparse && name.ends_with("sparse"));
@@ -64,6 +72,8 @@ fn sm_counts(chip: Chip) -> [u32; 6] {
 pub struct Harness {
     /// The GPU under test, or else emulators that no other check reseeds.
     devices: Vec<Device>,
+    /// Those behind the devices, or none.
+    emulators: Vec<Arc<Emulator>>,
     /// `FMHA_SEED`.
     seed: u64,
     /// Sets this check's cases apart from those of the others.
@@ -75,14 +85,17 @@ pub struct Harness {
 
 impl Harness {
     pub fn new(device: &Device, check: &str) -> Result<Self> {
-        let devices = if is_emulated(device) {
-            let emulator = |sm_count| emulator_like(device, sm_count);
-            sm_counts(chip(device)).into_iter().map(emulator).collect::<Result<_>>()?
-        } else {
-            vec![device.clone()]
-        };
+        let (mut devices, mut emulators) = (vec![device.clone()], Vec::new());
+        if is_emulated(device) {
+            let emulator = |sm_count| Arc::new(Emulator::new(config_like(device, sm_count)));
+            emulators = sm_counts(chip(device)).map(emulator).to_vec();
+            // SAFETY: the emulator is a driver of this project, and checks every access.
+            let open = |emulator: &Arc<Emulator>| unsafe { Device::from_driver(emulator.clone()) };
+            devices = emulators.iter().map(open).collect::<Result<_, _>>()?;
+        }
         Ok(Self {
             devices,
+            emulators,
             seed: setting("FMHA_SEED")?.unwrap_or(0),
             salt: check.bytes().fold(0, |salt, byte| salt.rotate_left(7) ^ u64::from(byte)),
             cases: setting("FMHA_CASES")?.map_or(DEFAULT_CASES, std::num::NonZero::get),
@@ -97,9 +110,16 @@ impl Harness {
 
     /// The GPU, or an emulator whose SM count and thread order follow from `seed`.
     pub fn device_for(&self, seed: u64) -> &Device {
-        let device = &self.devices[(seed % self.devices.len() as u64) as usize];
-        fmha::internal::set_emulator_seed(device, seed);
-        device
+        self.device_ordered_by(seed, seed)
+    }
+
+    /// The device for `seed`. If it is an emulator, its threads now run in an order that follows from `order`.
+    pub fn device_ordered_by(&self, seed: u64, order: u64) -> &Device {
+        let index = (seed % self.devices.len() as u64) as usize;
+        if let Some(emulator) = self.emulators.get(index) {
+            emulator.set_seed(order);
+        }
+        &self.devices[index]
     }
 
     /// The GPU, or at each call the next emulator.

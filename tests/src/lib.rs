@@ -7,8 +7,11 @@
 //! | `FMHA_SEED` | the seed of the random cases |
 //! | `FMHA_CASES` | how many cases each random check tries |
 //!
+//! `fmha decode` and `fmha bench` hold their results to its accuracy rule, [`Expected`].
+//!
 //! This crate is a part of `fmha` and changes with it.
 
+mod accuracy;
 mod buffers;
 mod case;
 mod checks;
@@ -16,6 +19,7 @@ mod harness;
 mod outputs;
 mod run;
 mod sample;
+mod set_if_some;
 mod spy;
 mod strategies;
 
@@ -24,7 +28,10 @@ use std::sync::{PoisonError, RwLock};
 
 use fmha::{Chip, Device, Error};
 
+pub use accuracy::{Expected, Report, RowReport};
 use harness::{Harness, Skip, chip, is_emulated};
+pub use sample::{narrow, widen};
+pub use set_if_some::SetIfSome;
 pub use spy::{Edit, Spy};
 
 /// Every check, the simplest first.

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
-use fmha::internal::workspace_buffer;
 use fmha::{Device, Graph, Plan, Pointers, Problem, Stream, Workspace};
 
 use crate::buffers::Buffers;
@@ -82,13 +81,14 @@ impl Run {
 /// A workspace whose body reads as NaN, or as a huge count.
 pub fn spoilt_workspace(device: &Device, bytes: usize) -> Result<Workspace> {
     let mut workspace = device.workspace(bytes)?;
-    workspace_buffer(&mut workspace).fill(Workspace::HEADER_BYTES.min(bytes).., 0xff)?;
+    // SAFETY: the header stays zero.
+    unsafe { workspace.buffer_mut() }.fill(Workspace::HEADER_BYTES.min(bytes).., 0xff)?;
     Ok(workspace)
 }
 
 pub fn expect_zero_header(workspace: &mut Workspace) -> Result<()> {
     let mut header = vec![0; Workspace::HEADER_BYTES.min(workspace.bytes())];
-    workspace_buffer(workspace).read_at(0, &mut header)?;
+    workspace.buffer().read_at(0, &mut header)?;
     match header.iter().position(|&byte| byte != 0) {
         Some(index) => bail!("byte {index} of the workspace header was left at {}", header[index]),
         None => Ok(()),

@@ -1,16 +1,16 @@
 //! A driver that stands between `fmha` and the emulator.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use fmha::Device;
 use fmha_driver::{
     DeviceInfo, DevicePtr, Driver, Graph, Kernel, Launch, Result, Stream, TensorMap, TensorMapSpec,
 };
-use fmha_emulator::{Chip, Config, Emulator};
+use fmha_emulator::{Config, Emulator};
 
-use crate::harness::chip;
+use crate::harness::config_like;
 
 /// Rewrites the text of a kernel.
 pub type Edit = Box<dyn Fn(&str) -> String + Send + Sync>;
@@ -45,6 +45,12 @@ impl Spy {
         }
     }
 
+    /// A device whose calls it sees, with PDL on whatever the environment says.
+    pub fn device(self: &Arc<Self>) -> Device {
+        // SAFETY: the emulator answers every call, and checks every access.
+        unsafe { Device::from_driver(self.clone()) }.expect("FMHA_PDL is valid").with_pdl(true)
+    }
+
     /// The emulator behind it.
     pub fn emulator(&self) -> &Emulator {
         &self.emulator
@@ -52,9 +58,7 @@ impl Spy {
 
     /// A spy with the chip and the SM count of `device`, so that plans come out the same.
     pub(crate) fn like(device: &Device) -> Self {
-        let chip = if chip(device) == fmha::Chip::Sm90 { Chip::Sm90 } else { Chip::Sm100 };
-        let config = Config { chip, sm_count: device.info().sm_count, ..Config::default() };
-        Self::editing(config, Box::new(str::to_owned))
+        Self::editing(config_like(device, device.info().sm_count), Box::new(str::to_owned))
     }
 
     /// The calls made since this was last asked.

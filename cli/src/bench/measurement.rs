@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fmha::{Device, internal};
+use fmha::Device;
 
 use crate::skipped::Skipped;
 use crate::workload::{self, Accuracy, Coverage, Phase, Shape, Workload};
@@ -54,7 +54,7 @@ impl Measurement {
             Phase::Prefill => Work::Prefill,
         };
         let kernels = workload.kernel_names();
-        let load_time = |name: &&str| Ok(internal::load_kernel(device, name)?.load_time);
+        let load_time = |name: &&str| Ok(device.load_kernel(name)?.load_time);
         let measurement = Self {
             time,
             flops: shape.flops(),

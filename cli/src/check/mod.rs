@@ -11,7 +11,6 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use fmha::internal;
 use fmha_conformance::{Check, Outcome};
 
 use crate::device::{self, Choice, Opened};
@@ -111,8 +110,8 @@ fn describe_machine(out: &mut impl Write, opened: &Opened) -> io::Result<()> {
         writeln!(out, "  note     {}", device::NOT_RUN_ON_HARDWARE)?;
     }
     // The driver compiles the PTX, so these differ from one machine to the next.
-    for internal::KernelInfo { name, .. } in internal::kernels() {
-        if let Some(kernel) = internal::loaded_kernel(&opened.device, name)
+    for fmha::KernelInfo { name, .. } in fmha::KernelInfo::all() {
+        if let Some(kernel) = opened.device.loaded_kernel(name)
             && opened.is_gpu()
         {
             let (registers, local) = (kernel.registers, kernel.local_bytes);

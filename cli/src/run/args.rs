@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use fmha::internal::SetIfSome;
 use fmha::{Problem, Sage, Splits};
+use fmha_conformance::SetIfSome;
 
 use super::entries::Entries;
 use crate::device::Choice;

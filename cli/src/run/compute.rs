@@ -1,8 +1,8 @@
 //! Attention over the tensors of `fmha run`.
 
 use anyhow::Result;
-use fmha::internal::SetIfSome;
 use fmha::{Buffer, DType, Device, Element, Problem, Tensors, reference};
+use fmha_conformance::SetIfSome;
 
 use super::inputs::Inputs;
 use crate::elements::{self, DeviceElements, Elements};

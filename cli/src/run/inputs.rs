@@ -3,7 +3,8 @@
 use std::convert::identity;
 
 use anyhow::{Result, bail};
-use fmha::{Error, Problem, internal};
+use fmha::{Error, Problem, reference};
+use fmha_conformance::SetIfSome;
 
 use super::entries::Entries;
 use super::input_file::Entry;
@@ -49,15 +50,14 @@ impl Inputs {
         let page_table = entries.page_table.map(read_page_table).transpose()?;
         let compressed_page_table =
             entries.compressed_page_table.map(read_page_table).transpose()?;
-        let on_host = internal::Indices {
-            kv_lens: lengths.kv_lens.as_deref().unwrap_or_default(),
-            page_table: page_table.as_deref().unwrap_or_default(),
-            cu_seqlens_q: lengths.cu_seqlens_q.as_deref().unwrap_or_default(),
-            cu_seqlens_k: lengths.cu_seqlens_k.as_deref().unwrap_or_default(),
-            indices: indices.as_deref().unwrap_or_default(),
-            compressed_page_table: compressed_page_table.as_deref().unwrap_or_default(),
-            compressed_indices: compressed_indices.as_deref().unwrap_or_default(),
-        };
+        let on_host = reference::Inputs::default()
+            .set(lengths.kv_lens.as_deref(), reference::Inputs::kv_lens)
+            .set(page_table.as_deref(), reference::Inputs::page_table)
+            .set(lengths.cu_seqlens_q.as_deref(), reference::Inputs::cu_seqlens_q)
+            .set(lengths.cu_seqlens_k.as_deref(), reference::Inputs::cu_seqlens_k)
+            .set(indices.as_deref(), reference::Inputs::indices)
+            .set(compressed_page_table.as_deref(), reference::Inputs::compressed_page_table)
+            .set(compressed_indices.as_deref(), reference::Inputs::compressed_indices);
         check_pages(entries, problem, &on_host)?;
 
         let bias = entries.bias.map(|bias| scores::read_bias(&bias, problem)).transpose()?;
@@ -94,7 +94,7 @@ fn read_floats(
 fn check_pages(
     entries: &Entries<'_>,
     problem: &Problem,
-    on_host: &internal::Indices<'_>,
+    on_host: &reference::Inputs<'_>,
 ) -> Result<()> {
     let mut tables =
         [entries.page_table, entries.compressed_page_table].into_iter().flatten().peekable();
@@ -102,7 +102,7 @@ fn check_pages(
     if tables.peek().is_none() {
         return Ok(());
     }
-    let checked = internal::check_indices(problem, on_host);
+    let checked = on_host.check_indices(problem);
     if let Err(Error::BadPage { argument, sequence, entry, pages, .. }) = checked
         && let Some(table) = tables.find(|table| table.name == argument)
     {

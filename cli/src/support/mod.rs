@@ -5,7 +5,7 @@ mod features;
 mod table;
 
 use anyhow::Result;
-use fmha::{Chip, Device, EmulatorOptions, Error, internal};
+use fmha::{Chip, Device, EmulatorOptions, Error};
 
 use features::{FEATURES, Feature, KEYS};
 
@@ -93,7 +93,7 @@ fn refusal_of_pair(columns: &[Column], pair: [&Feature; 2]) -> Result<Option<Str
 
 impl Column {
     fn ask(&self, features: &[&Feature]) -> Result<Answer> {
-        match internal::choose_kernels(&self.device, &features::problem(self.q_len, features)) {
+        match self.device.kernel_names(&features::problem(self.q_len, features)) {
             Ok(names) => Ok(Answer::Kernels(names)),
             Err(Error::InvalidArgument { argument, .. } | Error::Unsupported { argument, .. }) => {
                 Ok(Answer::RefusedArgument(argument))

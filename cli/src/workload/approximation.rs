@@ -1,8 +1,8 @@
 //! The ways in which a generated step trades accuracy for speed.
 
 use anyhow::{Result, ensure};
-use fmha::internal::SetIfSome;
 use fmha::{Problem, Sage, Scale};
+use fmha_conformance::SetIfSome;
 
 use super::Shape;
 use crate::options::DType;

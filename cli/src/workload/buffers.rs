@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use bytemuck::Pod;
-use fmha::internal::SetIfSome;
 use fmha::{Buffer, Cache, Device, Plan, Problem, Stream, Tensors, Workspace};
+use fmha_conformance::SetIfSome;
 
 use super::Shape;
 use super::data::Data;

@@ -15,7 +15,7 @@ mod verify;
 mod work;
 
 use anyhow::Result;
-use fmha::{BiasType, Device, Plan, Sizes, Stream, internal};
+use fmha::{BiasType, Device, Plan, Sizes, Stream};
 
 pub use mask::Mask;
 pub use shape::{DEFAULT_PAGE, Phase, Pool, Queries, Shape};
@@ -77,7 +77,7 @@ impl Workload {
 
     /// The attention kernels that a step launches, in order.
     pub fn kernel_names(&self) -> Vec<&'static str> {
-        internal::kernel_names(&self.plan)
+        self.plan.kernel_names()
     }
 
     pub fn workspace_bytes(&self) -> usize {

@@ -4,12 +4,10 @@ use std::f64::consts::TAU;
 use std::sync::LazyLock;
 
 use bytemuck::Pod;
-use fmha::{Buffer, Device, internal};
+use fmha::{Buffer, Device};
 
 /// Eight times a prime: copies stay aligned to 16 bytes, and no nearby rows or pages are equal.
 const PERIOD: usize = 8 * 131_071;
-/// Enough periods for one copy on the device to run at full speed.
-const PERIODS_PER_COPY: usize = 4;
 
 /// No normal value is larger: that would take a draw below the generator's smallest.
 pub const LARGEST: f64 = 6.6;
@@ -87,16 +85,10 @@ impl<T: Pod> Noise<T> {
 
     /// `len` elements from `start` on, on `device`.
     pub fn upload(&self, device: &Device, start: usize, len: usize) -> fmha::Result<Buffer<T>> {
-        let mut first = vec![T::zeroed(); len.min(PERIODS_PER_COPY * PERIOD)];
-        self.read(start, &mut first);
-        let source = device.upload(&first)?;
-        if len == source.len() {
-            return Ok(source);
-        }
+        let mut period = vec![T::zeroed(); len.min(PERIOD)];
+        self.read(start, &mut period);
         let mut buffer = device.zeros(len)?;
-        for to in (0..len).step_by(source.len()) {
-            internal::copy(&mut buffer, to, &source, 0, source.len().min(len - to))?;
-        }
+        buffer.fill_repeating(.., &period)?;
         Ok(buffer)
     }
 }
@@ -115,7 +107,7 @@ mod tests {
     fn the_host_knows_what_the_device_holds_across_a_copy_boundary() {
         let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
         let noise = Noise::new(|value| value as f32);
-        let start = PERIODS_PER_COPY * PERIOD - 100;
+        let start = 2 * PERIOD - 100;
         let buffer = noise.upload(&device, 7, start + 300).unwrap();
 
         let (mut on_device, mut on_host) = ([0.0; 300], [0.0; 300]);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use fmha::{Device, Stream, internal};
+use fmha::{Device, Stream};
 
 use super::{Phase, Shape, Workload, cache_lens};
 use crate::exit::WrongResult;
@@ -130,7 +130,7 @@ fn time_graph(
     let timed_replay = |_| {
         // The first replay keeps the GPU busy while the host queues the timed one.
         replay()?;
-        internal::time(stream, replay)
+        stream.time(replay)
     };
     let times = (0..replays).map(timed_replay).collect::<fmha::Result<_>>()?;
     Ok(median(times) / calls.len() as u32)

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use fmha::internal::{Expected, Report, SetIfSome};
 use fmha::reference::Inputs;
 use fmha::{BiasType, Cache, ScoreStrides, Strides};
+use fmha_conformance::{Expected, Report, SetIfSome};
 
 use super::lists::Lists;
 use super::random::{self, Generator};
@@ -78,7 +78,7 @@ impl Workload {
 
         let mut accuracy = Accuracy { skipped, ..Accuracy::default() };
         for part in self.parts(coverage) {
-            let mut report = self.judge(&part, &self.expected(&part, starts)?, &out, &lse)?;
+            let mut report = self.judge(&part, &self.expected(&part, starts)?, &out, &lse);
             self.allow_approximation(&mut report, skipped);
             if !report.passed() {
                 let Part { sequence, queries, heads, .. } = part;
@@ -244,13 +244,13 @@ impl Workload {
         }
     }
 
-    fn judge(&self, part: &Part, expected: &Expected, out: &[u16], lse: &[f32]) -> Result<Report> {
+    fn judge(&self, part: &Part, expected: &Expected, out: &[u16], lse: &[f32]) -> Report {
         let (problem, value_dim) = (self.plan.problem(), self.shape.value_dim);
         let out_rows = self.row_starts(part, problem.out_strides());
         let out: Vec<u16> = out_rows.flat_map(|row| &out[row..][..value_dim]).copied().collect();
         let lse: Vec<f32> =
             self.row_starts(part, problem.lse_strides()).map(|at| lse[at]).collect();
-        Ok(expected.judge(&out, Some(&lse))?)
+        expected.judge(&out, Some(&lse))
     }
 
     fn row_starts(&self, part: &Part, strides: Strides) -> impl Iterator<Item = usize> {

@@ -166,7 +166,7 @@ fn info_lists_the_devices_and_every_kernel() {
     assert!(info.contains("packed cache") && info.contains("paged cache"), "{info}");
     assert!(info.contains("custom mask") && info.contains("refuses `sage`"), "{info}");
     assert!(info.contains("e4m3") && info.contains("Sage") && info.contains("Skip-Softmax"));
-    for kernel in fmha::internal::kernels() {
+    for kernel in fmha::KernelInfo::all() {
         assert!(info.contains(&format!("  {} ", kernel.name)), "{info}");
     }
 }

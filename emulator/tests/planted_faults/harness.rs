@@ -39,7 +39,7 @@ pub fn failures(Victim { chip, heads, queries }: Victim, edit: Edit) -> Vec<Stri
     let exact = exact.unwrap().out;
 
     let spy = Arc::new(Spy::editing(Config { chip, ..Config::default() }, edit));
-    let device = fmha::internal::device_over(spy.clone());
+    let device = spy.device();
     let (plan, stream) = (device.plan(&problem).unwrap(), device.stream().unwrap());
     let [q, k, v] = inputs.each_ref().map(|input| device.upload(input).unwrap());
     let failure = |seed| {

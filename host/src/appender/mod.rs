@@ -3,7 +3,6 @@
 mod tensors;
 
 use std::ffi::c_void;
-use std::fmt;
 
 use fmha_abi::Job;
 use fmha_driver::Kernel;
@@ -52,6 +51,7 @@ use crate::{DType, Device, Error, Problem, Result, StreamRef, Strides, View, dis
 /// appender.run(&stream, Append::new(2, &new_k, &new_v, &slots, &mut k, &mut v))?;
 /// # Ok::<(), fmha::Error>(())
 /// ```
+#[derive(Debug)]
 pub struct Appender {
     device: Device,
     kernel: Kernel,
@@ -199,10 +199,4 @@ impl Appender {
 
 fn slots_operand(tokens: usize) -> Operand {
     Operand::required("slots", Kind::I32, tokens)
-}
-
-impl fmt::Debug for Appender {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Appender").field("device", &self.device).finish_non_exhaustive()
-    }
 }

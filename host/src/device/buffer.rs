@@ -91,6 +91,12 @@ impl<T: Pod> Buffer<T> {
 
     /// Sets every element in `range`, with no copy of the range on the host.
     pub fn fill(&mut self, range: impl RangeBounds<usize>, value: T) -> Result<()> {
+        self.fill_repeating(range, &[value])
+    }
+
+    /// Fills `range` with copies of `pattern`, the last of which may be cut short. Only the first
+    /// comes from the host.
+    pub fn fill_repeating(&mut self, range: impl RangeBounds<usize>, pattern: &[T]) -> Result<()> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&before) => before.saturating_add(1),
@@ -108,12 +114,15 @@ impl<T: Pod> Buffer<T> {
         }
 
         let driver = self.device.driver();
-        let pattern = bytemuck::bytes_of(&value);
+        let pattern: &[u8] = bytemuck::cast_slice(&pattern[..pattern.len().min(count)]);
+        if pattern.is_empty() {
+            return Err(Error::invalid("pattern", "empty", "at least 1 long"));
+        }
         if pattern.iter().all(|&byte| byte == pattern[0]) {
             // SAFETY: `locate` keeps the range inside this allocation.
             return Ok(unsafe { driver.fill(address, pattern[0], bytes) }?);
         }
-        // SAFETY: as above, and the range holds at least one element.
+        // SAFETY: as above, and the pattern is no longer than the range.
         unsafe { driver.write(address, pattern) }?;
         let mut filled = pattern.len();
         while filled < bytes {
@@ -127,7 +136,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// The address and size in bytes of `count` elements from `start` on.
-    pub(crate) fn locate(&self, start: usize, count: usize) -> Result<(u64, usize)> {
+    fn locate(&self, start: usize, count: usize) -> Result<(u64, usize)> {
         if start > self.len || count > self.len - start {
             return Err(self.out_of_range(start, start.saturating_add(count)));
         }

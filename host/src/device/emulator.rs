@@ -1,5 +1,7 @@
 //! The emulated device.
 
+use std::sync::Arc;
+
 use fmha_emulator::{Config, Emulator};
 
 use super::{Backend, Device};
@@ -63,6 +65,6 @@ impl Device {
             Chip::Sm90 => fmha_emulator::Chip::Sm90,
             Chip::Sm100 => fmha_emulator::Chip::Sm100,
         };
-        Self::open(Backend::Emulator(Emulator::new(Config { chip, sm_count, seed })))
+        Self::open(Backend::Other(Arc::new(Emulator::new(Config { chip, sm_count, seed }))))
     }
 }

@@ -4,6 +4,7 @@ mod buffer;
 #[cfg(feature = "emulator")]
 mod emulator;
 mod kernel_cache;
+mod kernel_info;
 mod stream;
 mod support;
 mod view;
@@ -21,6 +22,7 @@ pub use buffer::Buffer;
 #[cfg(feature = "emulator")]
 pub use emulator::{Chip, EmulatorOptions};
 pub(crate) use kernel_cache::KernelCache;
+pub use kernel_info::{KernelInfo, LoadedKernel};
 pub use stream::{Graph, Stream, StreamRef};
 pub use view::{View, ViewMut};
 pub use workspace::Workspace;
@@ -49,11 +51,10 @@ struct Shared {
     context_owner: std::sync::OnceLock<Arc<cudarc::driver::CudaContext>>,
 }
 
-pub(crate) enum Backend {
+enum Backend {
     Cuda(Cuda),
-    #[cfg(feature = "emulator")]
-    Emulator(fmha_emulator::Emulator),
-    Custom(Arc<dyn Driver>),
+    /// The emulator, or a caller's.
+    Other(Arc<dyn Driver>),
 }
 
 /// Equal for two [`Device`]s exactly when each can use the other's memory and streams.
@@ -122,6 +123,16 @@ impl Device {
         Self::open(Backend::Cuda(unsafe { Cuda::from_context(context) }?))
     }
 
+    /// Makes every call through `driver`, which may trace or alter them. It implements the trait of
+    /// `fmha-driver`, whose version must be exactly this crate's.
+    ///
+    /// # Safety
+    /// Each of the driver's calls does what the trait says of it. Above all, an allocation is as large
+    /// as was asked, and stays valid until it is freed.
+    pub unsafe fn from_driver(driver: Arc<dyn Driver>) -> Result<Self> {
+        Self::open(Backend::Other(driver))
+    }
+
     /// The same device, with programmatic dependent launch (PDL) on or off for all that is planned on it.
     ///
     /// With PDL a kernel sets itself up while the one before it ends, and the two kernels of a mixed step
@@ -166,7 +177,12 @@ impl Device {
 
     /// Says why [`Device::plan`] would refuse a problem, without loading or launching anything.
     pub fn supports(&self, problem: &Problem) -> Result<()> {
-        self.choose(&Checked::new(problem)?).map(|_| ())
+        self.kernel_names(problem).map(drop)
+    }
+
+    /// The [`Plan::kernel_names`] that a plan for a problem would have. Nothing is loaded.
+    pub fn kernel_names(&self, problem: &Problem) -> Result<Vec<&'static str>> {
+        Ok(self.choose(&Checked::new(problem)?)?.kernel_names())
     }
 
     /// Loads the kernel that merges outputs of this type with rows of `value_dim` elements. Like
@@ -219,10 +235,6 @@ impl Device {
             }
             _ => true,
         };
-        Ok(Self { pdl, ..Self::new(backend) })
-    }
-
-    pub(crate) fn new(backend: Backend) -> Self {
         let info = backend.driver().info();
         let info = DeviceInfo {
             name: info.name.clone(),
@@ -241,7 +253,7 @@ impl Device {
             #[cfg(feature = "cudarc")]
             context_owner: std::sync::OnceLock::new(),
         });
-        Self { shared, pdl: true }
+        Ok(Self { shared, pdl })
     }
 
     /// Keeps `context` alive for as long as this device or anything made from it.
@@ -250,12 +262,8 @@ impl Device {
         self.shared.context_owner.get_or_init(|| Arc::clone(context));
     }
 
-    pub(crate) fn backend(&self) -> &Backend {
-        &self.shared.backend
-    }
-
     pub(crate) fn driver(&self) -> &dyn Driver {
-        self.backend().driver()
+        self.shared.backend.driver()
     }
 
     pub(crate) fn kernels(&self) -> &KernelCache {
@@ -280,26 +288,26 @@ impl Device {
             Origin::Context(context) => context == self.context_id(),
             #[cfg(feature = "cust")]
             Origin::ForeignMemory(address) => {
-                matches!(self.backend(), Backend::Cuda(cuda) if cuda.owns_memory(address)?)
+                matches!(&self.shared.backend, Backend::Cuda(cuda) if cuda.owns_memory(address)?)
             }
             #[cfg(feature = "cust")]
-            Origin::ForeignStream(stream) => match self.backend() {
+            Origin::ForeignStream(stream) => match &self.shared.backend {
                 // SAFETY: this origin comes from a `StreamRef`, which borrows the stream.
                 Backend::Cuda(cuda) => unsafe { cuda.owns_stream(stream) }?,
-                _ => false,
+                Backend::Other(_) => false,
             },
         };
         if owned { Ok(()) } else { Err(Error::WrongDevice { argument }) }
     }
 
     fn context_id(&self) -> ContextId {
-        ContextId(match self.backend() {
+        ContextId(match &self.shared.backend {
             Backend::Cuda(cuda) => cuda.context().addr(),
-            _ => std::ptr::from_ref(self.driver()).addr(),
+            Backend::Other(driver) => Arc::as_ptr(driver).addr(),
         })
     }
 
-    pub(crate) fn choose(&self, problem: &Checked) -> Result<Dispatch> {
+    fn choose(&self, problem: &Checked) -> Result<Dispatch> {
         self.check_supported()?;
         Dispatch::choose(Target::new(self.driver().info(), self.pdl), problem)
     }
@@ -313,9 +321,7 @@ impl Backend {
     fn driver(&self) -> &dyn Driver {
         match self {
             Self::Cuda(cuda) => cuda,
-            #[cfg(feature = "emulator")]
-            Self::Emulator(emulator) => emulator,
-            Self::Custom(driver) => driver.as_ref(),
+            Self::Other(driver) => driver.as_ref(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Device, Origin};
 use crate::{Error, Result, View};
@@ -37,6 +38,18 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
         Ok(unsafe { self.device().driver().synchronize(self.handle()) }?)
+    }
+
+    /// How long the device takes over what `work` queues on this stream, by CUDA events. Waits for it.
+    pub fn time(&self, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+        let mut outcome = Ok(());
+        let mut queue = || {
+            outcome = work();
+            Ok(())
+        };
+        // SAFETY: the stream lives as long as `self`.
+        let elapsed = unsafe { self.device().driver().time(self.handle(), &mut queue) };
+        outcome.and(elapsed.map_err(Error::from))
     }
 
     /// Records the runs that `record` queues on this stream, in place of running them.

@@ -15,7 +15,7 @@ use crate::{Error, Result, StreamRef};
 /// stream, a run on any other is refused until [`Workspace::synchronize`] is called.
 #[derive(Debug)]
 pub struct Workspace {
-    pub(crate) buffer: Buffer<u8>,
+    buffer: Buffer<u8>,
     last_user: Option<User>,
 }
 
@@ -47,6 +47,19 @@ impl Workspace {
     /// Its `CUdeviceptr`, for [`Pointers`](crate::Pointers).
     pub fn address(&self) -> u64 {
         self.buffer.address()
+    }
+
+    /// Its memory.
+    pub fn buffer(&self) -> &Buffer<u8> {
+        &self.buffer
+    }
+
+    /// Its memory, to use for something else between runs.
+    ///
+    /// # Safety
+    /// When the next run starts, its first [`Workspace::HEADER_BYTES`] are zero.
+    pub unsafe fn buffer_mut(&mut self) -> &mut Buffer<u8> {
+        &mut self.buffer
     }
 
     /// Waits for all the work launched on its context, after which any stream may use it.

@@ -7,7 +7,7 @@ use super::Pointers;
 use super::index_input::Indices;
 use super::scale_input::{Scales, bad_entry};
 use crate::fallible::try_filled;
-use crate::problem::Checked;
+use crate::problem::{Checked, Role};
 use crate::{Error, Result};
 
 /// Reads the indices and the scales back, and checks them.
@@ -19,38 +19,22 @@ pub(super) unsafe fn check(
     problem: &Checked,
     pointers: &Pointers,
 ) -> Result<()> {
-    let sizes = &problem.sizes;
+    let place = |role| (pointers.address(role), problem.sizes.get(role));
     // SAFETY: the caller's promise.
-    let indices = |address, len| unsafe { download::<i32>(driver, address, len) };
+    let on_host = Indices::read(|role| Ok(unsafe { download(driver, place(role)) }?.into()))?;
     // SAFETY: the caller's promise.
-    let floats = |address, len| unsafe { download::<f32>(driver, address, len) };
-    let on_host = Indices {
-        kv_lens: &indices(pointers.kv_lens, sizes.kv_lens)?,
-        page_table: &indices(pointers.page_table, sizes.page_table)?,
-        cu_seqlens_q: &indices(pointers.cu_seqlens_q, sizes.cu_seqlens_q)?,
-        cu_seqlens_k: &indices(pointers.cu_seqlens_k, sizes.cu_seqlens_k)?,
-        indices: &indices(pointers.indices, sizes.indices)?,
-        compressed_page_table: &indices(
-            pointers.compressed_page_table,
-            sizes.compressed_page_table,
-        )?,
-        compressed_indices: &indices(pointers.compressed_indices, sizes.compressed_indices)?,
-    };
+    let floats = |role| unsafe { download::<f32>(driver, place(role)) };
     on_host.check(problem)?;
     Scales {
-        factors: [
-            &floats(pointers.q_scale, sizes.q_scale)?,
-            &floats(pointers.k_scale, sizes.k_scale)?,
-            &floats(pointers.v_scale, sizes.v_scale)?,
-        ],
-        score_offsets: &floats(pointers.score_offsets, sizes.score_offsets)?,
+        factors: [&floats(Role::QScale)?, &floats(Role::KScale)?, &floats(Role::VScale)?],
+        score_offsets: &floats(Role::ScoreOffsets)?,
     }
     .check(problem, (0..problem.shape.batch).flat_map(|index| on_host.sequence(problem, index)))?;
-    let sinks = floats(pointers.sinks, sizes.sinks)?;
+    let sinks = floats(Role::Sinks)?;
     check_each("sinks", &sinks, |sink| sink < f32::INFINITY, "finite or -inf")?;
-    let slopes = floats(pointers.alibi_slopes, sizes.alibi_slopes)?;
+    let slopes = floats(Role::AlibiSlopes)?;
     check_each("alibi_slopes", &slopes, f32::is_finite, "finite")?;
-    match floats(pointers.scale, sizes.scale)?[..] {
+    match floats(Role::Scale)?[..] {
         [scale] if !scale.is_finite() => Err(Error::invalid("scale", scale, "finite")),
         _ => Ok(()),
     }
@@ -70,7 +54,7 @@ fn check_each(
 
 /// # Safety
 /// `address` is zero, or holds `len` elements.
-unsafe fn download<T: Pod>(driver: &dyn Driver, address: u64, len: usize) -> Result<Vec<T>> {
+unsafe fn download<T: Pod>(driver: &dyn Driver, (address, len): (u64, usize)) -> Result<Vec<T>> {
     if address == 0 || len == 0 {
         return Ok(Vec::new());
     }

@@ -9,7 +9,6 @@ mod tensors;
 use std::ffi::c_void;
 use std::fmt;
 
-pub use index_input::Indices;
 pub use pointers::Pointers;
 pub use tensors::Tensors;
 
@@ -64,6 +63,12 @@ impl Plan {
         self.dispatch.workspace_bytes()
     }
 
+    /// The [names](crate::KernelInfo::name) of the attention kernels that a run launches, in order.
+    /// Small kernels that go with them, such as split-KV's combine, are left out.
+    pub fn kernel_names(&self) -> Vec<&'static str> {
+        self.dispatch.kernel_names()
+    }
+
     /// Queues attention on `stream`, after checking each tensor's type, size and device.
     ///
     /// It returns before the work is done. As with any kernel, results are undefined if work on
@@ -76,7 +81,7 @@ impl Plan {
     ) -> Result<()> {
         let stream = stream.into();
         self.device.check_owns("stream", stream.origin)?;
-        self.device.check_owns("workspace", workspace.buffer.device().origin())?;
+        self.device.check_owns("workspace", workspace.buffer().device().origin())?;
         let pointers = Pointers {
             workspace: workspace.address(),
             workspace_bytes: workspace.bytes(),
@@ -128,10 +133,6 @@ impl Plan {
         pointers.check_tensors(&self.operands)?;
         // SAFETY: the caller's promise.
         unsafe { device_input::check(self.device.driver(), &self.checked, pointers) }
-    }
-
-    pub(crate) fn kernel_names(&self) -> Vec<&'static str> {
-        self.dispatch.kernel_names()
     }
 
     /// # Safety

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::index_input::{Sequence, keys_read};
+use super::index_input::Sequence;
 use crate::problem::Checked;
 use crate::problem::ScaleLayout::PerBlock;
 use crate::{Error, Result};
@@ -29,7 +29,7 @@ impl Scales<'_> {
         };
         for sequence in sequences.into_iter().filter(|sequence| !sequence.tokens.is_empty()) {
             let q_len = sequence.tokens.len();
-            let [prefix, near] = keys_read(problem, q_len, sequence.kv_len);
+            let [prefix, near] = sequence.keys_read(problem);
             let read =
                 [(0, 0..q_len), (1, prefix.clone()), (1, near.clone()), (2, prefix), (2, near)];
             for (tensor, tokens) in read.into_iter().filter(|(_, tokens)| !tokens.is_empty()) {

@@ -4,16 +4,16 @@ use bytemuck::Pod;
 
 use super::Elements;
 use crate::element::Kind;
-use crate::problem::{Checked, Operand, Role, with_tensors};
+use crate::problem::{Checked, Role, with_tensors};
 use crate::{DType, Element, Result};
 
 /// The host slices that [`attention`](super::attention) reads. Each is laid out as its counterpart
 /// in [`Tensors`](crate::Tensors).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Inputs<'a> {
-    /// By role.
-    sources: [Option<Source<'a>>; Role::COUNT],
+    /// By role, and not yet compared with what a problem asks.
+    sources: [Option<(Kind, &'a [u8])>; Role::COUNT],
 }
 
 macro_rules! setters {
@@ -37,21 +37,25 @@ impl<'a> Inputs<'a> {
 
     /// Q and K, for a problem whose values are in its keys.
     pub fn without_v(q: &'a [impl Element], k: &'a [impl Element]) -> Self {
-        Self { sources: [None; Role::COUNT] }.with(Role::Q, q).with(Role::K, k)
+        Self::default().with(Role::Q, q).with(Role::K, k)
     }
 
     with_tensors!(setters);
 
-    fn with(mut self, role: Role, elements: &'a [impl Element]) -> Self {
-        self.sources[role as usize] = Some(Source::new(elements));
+    fn with<T: Element>(mut self, role: Role, elements: &'a [T]) -> Self {
+        self.sources[role as usize] = Some((T::KIND, bytemuck::cast_slice(elements)));
         self
     }
 
-    /// One tensor, if it is what the problem asks. An absent one is empty.
-    pub(super) fn checked<T: Pod>(&self, problem: &Checked, role: Role) -> Result<&'a [T]> {
+    /// One tensor, if it is what the problem asks. An absent one is empty. `T` is a byte, or the
+    /// size of its elements.
+    pub(crate) fn checked<T: Pod>(&self, problem: &Checked, role: Role) -> Result<&'a [T]> {
         let operand = problem.operand(role);
         match self.sources[role as usize] {
-            Some(source) => source.checked(&operand),
+            Some((kind, bytes)) => {
+                operand.check_given(kind, bytes.len() / kind.bytes())?;
+                Ok(bytemuck::cast_slice(bytes))
+            }
             None => operand.check_presence(false).map(|()| &[][..]),
         }
     }
@@ -64,24 +68,5 @@ impl<'a> Inputs<'a> {
         dtype: DType,
     ) -> Result<Elements<'a>> {
         Ok(Elements::new(dtype, self.checked(problem, role)?))
-    }
-}
-
-/// A host slice of any element type, not yet compared with the problem's.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Source<'a> {
-    kind: Kind,
-    bytes: &'a [u8],
-}
-
-impl<'a> Source<'a> {
-    pub(crate) fn new<T: Element>(elements: &'a [T]) -> Self {
-        Self { kind: T::KIND, bytes: bytemuck::cast_slice(elements) }
-    }
-
-    /// The elements, if type and size are what `operand` asks. `T` is a byte, or as wide as that type.
-    pub(crate) fn checked<T: Pod>(self, operand: &Operand) -> Result<&'a [T]> {
-        operand.check_given(self.kind, self.bytes.len() / self.kind.bytes())?;
-        Ok(bytemuck::cast_slice(self.bytes))
     }
 }

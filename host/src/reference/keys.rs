@@ -59,10 +59,13 @@ pub(super) fn candidates<'a>(
     prefix.chain(run).chain(named).map(Key::Token).chain(entries)
 }
 
-/// The keys that queries at `first` to `last` can see: some of the prefix, then a run after it.
-///
-/// This only saves time, by leaving out keys that [`is_visible`] would hide from all of them.
-fn reach(problem: &Checked, [first, last]: [i64; 2], kv_len: usize) -> [Range<usize>; 2] {
+/// The keys that [`is_visible`] shows to some query at `first` to `last`: part of the prefix, then a run
+/// after it. Each query's window and chunk hold its own position, so those of neighbours leave no gap.
+pub(crate) fn reach(
+    problem: &Checked,
+    [first, last]: [i64; 2],
+    kv_len: usize,
+) -> [Range<usize>; 2] {
     let right_end = problem.rules.right_edge().map_or(i64::MAX, |right| last + right as i64 + 1);
     let mut start = problem.rules.window_left.map_or(0, |left| first - left as i64);
     let mut end = right_end;

@@ -39,17 +39,14 @@ use std::thread;
 
 pub(crate) use elements::Elements;
 pub use inputs::Inputs;
-pub(crate) use inputs::Source;
-pub(crate) use keys::{is_visible, listed};
+pub(crate) use keys::{is_visible, listed, reach};
 pub use merge::{Merged, merge};
-pub(crate) use owners::OwnedRow;
-pub(crate) use precision::{Exact, Plain};
+pub use owners::Row;
 
 use crate::fallible::try_filled;
 use crate::problem::Checked;
 use crate::{Problem, Result};
-use owners::Owners;
-use precision::Precision;
+use precision::{Exact, Precision, Unfused};
 use reader::Reader;
 use rows::{RowBlock, RowOutput};
 
@@ -71,24 +68,23 @@ pub struct Output {
     pub row_max: Vec<f64>,
     /// Each row's sum of `exp(score - row_max)`, the sink included.
     pub row_sum: Vec<f64>,
-    /// The largest size that a row's elements would have if their terms had random signs.
-    pub(crate) uncancelled_size: f64,
-    pub(crate) owners: Owners,
-    /// For each row, whether it is NaN because its input cannot be honoured.
-    pub(crate) is_refused: Vec<bool>,
+    /// The largest size that a row's elements would have if their terms had random signs. Rounding
+    /// errors follow it, also where the terms cancel.
+    pub uncancelled_size: f64,
+    /// The rows that belong to a sequence: all of them, unless queries are packed.
+    pub rows: Vec<Row>,
 }
 
 impl Output {
     /// Rows that have seen no key.
-    fn empty(rows: usize, value_dim: usize, owners: Owners) -> Result<Self> {
+    fn empty(rows: usize, value_dim: usize, owned: Vec<Row>) -> Result<Self> {
         Ok(Self {
             out: try_filled(0.0, rows.saturating_mul(value_dim))?,
             lse: try_filled(f64::NEG_INFINITY, rows)?,
             row_max: try_filled(f64::NEG_INFINITY, rows)?,
             row_sum: try_filled(0.0, rows)?,
             uncancelled_size: 0.0,
-            owners,
-            is_refused: try_filled(false, rows)?,
+            rows: owned,
         })
     }
 
@@ -103,17 +99,11 @@ impl Output {
     }
 
     /// Makes the rows whose input cannot be honoured NaN.
-    fn refuse_bad_rows(&mut self, problem: &Checked, reader: &Reader<'_>) {
-        for OwnedRow { sequence, query, token, head } in self.owners.rows(problem) {
-            let own = &reader.sequences[sequence];
-            if !(own.is_valid && validity::row_is_valid(problem, reader, own, [query, head])) {
-                let index = problem.strides.lse.offset(sequence, token, head);
-                self.out[index * problem.shape.value_dim..][..problem.shape.value_dim]
-                    .fill(f64::NAN);
-                (self.lse[index], self.row_max[index], self.row_sum[index]) =
-                    (f64::NAN, f64::NAN, f64::NAN);
-                self.is_refused[index] = true;
-            }
+    fn refuse_bad_rows(&mut self, problem: &Checked) {
+        for row in self.rows.iter().filter(|row| row.is_refused) {
+            let index = problem.strides.lse.offset(row.sequence, row.token, row.head);
+            self.out[index * problem.shape.value_dim..][..problem.shape.value_dim].fill(f64::NAN);
+            [self.lse[index], self.row_max[index], self.row_sum[index]] = [f64::NAN; 3];
         }
     }
 }
@@ -123,10 +113,17 @@ pub fn attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
     evaluate::<Exact>(problem, inputs)
 }
 
-pub(crate) fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
+/// Computes `problem` as a framework does without a fused kernel: with f32 sums, and with scores, weights
+/// and output rounded to Q's type, or for 8-bit queries to the precision of e4m3. Its error is the
+/// yardstick for a kernel's.
+pub fn unfused_attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
+    evaluate::<Unfused>(problem, inputs)
+}
+
+fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
     let problem = &Checked::new(problem)?;
     let mut reader = Reader::new(problem, inputs)?;
-    let (rows, owners) = (problem.sizes.lse, Owners::claim(problem, &mut reader)?);
+    let (rows, owners) = (problem.sizes.lse, owners::claim(problem, &mut reader)?);
     let (reader, output) =
         (&reader, Mutex::new(Output::empty(rows, problem.shape.value_dim, owners)?));
 
@@ -152,6 +149,6 @@ pub(crate) fn evaluate<P: Precision>(problem: &Problem, inputs: &Inputs<'_>) -> 
         })
     })?;
     let mut output = output.into_inner().unwrap_or_else(PoisonError::into_inner);
-    output.refuse_bad_rows(problem, reader);
+    output.refuse_bad_rows(problem);
     Ok(output)
 }

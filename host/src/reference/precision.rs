@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use crate::DType;
 
 /// f32 or f64.
-pub(crate) trait Number:
+pub(super) trait Number:
     Copy + Default + From<f32> + Into<f64> + Add<Output = Self> + Mul<Output = Self>
 {
 }
@@ -16,7 +16,7 @@ impl Number for f32 {}
 impl Number for f64 {}
 
 /// Where a computation rounds.
-pub(crate) trait Precision {
+pub(super) trait Precision {
     /// The type that products are summed in.
     type Sum: Number;
 
@@ -25,11 +25,11 @@ pub(crate) trait Precision {
 }
 
 /// f64 throughout.
-pub(crate) struct Exact;
+pub(super) struct Exact;
 
 /// f32 sums, with scores, weights and output rounded to Q's type. For 8-bit queries that means the
 /// precision of e4m3 at any magnitude, as under an ideal scale.
-pub(crate) struct Plain;
+pub(super) struct Unfused;
 
 impl Precision for Exact {
     type Sum = f64;
@@ -39,7 +39,7 @@ impl Precision for Exact {
     }
 }
 
-impl Precision for Plain {
+impl Precision for Unfused {
     type Sum = f32;
 
     fn round(dtype: DType, value: f64) -> f32 {

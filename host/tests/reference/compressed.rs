@@ -1,7 +1,6 @@
 //! The pool of compressed entries.
 
-use fmha::internal::plain_attention;
-use fmha::reference::{Inputs, attention};
+use fmha::reference::{Inputs, attention, unfused_attention};
 use fmha::{Align, Cache, Compressed, DType, HeadValues, Layout, Problem, Strides, f16};
 
 use crate::{DIM, NOTHING, assert_close, assert_rows, one_head, rows};
@@ -52,7 +51,7 @@ fn window_entries_and_sink_share_one_softmax_with_one_scale_and_cap() {
     assert_rows(&output, &[exact]);
     assert_close(&output.lse, &[total.ln()]);
 
-    let plain = plain_attention(&problem, &inputs).unwrap().out[0];
+    let plain = unfused_attention(&problem, &inputs).unwrap().out[0];
     assert_eq!(plain, f16::from_f64(plain).to_f64());
     assert!((plain - exact).abs() < 2e-3, "{plain} against {exact}");
 }

@@ -1,6 +1,5 @@
-//! The reference and the accuracy rule, on problems whose answers are known in closed form.
+//! The reference, on problems whose answers are known in closed form.
 
-mod accuracy;
 mod bias_and_mask;
 mod compressed;
 mod formula;

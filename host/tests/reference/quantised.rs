@@ -1,6 +1,5 @@
-//! 8-bit elements, their scales, and the accuracy rule for them.
+//! 8-bit elements and their scales.
 
-use fmha::internal::Expected;
 use fmha::reference::{Inputs, attention};
 use fmha::{Cache, Compressed, DType, Layout, Problem, Sage, Scale, bf16, f16};
 
@@ -81,20 +80,4 @@ fn block_scales_go_by_position_and_offsets_come_before_the_scale() {
     assert_close(&firsts(&output.out), &[5.0, 7.0, 5.0, 7.0]);
     let shifted = attention(&problem, &inputs.score_offsets(&[2.0, 4.0, 6.0, 8.0])).unwrap();
     assert_close(&shifted.lse, &[-7.0, -6.0, -21.0, -12.0]);
-}
-
-#[test]
-fn only_eight_bit_queries_widen_the_accuracy_rule() {
-    let ones = [E4M3_ONE; DIM];
-    let e4m3 = Problem::new(DType::E4m3, 1, DIM, Cache::dense(1));
-    let e4m3 = Expected::new(&e4m3, &Inputs::new(&[0u8; DIM], &ones, &ones)).unwrap();
-    let cache = Problem::new(DType::Bf16, 1, DIM, Cache::dense(1)).with_cache_dtype(DType::E4m3);
-    let cache = Expected::new(&cache, &Inputs::new(&[bf16::ZERO; DIM], &ones, &ones)).unwrap();
-    let passes = |expected: &Expected, out, lse| {
-        expected.judge(&[bf16::from_f32(out); DIM], Some(&[lse])).unwrap().passed()
-    };
-    assert!(passes(&e4m3, 1.07, 0.015) && !passes(&e4m3, 1.09, 0.0) && !passes(&e4m3, 1.0, 0.017));
-    assert!(
-        passes(&cache, 1.0, 0.001) && !passes(&cache, 1.02, 0.0) && !passes(&cache, 1.0, 0.003)
-    );
 }

@@ -1,9 +1,9 @@
 //! The pool of compressed entries, and which of them a query sees.
 
-use fmha::internal::SetIfSome;
 use fmha::{Cache, Compressed, Layout, Strides};
 
 use super::{Case, Lists, Part, Placement, Visible};
+use crate::SetIfSome;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Pool {

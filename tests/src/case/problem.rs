@@ -1,12 +1,12 @@
 //! From a case to the problem that the library is given.
 
-use fmha::internal::SetIfSome;
 use fmha::{Cache, DType, Problem, ScoreStrides, Strides, TransposedStrides};
 
 use super::{
     Bias, Blocks, Case, Mask, Pages, Part, Placement, Placements, ROW_ALIGNMENT, Rules, Scaling,
     Sinks, Storage, ValueSource,
 };
+use crate::SetIfSome;
 
 impl Case {
     pub fn problem(&self) -> Problem {

@@ -50,7 +50,7 @@ fn expect_same_bits_twice(harness: &Harness, case: &Case) -> Result<()> {
     let device = harness.device_for(case.seed);
     let mut run = Run::new(device, &Sample::new(case)?)?;
     let first = run.once()?;
-    fmha::internal::set_emulator_seed(device, !case.seed);
+    harness.device_ordered_by(case.seed, !case.seed);
     expect_same_bits(first.rows(), run.once()?.rows())
 }
 

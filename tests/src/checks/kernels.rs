@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use fmha::internal::{kernel_name, kernels, load_kernel};
-use fmha::{DType, HeadValues};
+use fmha::{DType, HeadValues, KernelInfo};
 
 use super::prefill::for_each_kernel;
 use crate::case::{Blocks, Case, ListPattern, Lists, Rules, Scores, Sinks, Storage};
@@ -152,8 +151,7 @@ fn expect_each_runs(
     is_in_family: fn(&str) -> bool,
 ) -> Result<()> {
     let device = harness.device();
-    let mut unused: BTreeSet<_> = kernels()
-        .into_iter()
+    let mut unused: BTreeSet<_> = KernelInfo::all()
         .filter(|kernel| kernel.capabilities.contains(&device.info().capability))
         .map(|kernel| kernel.name)
         .filter(|name| is_in_family(name))
@@ -161,7 +159,7 @@ fn expect_each_runs(
     ensure!(!unused.is_empty(), "the device has no such kernel");
     for case in cases {
         Run::verified(device, &Sample::new(&case)?).with_context(|| describe(&case))?;
-        unused.remove(kernel_name(&device.plan(&case.problem())?));
+        unused.remove(device.plan(&case.problem())?.kernel_names().pop().unwrap_or_default());
     }
     ensure!(unused.is_empty(), "no case ran {unused:?}");
     Ok(())
@@ -180,9 +178,9 @@ fn widest_heads_with_sixteen_rows(harness: &Harness) -> Result<()> {
 fn none_uses_local_memory(harness: &Harness) -> Result<()> {
     let device = harness.device();
     for kernel in
-        kernels().iter().filter(|kernel| kernel.capabilities.contains(&device.info().capability))
+        KernelInfo::all().filter(|kernel| kernel.capabilities.contains(&device.info().capability))
     {
-        let bytes = load_kernel(device, kernel.name)?.local_bytes;
+        let bytes = device.load_kernel(kernel.name)?.local_bytes;
         ensure!(bytes == 0, "{} uses {bytes} bytes of local memory", kernel.name);
     }
     Ok(())

@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use fmha::internal::device_over;
 use fmha::{DType, Device, HeadValues, Splits};
 use fmha_driver::{Launch, Pdl};
 
@@ -41,7 +40,7 @@ fn launches(device: &Device, sample: &Sample) -> Result<Vec<Launch>> {
 
 fn launches_under(spy: Spy, pdl: bool, sample: &Sample) -> Result<Vec<Launch>> {
     let spy = Arc::new(spy);
-    let mut run = Run::new(&device_over(spy.clone()).with_pdl(pdl), sample)?;
+    let mut run = Run::new(&spy.device().with_pdl(pdl), sample)?;
     spy.take_calls();
     // Captured, so that nothing has to be emulated.
     let _graph = run.capture()?;
@@ -203,7 +202,7 @@ fn clusters_are_no_larger_than_the_driver_allows(harness: &Harness) -> Result<()
 /// Even for one that the caller has dropped. Runs on one stream need no wait.
 fn a_workspace_waits_for_its_last_stream(harness: &Harness) -> Result<()> {
     let spy = Arc::new(Spy::like(harness.narrow_device()));
-    let device = device_over(spy.clone());
+    let device = spy.device();
     let mut run = Run::new(&device, &Sample::new(&Case::default())?)?;
     let waits =
         || spy.take_calls().iter().filter(|&&call| call == Call::Other("order_streams")).count();

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use fmha::internal::{kernel_name, kernels};
-use fmha::{Align, DType, HeadValues, Splits, Tensors};
+use fmha::{Align, DType, HeadValues, KernelInfo, Splits, Tensors};
 
 use super::kernels::serves_a_mode;
 use super::mixed::step;
@@ -75,15 +74,14 @@ fn causal_in_both_alignments(harness: &Harness) -> Result<()> {
 
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let device = harness.device();
-    let own =
-        kernels().into_iter().filter(|it| it.capabilities.contains(&device.info().capability));
+    let own = KernelInfo::all().filter(|it| it.capabilities.contains(&device.info().capability));
     let names = own.map(|kernel| kernel.name);
     let mut unused: BTreeSet<_> =
         names.filter(|name| name.starts_with("prefill") && !serves_a_mode(name)).collect();
     for dtype in [DType::Bf16, DType::F16] {
         for case in for_each_kernel(Case { dtype, group: 2, ..causal(110, 370) }) {
             harness.verify_prefill(&case)?;
-            unused.remove(kernel_name(&device.plan(&case.problem())?));
+            unused.remove(device.plan(&case.problem())?.kernel_names().pop().unwrap_or_default());
         }
     }
     ensure!(unused.is_empty(), "no case ran {unused:?}");

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use fmha::internal::{device_over, workspace_buffer};
 use fmha::{Cache, Chip, DType, Device, Error, Splits};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -297,8 +296,9 @@ fn a_spoilt_workspace_leads_nowhere(harness: &Harness) -> Result<()> {
     {
         for byte in [0x01, 0x7f, 0xff] {
             let spy = Arc::new(Spy::like(harness.widest_device()));
-            let mut run = Run::new(&device_over(spy.clone()), &Sample::new(&case)?)?;
-            workspace_buffer(&mut run.workspace).fill(.., byte)?;
+            let mut run = Run::new(&spy.device(), &Sample::new(&case)?)?;
+            // SAFETY: the header is spoilt on purpose, on an emulator, which checks every access.
+            unsafe { run.workspace.buffer_mut() }.fill(.., byte)?;
             spy.drops_next_launch.store(has_helper, Ordering::Relaxed);
             run.launch().with_context(|| describe(&case))?;
         }

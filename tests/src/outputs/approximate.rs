@@ -1,10 +1,10 @@
 //! The bounds of the two modes that approximate. Each is the accuracy rule and a slack.
 
 use anyhow::{Result, ensure};
-use fmha::internal::Expected;
 use fmha::reference::Output;
 
 use super::{Outputs, Row};
+use crate::Expected;
 use crate::sample::Sample;
 
 /// The LSE's tolerance is this much wider with 8-bit queries.
@@ -23,7 +23,7 @@ impl Outputs {
     /// same steps, and what a kernel may lose on such input.
     pub(super) fn judge_quantising(&self, sample: &Sample, quantised: &Sample) -> Result<()> {
         let (exact, rounded) = (sample.expected()?, quantised.expected()?);
-        let rule = self.allowed_by_rule(&rounded)?;
+        let rule = self.allowed_by_rule(&rounded);
         let (exact, rounded) = (exact.exact(), rounded.exact());
         let twice = |of: fn(&Output) -> &[f64], scale: fn(f64) -> f64| {
             let pairs = of(exact).iter().zip(of(rounded));
@@ -45,7 +45,7 @@ impl Outputs {
     /// Skip-Softmax leaves out less than `factor` times a row's largest weight, and never that one.
     pub(super) fn judge_skipping(&self, sample: &Sample, factor: f32) -> Result<()> {
         let expected = sample.expected()?;
-        let (exact, rule) = (expected.exact(), self.allowed_by_rule(&expected)?);
+        let (exact, rule) = (expected.exact(), self.allowed_by_rule(&expected));
         let width = if self.problem.dtype().bytes() == 1 { EIGHT_BIT_LSE } else { 1.0 };
         // A pool has up to one entry for each key.
         let factor = f64::from(factor) * if sample.compressed_k.is_some() { 2.0 } else { 1.0 };
@@ -58,8 +58,8 @@ impl Outputs {
         })
     }
 
-    fn allowed_by_rule(&self, expected: &Expected) -> Result<f64> {
-        Ok(expected.judge(self.out.elements(), None)?.allowed_error)
+    fn allowed_by_rule(&self, expected: &Expected) -> f64 {
+        expected.judge(self.out.elements(), None).allowed_error
     }
 
     fn lse_tolerance(&self, lse: f64) -> f64 {

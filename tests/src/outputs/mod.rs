@@ -50,14 +50,14 @@ impl Outputs {
     fn judge_by_rule(&self, sample: &Sample) -> Result<()> {
         let Statistics { lse, row_max, row_sum } = &self.statistics;
         let expected = sample.expected()?;
-        let report = expected.judge(self.out.elements(), lse.as_deref())?;
+        let report = expected.judge(self.out.elements(), lse.as_deref());
         ensure!(report.passed(), "{report}");
         if let Some(row_max) = row_max {
-            let report = expected.judge_row_max(row_max)?;
+            let report = expected.judge_row_max(row_max);
             ensure!(report.passed(), "row_max: {report}");
         }
         if let Some(row_sum) = row_sum {
-            let report = expected.judge_row_sum(row_sum)?;
+            let report = expected.judge_row_sum(row_sum);
             ensure!(report.passed(), "row_sum: {report}");
         }
         Ok(())

@@ -1,10 +1,10 @@
 //! Hands a sample to the reference.
 
-use fmha::internal::{Expected, SetIfSome};
 use fmha::reference::Inputs;
 use fmha::{Element, Result};
 
 use super::{HostTensor, Sample};
+use crate::{Expected, SetIfSome};
 
 impl Sample {
     /// The right answer, and the accuracy rule around it.

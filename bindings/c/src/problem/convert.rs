@@ -1,12 +1,20 @@
 //! From the C struct to [`Problem`]. This refuses what only C can say; `fmha` checks the rest.
 
-use fmha::internal::SetIfSome;
 use fmha::{BiasType, Cache, Problem, Sage, ScoreStrides, Splits};
 
 use crate::choices::{self, flag, head_values};
 use crate::growable::Growable;
 use crate::status::{Failure, Result};
 use crate::{FMHA_CACHE_DENSE, FMHA_CACHE_PACKED, FMHA_CACHE_PAGED, fmha_problem};
+
+/// Calls a setter if there is a value.
+trait SetIfSome: Sized {
+    fn set<T>(self, value: Option<T>, setter: impl FnOnce(Self, T) -> Self) -> Self {
+        if let Some(value) = value { setter(self, value) } else { self }
+    }
+}
+
+impl SetIfSome for Problem {}
 
 impl fmha_problem {
     /// # Safety

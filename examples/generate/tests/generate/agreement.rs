@@ -16,7 +16,7 @@ fn model_and_attention(prompt_len: usize) -> Result<(Model, Paged)> {
 
 fn check_agreement(prompt_len: usize, hopper_kernel: &str) -> Result<()> {
     let (model, mut attention) = model_and_attention(prompt_len)?;
-    let kernel = fmha::internal::kernel_name(attention.prefill_plan());
+    let kernel = attention.prefill_plan().kernel_names().pop().unwrap();
     let device = attention.prefill_plan().device().info().clone();
     if device.capability == (9, 0) {
         assert!(kernel.contains(hopper_kernel), "the prompt goes to {kernel}");

@@ -4,10 +4,10 @@ mod offsets;
 mod wide;
 
 use anyhow::{Context, Result, ensure};
-use fmha::internal::SetIfSome;
 use fmha::{Cache, DType, HeadValues, Problem, Splits};
 
 use super::mixed::step;
+use crate::SetIfSome;
 use crate::case::{Case, Rules, Scores, Sinks, Storage, Values};
 use crate::harness::{Harness, describe, expect_prefill};
 use crate::outputs::Row;
@@ -163,7 +163,7 @@ fn a_prompt_of_128k_tokens(harness: &Harness) -> Result<()> {
         sample.q.lead = first * case.head_dim;
         let out = &outputs.out.elements()[first * case.value_dim..];
         let lse = outputs.statistics.lse.as_ref().map(|lse| &lse[first..]);
-        let report = sample.expected()?.judge(out, lse)?;
+        let report = sample.expected()?.judge(out, lse);
         ensure!(report.passed(), "from query {first} on: {report}");
     }
     Ok(())

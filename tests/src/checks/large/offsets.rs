@@ -1,11 +1,11 @@
 //! Offsets that do not fit in 32 bits.
 
 use anyhow::{Context, Result, bail};
-use fmha::internal::SetIfSome;
 use fmha::{
     BiasType, Cache, Compressed, Device, Element, Error, ScoreStrides, Strides, TransposedStrides,
 };
 
+use crate::SetIfSome;
 use crate::buffers::{Buffers, DeviceTensor, Rows};
 use crate::case::{Bias, BiasPattern, Case, Mask, MaskPattern, Storage, ValueSource};
 use crate::harness::{Harness, Skip, describe};

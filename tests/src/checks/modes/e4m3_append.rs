@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use fmha::internal::SetIfSome;
 use fmha::{Append, Cache, DType, Layout, Problem, Scale, Strides, Tensors, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::SetIfSome;
 use crate::case::{Scaling, normal};
 use crate::checks::append::some_slots;
 use crate::checks::invalid::expect_refused;

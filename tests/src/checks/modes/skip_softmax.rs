@@ -1,7 +1,6 @@
 //! Skip-Softmax, on scores built so that known tiles fall just above and just below the threshold.
 
 use anyhow::{Context, Result, ensure};
-use fmha::internal::kernel_names;
 use fmha::{Chip, DType, Splits};
 
 use super::{decode_and_prefill, in_each_cache, under_each_rule, with_each_option};
@@ -271,7 +270,7 @@ fn a_factor_of_zero_is_exact_attention(harness: &Harness) -> Result<()> {
         let zero = Case { skip_softmax: Some(0.0), ..exact.clone() };
         let mut exact = Run::new(device, &Sample::new(&exact)?)?;
         let mut zero = Run::new(device, &Sample::new(&zero)?)?;
-        let names = [&exact.plan, &zero.plan].map(kernel_names);
+        let names = [&exact.plan, &zero.plan].map(fmha::Plan::kernel_names);
         ensure!(names[0] == names[1], "{:?} ran in place of {:?}", names[1], names[0]);
         let outputs = zero.once()?;
         ensure!(outputs.skip_counts == Some([0, 0]), "it counted {:?}", outputs.skip_counts);

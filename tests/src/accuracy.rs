@@ -3,26 +3,21 @@
 use std::convert::identity;
 use std::fmt;
 
-use crate::problem::{Checked, Role};
-use crate::reference::{self, Elements, Exact, Inputs, Output, OwnedRow, Plain, Source};
-use crate::{DType, Element, Problem, Result};
+use fmha::reference::{self, Inputs, Output, Row};
+use fmha::{DType, Problem, Result, bf16, f16};
+
+use crate::sample::widen;
 
 /// Outputs count as cancelled when the largest is below this share of the size that terms of random
 /// sign would sum to. Rounding errors do not cancel with them, so no relative bound can hold.
 const CANCELLATION: f64 = 0.5;
-
-/// Attention as a framework computes it unfused: f32 sums, with scores, weights and output rounded
-/// to Q's type, or for 8-bit queries to the precision of e4m3.
-pub fn plain_attention(problem: &Problem, inputs: &Inputs<'_>) -> Result<Output> {
-    reference::evaluate::<Plain>(problem, inputs)
-}
 
 /// The right answer to one problem, and how far from it a kernel may be.
 ///
 /// Packed rows that belong to no sequence are not judged. Rows whose input cannot be honoured must be NaN.
 #[derive(Clone, Debug)]
 pub struct Expected {
-    problem: Checked,
+    problem: Problem,
     exact: Output,
     largest_output: f64,
     plain_error: f64,
@@ -38,7 +33,7 @@ pub struct Report {
     pub error_at: [usize; 4],
     /// The most that the rule allows.
     pub allowed_error: f64,
-    /// The largest error of [`plain_attention`].
+    /// The largest error of [`reference::unfused_attention`].
     pub plain_error: f64,
     /// The largest magnitude in the exact output.
     pub largest_output: f64,
@@ -65,11 +60,11 @@ pub struct RowReport {
 impl Expected {
     /// Computes the reference and plain attention.
     pub fn new(problem: &Problem, inputs: &Inputs<'_>) -> Result<Self> {
-        let exact = reference::evaluate::<Exact>(problem, inputs)?;
-        let plain = plain_attention(problem, inputs)?;
-        let problem = Checked::new(problem)?;
+        let exact = reference::attention(problem, inputs)?;
+        let plain = reference::unfused_attention(problem, inputs)?;
+        let problem = problem.clone();
         let (mut largest_output, mut plain_error) = (0.0, 0.0);
-        for row in exact.owners.rows(&problem).filter(|&row| !is_refused(&exact, &problem, row)) {
+        for row in exact.rows.iter().filter(|row| !row.is_refused) {
             for (&plain, &exact) in
                 row_of(&plain, &problem, row).iter().zip(row_of(&exact, &problem, row))
             {
@@ -78,10 +73,10 @@ impl Expected {
             }
         }
 
-        let (mantissa_bits, min_normal, relative_bound) = match problem.dtype {
-            DType::Bf16 => (7, half::bf16::MIN_POSITIVE.to_f64(), 0.01),
-            DType::F16 => (10, half::f16::MIN_POSITIVE.to_f64(), 0.003),
-            DType::E4m3 | DType::Int8 => (3, half::bf16::MIN_POSITIVE.to_f64(), 0.08),
+        let (mantissa_bits, min_normal, relative_bound) = match problem.dtype() {
+            DType::Bf16 => (7, bf16::MIN_POSITIVE.to_f64(), 0.01),
+            DType::F16 => (10, f16::MIN_POSITIVE.to_f64(), 0.003),
+            _ => (3, bf16::MIN_POSITIVE.to_f64(), 0.08),
         };
         let last_place =
             (largest_output.max(min_normal).log2().floor() - f64::from(mantissa_bits)).exp2();
@@ -97,13 +92,11 @@ impl Expected {
         &self.exact
     }
 
-    /// Measures a kernel's output, laid out by the problem's `out_strides`, and its LSE.
-    pub fn judge<T: Element>(&self, out: &[T], lse: Option<&[f32]>) -> Result<Report> {
+    /// Measures the bits of a kernel's output, laid out by the problem's `out_strides`, and its LSE.
+    pub fn judge(&self, out: &[u16], lse: Option<&[f32]>) -> Report {
         let problem = &self.problem;
-        let out = Source::new(out).checked(&problem.operand(Role::Out))?;
-        let out = Elements::new(problem.out_dtype, out);
         let lse = match lse {
-            Some(lse) => self.judge_rows(Role::Lse, lse, &self.exact.lse, identity)?,
+            Some(lse) => self.judge_rows(lse, &self.exact.lse, identity),
             None => RowReport::flawless(problem),
         };
         let mut report = Report {
@@ -116,62 +109,47 @@ impl Expected {
             lse_error_at: lse.error_at,
             allowed_lse_error: lse.allowed_error,
         };
-        for row in self.exact.owners.rows(problem) {
-            let start = problem.strides.out.offset(row.sequence, row.token, row.head);
+        for row in &self.exact.rows {
+            let start = problem.out_strides().offset(row.sequence, row.token, row.head);
             for (dim, &exact) in row_of(&self.exact, problem, row).iter().enumerate() {
-                let error = self.error(row, out.get(start + dim).into(), exact);
+                let error = error(row, widen(problem.out_dtype(), out[start + dim]).into(), exact);
                 if error > report.error {
                     report.error = error;
                     report.error_at = [row.sequence, row.query, row.head, dim];
                 }
             }
         }
-        Ok(report)
+        report
     }
 
     /// Measures a kernel's row maxima, with the LSE's tolerance.
-    pub fn judge_row_max(&self, row_max: &[f32]) -> Result<RowReport> {
-        self.judge_rows(Role::RowMax, row_max, &self.exact.row_max, identity)
+    pub fn judge_row_max(&self, row_max: &[f32]) -> RowReport {
+        self.judge_rows(row_max, &self.exact.row_max, identity)
     }
 
     /// Measures the logarithms of a kernel's row sums, with the LSE's tolerance.
-    pub fn judge_row_sum(&self, row_sum: &[f32]) -> Result<RowReport> {
-        self.judge_rows(Role::RowSum, row_sum, &self.exact.row_sum, f64::ln)
-    }
-
-    fn error(&self, row: OwnedRow, found: f64, exact: f64) -> f64 {
-        if found.is_nan() && is_refused(&self.exact, &self.problem, row) {
-            0.0
-        } else {
-            distance(found, exact)
-        }
+    pub fn judge_row_sum(&self, row_sum: &[f32]) -> RowReport {
+        self.judge_rows(row_sum, &self.exact.row_sum, f64::ln)
     }
 
     /// Compares values after `to_score` has brought them to the LSE's scale.
-    fn judge_rows(
-        &self,
-        role: Role,
-        found: &[f32],
-        exact: &[f64],
-        to_score: fn(f64) -> f64,
-    ) -> Result<RowReport> {
+    fn judge_rows(&self, found: &[f32], exact: &[f64], to_score: fn(f64) -> f64) -> RowReport {
         let problem = &self.problem;
-        let found: &[f32] = Source::new(found).checked(&problem.operand(role))?;
         let mut worst = RowReport::flawless(problem);
-        for row @ OwnedRow { sequence, query, token, head } in self.exact.owners.rows(problem) {
-            let index = problem.strides.lse.offset(sequence, token, head);
-            let error = self.error(row, to_score(found[index].into()), to_score(exact[index]));
+        for row @ &Row { sequence, query, token, head, .. } in &self.exact.rows {
+            let index = problem.lse_strides().offset(sequence, token, head);
+            let error = error(row, to_score(found[index].into()), to_score(exact[index]));
             let allowed_error = lse_tolerance(problem, self.exact.lse[index]);
             if error / allowed_error > worst.error / worst.allowed_error {
                 worst = RowReport { error, error_at: [sequence, query, head], allowed_error };
             }
         }
-        Ok(worst)
+        worst
     }
 }
 
 impl RowReport {
-    fn flawless(problem: &Checked) -> Self {
+    fn flawless(problem: &Problem) -> Self {
         Self { error: 0.0, error_at: [0; 3], allowed_error: lse_tolerance(problem, 0.0) }
     }
 
@@ -215,20 +193,20 @@ impl fmt::Display for Report {
     }
 }
 
-fn row_of<'a>(output: &'a Output, problem: &Checked, row: OwnedRow) -> &'a [f64] {
-    let index = problem.strides.lse.offset(row.sequence, row.token, row.head);
-    &output.out[index * problem.shape.value_dim..][..problem.shape.value_dim]
+fn row_of<'a>(output: &'a Output, problem: &Problem, row: &Row) -> &'a [f64] {
+    let index = problem.lse_strides().offset(row.sequence, row.token, row.head);
+    &output.out[index * problem.value_dim()..][..problem.value_dim()]
 }
 
-fn is_refused(output: &Output, problem: &Checked, row: OwnedRow) -> bool {
-    output.is_refused[problem.strides.lse.offset(row.sequence, row.token, row.head)]
-}
-
-fn lse_tolerance(problem: &Checked, exact: f64) -> f64 {
+fn lse_tolerance(problem: &Problem, exact: f64) -> f64 {
     // The GPU's tanh is good to about 2^-11 of its value.
-    let relative = if problem.scores.softcap.is_some() { 1e-3 } else { 1e-5 };
+    let relative = if problem.softcap().is_some() { 1e-3 } else { 1e-5 };
     let tolerance = 2e-3 + if exact.is_finite() { relative * exact.abs() } else { 0.0 };
-    if problem.dtype.is_8_bit() { 8.0 * tolerance } else { tolerance }
+    if problem.dtype().bytes() == 1 { 8.0 * tolerance } else { tolerance }
+}
+
+fn error(row: &Row, found: f64, exact: f64) -> f64 {
+    if found.is_nan() && row.is_refused { 0.0 } else { distance(found, exact) }
 }
 
 /// Zero between equal infinities, and infinite from a NaN, so that no maximum can lose it.

@@ -1,6 +1,6 @@
 //! Builders, for settings that may be absent.
 
-/// A builder of this crate.
+/// Any builder.
 pub trait SetIfSome: Sized {
     /// Calls `setter` if there is a value.
     fn set<T>(self, value: Option<T>, setter: impl FnOnce(Self, T) -> Self) -> Self {
@@ -11,8 +11,8 @@ pub trait SetIfSome: Sized {
     }
 }
 
-impl SetIfSome for crate::Append<'_> {}
-impl SetIfSome for crate::Compressed {}
-impl SetIfSome for crate::Problem {}
-impl SetIfSome for crate::Tensors<'_> {}
-impl SetIfSome for crate::reference::Inputs<'_> {}
+impl SetIfSome for fmha::Append<'_> {}
+impl SetIfSome for fmha::Compressed {}
+impl SetIfSome for fmha::Problem {}
+impl SetIfSome for fmha::Tensors<'_> {}
+impl SetIfSome for fmha::reference::Inputs<'_> {}

@@ -1,0 +1,65 @@
+//! The kernels that ship in this crate, and what a device made of them.
+
+use std::time::Duration;
+
+use crate::{Device, Error, Result, kernels};
+
+/// A kernel that ships in this crate. Kernels and their names may change in any release.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelInfo {
+    /// The name of its entry point, as a profiler shows it.
+    pub name: &'static str,
+    /// The compute capabilities that it runs on.
+    pub capabilities: &'static [(u32, u32)],
+    /// Whether it has been run on such a GPU, and not only assembled and emulated.
+    pub has_run_on_hardware: bool,
+    /// What it computes, in a line.
+    pub summary: String,
+}
+
+impl KernelInfo {
+    /// Every kernel, for every GPU.
+    pub fn all() -> impl Iterator<Item = Self> {
+        kernels::ALL.iter().map(|kernel| Self {
+            name: kernel.spec.name,
+            capabilities: kernel.spec.chip.capabilities(),
+            has_run_on_hardware: kernel.spec.chip.has_run_on_hardware(),
+            summary: kernel.summary(),
+        })
+    }
+}
+
+/// A kernel as one device compiled it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct LoadedKernel {
+    /// Registers per thread. Zero on the emulator.
+    pub registers: u32,
+    /// Local memory per thread. Anything but zero means that the driver's compiler spilled.
+    pub local_bytes: u32,
+    /// How long it took to unpack and compile.
+    pub load_time: Duration,
+}
+
+impl Device {
+    /// Describes the kernel of this [name](KernelInfo::name), if the device has loaded it.
+    pub fn loaded_kernel(&self, name: &str) -> Option<LoadedKernel> {
+        let (kernel, load_time) = self.kernels().get(name)?;
+        Some(LoadedKernel {
+            registers: kernel.registers,
+            local_bytes: kernel.local_bytes,
+            load_time,
+        })
+    }
+
+    /// Loads a kernel ahead of any plan that needs it, unless the device already has, and describes it.
+    pub fn load_kernel(&self, name: &str) -> Result<LoadedKernel> {
+        self.check_supported()?;
+        let unknown = || Error::invalid("kernel", name, "one that runs on this device");
+        let mut own = kernels::ALL.iter().filter(|kernel| kernel.runs_on(self.info().capability));
+        let embedded = own.find(|kernel| kernel.spec.name == name).ok_or_else(unknown)?;
+        self.kernels().load(self.driver(), embedded)?;
+        self.loaded_kernel(name).ok_or_else(unknown)
+    }
+}
