@@ -4,9 +4,7 @@ mod bench;
 mod check;
 mod decode;
 mod device;
-mod elements;
 mod exit;
-mod half_float;
 mod info;
 mod limits;
 mod options;
@@ -14,6 +12,7 @@ mod progress;
 mod run;
 mod skipped;
 mod support;
+mod tensors;
 mod workload;
 
 use std::process::ExitCode;

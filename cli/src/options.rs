@@ -3,7 +3,45 @@
 use std::str::FromStr;
 
 use clap::ValueEnum;
+use fmha::{Problem, Sage, Splits};
+use fmha_conformance::SetIfSome;
 use serde::Deserialize;
+
+/// The options that `fmha run`, `fmha decode` and a shapes file all have.
+#[derive(Clone, Copy, Debug, Default, clap::Args, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    /// The order of axes; bhsd swaps the middle two of four, and makes pages HND
+    #[arg(long, value_enum, default_value_t)]
+    pub layout: Layout,
+    /// Keep keys from LEFT before a query to RIGHT after it; -1 is unbounded
+    #[arg(long, value_name = "LEFT,RIGHT", allow_hyphen_values = true, default_value = "-1,-1")]
+    pub window: Window,
+    /// Cap scores smoothly at plus or minus C
+    #[arg(long, value_name = "C")]
+    pub softcap: Option<f32>,
+    /// Keep each sequence's bits independent of the rest of the batch
+    #[arg(long)]
+    pub batch_invariant: bool,
+    /// Skip tiles whose weights are all below FACTOR / keys times the largest so far
+    #[arg(long, value_name = "FACTOR", allow_hyphen_values = true)]
+    pub skip_softmax: Option<f32>,
+    /// Compute in 8 bits with a scale for each block of tokens, quantising 16-bit input first
+    #[arg(long)]
+    pub sage: bool,
+}
+
+impl Options {
+    pub fn apply_to(self, problem: Problem) -> Problem {
+        problem
+            .with_layout(self.layout.into())
+            .with_window(self.window.left, self.window.right)
+            .set(self.softcap, Problem::with_softcap)
+            .set(self.batch_invariant.then_some(Splits::BatchInvariant), Problem::with_splits)
+            .set(self.skip_softmax, Problem::with_skip_softmax)
+            .set(self.sage.then(Sage::new), Problem::with_sage)
+    }
+}
 
 /// The type of generated queries, or of their cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ValueEnum)]

@@ -1,6 +1,5 @@
 //! `fmha bench`: times the benchmark shapes.
 
-pub mod entries;
 mod measurement;
 mod output;
 mod paced;
@@ -73,7 +72,7 @@ pub fn main(args: &Args) -> Result<()> {
 
 /// Says which of a shape's values change nothing.
 fn note_idle_keys(shape: &Shape) {
-    let (given, batch) = (shape.lens.len(), shape.batch);
+    let (given, batch) = (shape.lens.len(), shape.batch());
     let lens = (given > batch).then(|| {
         format!("lens has {given} lengths, but a batch of {batch} uses only the first {batch}")
     });

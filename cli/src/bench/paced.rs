@@ -68,12 +68,15 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::bench::entries::prefill_shape;
+    use crate::workload::Phase;
 
     #[test]
     fn each_name_gets_one_line_and_a_failure_stops_nothing() {
         let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
-        let shape = prefill_shape(r#""batch": 1, "len": 20, "heads": 1, "kv_heads": 1, "dim": 64"#);
+        let shape = Shape::with_keys(
+            Phase::Prefill,
+            r#""batch": 1, "len": 20, "heads": 1, "kv_heads": 1, "dim": 64"#,
+        );
         let mut out = Vec::new();
         let error = serve(&device, &[shape], &b"t\ns\ns\n"[..], &mut out).unwrap_err();
         assert_eq!(error.to_string(), "1 of the rounds failed");

@@ -8,7 +8,6 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::entries::{Decode, Entry, Prefill};
 use crate::limits;
 use crate::workload::{Phase, Shape};
 
@@ -19,9 +18,9 @@ const MAX_BYTES: usize = 16 << 20;
 #[derive(Deserialize)]
 struct ShapesFile {
     #[serde(default)]
-    decode: Vec<Decode>,
+    decode: Vec<Shape>,
     #[serde(default)]
-    prefill: Vec<Prefill>,
+    prefill: Vec<Shape>,
 }
 
 /// A phase's shapes in `file`, or the built-in ones. Names in `only` select some, in their order.
@@ -54,22 +53,18 @@ fn read(path: &Path) -> Result<String> {
 fn parse(phase: Phase, text: &str) -> Result<Vec<Shape>> {
     // Some Windows editors start a file with a byte-order mark.
     let file: ShapesFile = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-    match phase {
-        Phase::Decode => checked_shapes("decode", &file.decode),
-        Phase::Prefill => checked_shapes("prefill", &file.prefill),
-    }
-}
-
-fn checked_shapes<E: Entry>(list: &str, entries: &[E]) -> Result<Vec<Shape>> {
+    let (list, entries) = match phase {
+        Phase::Decode => ("decode", file.decode),
+        Phase::Prefill => ("prefill", file.prefill),
+    };
     ensure!(!entries.is_empty(), "the list `{list}` is empty or missing");
     let mut names = HashSet::new();
-    let checked = |entry: &E| {
-        let name = entry.name();
-        ensure!(names.insert(name.to_owned()), "two shapes are named `{name}`");
-        let shape = entry.shape().and_then(|shape| shape.problem().map(|_| shape));
-        shape.with_context(|| format!("shape `{name}`"))
+    let checked = |entry: Shape| {
+        let name = entry.name.clone();
+        ensure!(names.insert(name.clone()), "two shapes are named `{name}`");
+        entry.of_entry(phase).with_context(|| format!("shape `{name}`"))
     };
-    entries.iter().map(checked).collect()
+    entries.into_iter().map(checked).collect()
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use fmha_conformance::SetIfSome;
 
 use super::entries::Entries;
 use crate::device::Choice;
-use crate::options::{Layout, Window};
+use crate::options::{Layout, Options};
 
 pub const TENSORS_HELP: &str = "\
 Tensors read (shapes for --layout bshd):
@@ -51,9 +51,6 @@ pub struct Args {
     /// auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference
     #[arg(long, default_value = "auto")]
     pub device: Choice,
-    /// bhsd swaps the middle two axes of a four-axis q, k, v, compressed_k and out
-    #[arg(long, value_enum, default_value_t)]
-    pub layout: Layout,
     /// Read a dense v as [B,Hkv,DV,Sk]
     #[arg(long)]
     pub v_transposed: bool,
@@ -72,33 +69,20 @@ pub struct Args {
     /// Whether the last query stands at the last key, or the first at the first
     #[arg(long, value_enum, default_value_t)]
     align: Align,
-    /// Keep keys from LEFT before a query to RIGHT after it; -1 is unbounded
-    #[arg(long, value_name = "LEFT,RIGHT", allow_hyphen_values = true)]
-    window: Option<Window>,
     /// Keep only keys in the query's own chunk of C positions
     #[arg(long, value_name = "C")]
     chunk: Option<usize>,
     /// Exempt the first N keys from the window's left edge and from chunking
     #[arg(long, value_name = "N", default_value_t = 0)]
     prefix: usize,
-    /// Cap scores smoothly at plus or minus C
-    #[arg(long, value_name = "C")]
-    softcap: Option<f32>,
-    /// Split each sequence's keys into N parts [default: balanced over the device]
+    #[command(flatten)]
+    pub options: Options,
+    /// Split-KV: cut each sequence's keys into N parts [default: stream-K, balanced over the device]
     #[arg(long, value_name = "N", conflicts_with = "batch_invariant")]
     splits: Option<usize>,
-    /// Keep each sequence's bits independent of the rest of the batch
-    #[arg(long)]
-    batch_invariant: bool,
     /// Also write `row_max`, each row's largest score, and `row_sum`, its sum of exp(score - row_max)
     #[arg(long)]
     pub row_stats: bool,
-    /// Skip tiles whose weights are all below FACTOR / keys times the largest so far
-    #[arg(long, value_name = "FACTOR", allow_hyphen_values = true)]
-    skip_softmax: Option<f32>,
-    /// Compute in 8 bits with a scale for each block of tokens, quantising 16-bit input first
-    #[arg(long)]
-    pub sage: bool,
     /// The tokens to a scale in Q, K and V [default: 1,16,128]
     #[arg(long, value_name = "Q,K,V", requires = "sage", value_parser = sage_blocks)]
     sage_blocks: Option<Sage>,
@@ -123,14 +107,14 @@ impl Args {
     /// A line for each option that changes nothing. They are allowed, so that one command line can
     /// serve many files.
     pub fn idle(&self, entries: &Entries<'_>) -> impl Iterator<Item = String> {
-        let window = self.window.unwrap_or_default();
+        let window = self.options.window;
         let has_positions = self.causal
             || window.left.or(window.right).or(self.chunk).is_some()
             || entries.alibi_slopes.or(entries.compressed_k).is_some();
         let is_all_packed = entries.cu_seqlens_q.and(entries.cu_seqlens_k).is_some()
             && entries.compressed_k.is_none();
         let (is_bhsd, is_top_left) =
-            (matches!(self.layout, Layout::Bhsd), matches!(self.align, Align::TopLeft));
+            (matches!(self.options.layout, Layout::Bhsd), matches!(self.align, Align::TopLeft));
         let has_idle_prefix = self.prefix > 0 && window.left.or(self.chunk).is_none();
         [
             (
@@ -148,26 +132,17 @@ impl Args {
 
     /// Adds the options that do not depend on the tensors.
     pub fn apply_to(&self, problem: Problem) -> Problem {
-        let Window { left, right } = self.window.unwrap_or_default();
         let align = match self.align {
             Align::BottomRight => fmha::Align::BottomRight,
             Align::TopLeft => fmha::Align::TopLeft,
         };
-        let splits = match self.splits {
-            Some(splits) => Splits::Fixed(splits),
-            None if self.batch_invariant => Splits::BatchInvariant,
-            None => Splits::Balanced,
-        };
-        problem
+        (self.options.apply_to(problem))
             .with_causal(self.causal)
             .with_align(align)
-            .with_window(left, right)
             .with_prefix(self.prefix)
-            .with_splits(splits)
+            .set(self.splits.map(Splits::Fixed), Problem::with_splits)
             .set(self.scale, Problem::with_scale)
             .set(self.chunk, Problem::with_chunk)
-            .set(self.softcap, Problem::with_softcap)
-            .set(self.skip_softmax, Problem::with_skip_softmax)
-            .set(self.sage_blocks.or(self.sage.then(Sage::new)), Problem::with_sage)
+            .set(self.sage_blocks, Problem::with_sage)
     }
 }

@@ -9,9 +9,9 @@ use super::input_file::Entry;
 
 /// The error for a wrong rank also offers `other_form`.
 pub fn dense(k: &Entry<'_>, other_form: &str, args: &Args, batch: usize) -> Result<(Cache, usize)> {
-    let axes = args.layout.shape_text(["B", "Sk", "Hkv", "D"]);
+    let axes = args.options.layout.shape_text(["B", "Sk", "Hkv", "D"]);
     let extents = k.extents(&format!("{axes}, or {other_form}"))?;
-    let [sequences, tokens, kv_heads, _] = args.layout.arrange(extents);
+    let [sequences, tokens, kv_heads, _] = args.options.layout.arrange(extents);
     ensure!(sequences == batch, k.wrong_shape(&format!("{axes} with q's B = {batch}")));
     Ok((Cache::dense(tokens), kv_heads))
 }
@@ -34,9 +34,9 @@ pub fn pages(
     args: &Args,
     batch: usize,
 ) -> Result<(Cache, usize)> {
-    let axes = args.layout.shape_text(["pages", "page", "Hkv", "D"]);
+    let axes = args.options.layout.shape_text(["pages", "page", "Hkv", "D"]);
     let extents = k.extents(&format!("{axes}, since there is a `{}`", table.name))?;
-    let [pages, page_size, kv_heads, _] = args.layout.arrange(extents);
+    let [pages, page_size, kv_heads, _] = args.options.layout.arrange(extents);
 
     table.check_integers()?;
     let expected = format!("[B,n] with q's B = {batch}");

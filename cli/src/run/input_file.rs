@@ -10,8 +10,8 @@ use bytemuck::Pod;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::elements::Elements;
 use crate::limits;
+use crate::tensors::Elements;
 
 /// The file starts with the header's length, as a little-endian `u64`.
 const PREFIX_BYTES: u64 = 8;

@@ -25,10 +25,9 @@ pub use args::{Args, TENSORS_HELP};
 use crate::device::Choice;
 use crate::options::Layout;
 use crate::{limits, progress};
-use compute::{Outputs, RowStats};
+use compute::{Outputs, PER_ROW};
 use entries::Entries;
 use input_file::InputFile;
-use inputs::Inputs;
 use lengths::Lengths;
 use output_file::OutputFile;
 
@@ -50,7 +49,7 @@ pub fn main(args: &Args) -> Result<()> {
         limits::check(&on_device, total_bytes, opened.device.info().memory_bytes)?;
     }
 
-    let inputs = progress::during("reading", || Inputs::read(&entries, &problem, lengths))?;
+    let inputs = progress::during("reading", || inputs::read(&entries, &problem, lengths))?;
     args.idle(&entries).for_each(progress::note);
     if let Some(opened) = &opened
         && args.device == Choice::Auto
@@ -84,12 +83,12 @@ fn describe(file: &InputFile, entries: &Entries<'_>, args: &Args) -> Result<(Pro
 
 /// Adds to the error of [`describe`] if the other layout has none.
 fn suggest_layout(error: Error, file: &InputFile, entries: &Entries<'_>, args: &Args) -> Error {
-    let (layout, advice) = match args.layout {
+    let (layout, advice) = match args.options.layout {
         Layout::Bshd => (Layout::Bhsd, "--layout bhsd, which has heads before tokens as SDPA does"),
         Layout::Bhsd => (Layout::Bshd, "--layout bshd, the default, which has tokens before heads"),
     };
     let mut other = args.clone();
-    other.layout = layout;
+    other.options.layout = layout;
     match describe(file, entries, &other) {
         Ok(_) => anyhow!("{error:#}; the shapes fit {advice}"),
         Err(_) => error,
@@ -133,12 +132,8 @@ fn serialize(entries: &Entries<'_>, problem: &Problem, outputs: &Outputs) -> Res
     let out_shape = [row_shape, &[problem.value_dim()]].concat();
     let out = TensorView::new(out_type(problem), out_shape, bytemuck::cast_slice(&outputs.out))?;
 
-    let mut per_row = vec![("lse", &outputs.lse)];
-    if let Some(RowStats { max, sum }) = &outputs.row_stats {
-        per_row.extend([("row_max", max), ("row_sum", sum)]);
-    }
     let mut tensors = vec![("out", out)];
-    for (name, values) in per_row {
+    for (name, values) in PER_ROW.into_iter().zip(&outputs.per_row) {
         let view = TensorView::new(Dtype::F32, row_shape.to_vec(), bytemuck::cast_slice(values))?;
         tensors.push((name, view));
     }

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
-use fmha::{bf16, f16};
+use fmha::{DType, bf16, f16};
+use fmha_conformance::widen;
 use safetensors::Dtype::*;
 
 use super::input_file::Entry;
@@ -46,7 +47,7 @@ impl Entry<'_> {
             F32 => self.read(),
             F16 => self.read_as(f16::to_f32),
             BF16 => self.read_as(bf16::to_f32),
-            F8_E4M3 => self.read_as(e4m3),
+            F8_E4M3 => self.read_as(|bits: u8| widen(DType::E4m3, bits.into())),
             F8_E5M2 => self.read_as(|bits: u8| f16::from_bits(u16::from(bits) << 8).to_f32()),
             F8_E8M0 => self.read_as(e8m0),
             _ => bail!(self.wrong_type(FLOATS)),
@@ -76,14 +77,6 @@ impl Entry<'_> {
 /// range too: no key in a list, and harmless in a page-table entry that no query sees.
 pub fn narrow(value: i128) -> i32 {
     value.try_into().unwrap_or(-1)
-}
-
-/// Its bits are those of an f16 that is 256 times smaller, less the top bit of the exponent.
-fn e4m3(bits: u8) -> f32 {
-    match (u16::from(bits & 0x80), u16::from(bits & 0x7f)) {
-        (_, 0x7f) => f32::NAN,
-        (sign, size) => 256.0 * f16::from_bits(sign << 8 | size << 7).to_f32(),
-    }
 }
 
 /// A power of two, as quantisers store scales.

@@ -13,7 +13,7 @@ const NAMES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
 /// Checks them all, and declares those of e4m3 tensors. The problem's bounds are its longest
 /// sequences.
 pub fn add(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
-    for tensor in entries.scales.iter().chain([&entries.score_offsets]).flatten() {
+    for tensor in entries.scales().iter().chain([&entries.score_offsets]).flatten() {
         tensor.check_floats()?;
     }
     if let Some(blocks) = blocks(&problem) {
@@ -24,7 +24,7 @@ pub fn add(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
 
     let declare = [Problem::with_q_scale, Problem::with_k_scale, Problem::with_v_scale];
     let scaled = [Some(entries.q), Some(entries.k), entries.v];
-    for ((scale, scaled), declare) in entries.scales.iter().zip(scaled).zip(declare) {
+    for ((scale, scaled), declare) in entries.scales().iter().zip(scaled).zip(declare) {
         let Some(scale) = scale else { continue };
         let scaled =
             scaled.context("tensor `v_scale` needs `v`: `k_scale` serves values in keys")?;
@@ -50,7 +50,7 @@ pub fn read(entries: &Entries<'_>, problem: &Problem) -> Result<[Option<Vec<f32>
         None => scale.read_floats_that_are("positive and finite", |x| x > 0.0 && x.is_finite()),
     };
     let [q, k, v] = [0, 1, 2]
-        .map(|index| entries.scales[index].map(|scale| read_one(index, scale)).transpose());
+        .map(|index| entries.scales()[index].map(|scale| read_one(index, scale)).transpose());
     Ok([q?, k?, v?])
 }
 
@@ -71,7 +71,7 @@ fn check_blocks(entries: &Entries<'_>, problem: &Problem, blocks: [usize; 3]) ->
     let tokens = if is_padded { longest(problem) } else { [problem.q_len(), keys, keys] };
     let heads = [problem.heads(), problem.kv_heads(), problem.kv_heads()];
     for (index, name) in NAMES.into_iter().enumerate() {
-        let scale = (entries.scales[index]).with_context(|| {
+        let scale = (entries.scales()[index]).with_context(|| {
             format!("tensor `{name}` is missing, and a `q` of type i8 needs it")
         })?;
         let (outer, block) = ([problem.batch(), heads[index]], blocks[index]);

@@ -8,16 +8,9 @@ use safetensors::Dtype;
 use super::entries::Entries;
 use super::input_file::Entry;
 use crate::limits;
+use crate::tensors::Elements;
 
 const KEYS_PER_WORD: usize = u32::BITS as usize;
-
-/// A bias as the library takes it, in at most one of two types.
-#[derive(Default)]
-pub struct Bias {
-    pub floats: Option<Vec<f32>>,
-    /// Of the output's type.
-    pub halves: Option<Vec<u16>>,
-}
 
 /// Adds the bias and the mask to a problem whose bounds are its longest sequences.
 pub fn add_bias_and_mask(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
@@ -49,27 +42,27 @@ pub fn packed_mask_bytes(mask: &Entry<'_>, problem: &Problem) -> usize {
     limits::product(&in_words(held_extents(mask, problem))).saturating_mul(size_of::<u32>())
 }
 
-pub fn read_bias(bias: &Entry<'_>, problem: &Problem) -> Result<Bias> {
+pub fn read_bias(bias: &Entry<'_>, problem: &Problem) -> Result<Elements> {
     let len = limits::product(&held_extents(bias, problem));
     Ok(if is_half(bias, problem) {
-        Bias { halves: Some(spread(bias.read()?, len)?), floats: None }
+        Elements::Halves(spread(bias.read()?, len)?)
     } else {
-        Bias { floats: Some(spread(bias.read_floats()?, len)?), halves: None }
+        Elements::Floats(spread(bias.read_floats()?, len)?)
     })
 }
 
 /// Reads a mask as the library takes it: key `j` is bit `j % 32` of word `j / 32` of its row.
-pub fn read_packed_mask(mask: &Entry<'_>, problem: &Problem) -> Result<Vec<u32>> {
+pub fn read_packed_mask(mask: &Entry<'_>, problem: &Problem) -> Result<Vec<i32>> {
     let ([.., keys], bools) = (extents(mask), mask.read::<u8>()?);
     let len = packed_mask_bytes(mask, problem) / size_of::<u32>();
     if keys <= 1 {
-        let word = |visible: u8| if visible == 0 { 0 } else { u32::MAX };
+        let word = |visible: u8| if visible == 0 { 0 } else { !0 };
         return spread(limits::collect(bools.into_iter().map(word))?, len);
     }
     let mut words = limits::zeroed(len)?;
     let groups = bools.chunks(keys).flat_map(|row| row.chunks(KEYS_PER_WORD));
     for (word, group) in words.iter_mut().zip(groups) {
-        *word = group.iter().rfold(0, |word, &visible| word << 1 | u32::from(visible != 0));
+        *word = group.iter().rfold(0, |word, &visible| word << 1 | i32::from(visible != 0));
     }
     Ok(words)
 }

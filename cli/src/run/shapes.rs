@@ -24,8 +24,7 @@ pub fn problem(entries: &Entries<'_>, args: &Args) -> Result<Problem> {
     let problem = Problem::new(dtype, heads, dim, cache)
         .with_cache_dtype(cache_dtype)
         .with_batch(batch)
-        .with_kv_heads(kv_heads)
-        .with_layout(args.layout.into());
+        .with_kv_heads(kv_heads);
     let problem = match entries.cu_seqlens_q {
         Some(_) => problem.with_packed_queries(tokens),
         None => problem.with_q_len(tokens),
@@ -67,15 +66,17 @@ fn dtypes(entries: &Entries<'_>, args: &Args) -> Result<[DType; 2]> {
         Dtype::BF16 => DType::Bf16,
         Dtype::F16 => DType::F16,
         Dtype::F8_E4M3 => DType::E4m3,
-        Dtype::I8 if args.sage => DType::Int8,
+        Dtype::I8 if args.options.sage => DType::Int8,
         _ => bail!(q.wrong_type("bf16, f16, e4m3, or with --sage i8")),
     };
-    let may_be_e4m3 = dtype.bytes() > 1 && !args.sage;
+    let may_be_e4m3 = dtype.bytes() > 1 && !args.options.sage;
     let cache_dtype = match k.dtype() {
         same if same == q.dtype() => dtype,
         Dtype::F8_E4M3 if may_be_e4m3 => DType::E4m3,
         _ if may_be_e4m3 => bail!(k.wrong_type(&format!("q's {dtype}, or e4m3"))),
-        _ if args.sage => bail!(k.wrong_type(&format!("q's {} with --sage", q.type_name()))),
+        _ if args.options.sage => {
+            bail!(k.wrong_type(&format!("q's {} with --sage", q.type_name())))
+        }
         _ => bail!(k.wrong_type(&format!("q's {dtype}"))),
     };
     for tensor in [v, compressed_k].into_iter().flatten() {
@@ -91,9 +92,9 @@ fn dtypes(entries: &Entries<'_>, args: &Args) -> Result<[DType; 2]> {
 /// Batch, tokens, heads and dim. The tokens of a packed `q` are those of all sequences together.
 fn query_extents(entries: &Entries<'_>, args: &Args) -> Result<[usize; 4]> {
     let Some(cu_seqlens) = &entries.cu_seqlens_q else {
-        let axes = args.layout.shape_text(["B", "Sq", "H", "D"]);
+        let axes = args.options.layout.shape_text(["B", "Sq", "H", "D"]);
         let extents = entries.q.extents(&format!("{axes}, or [T,H,D] with `cu_seqlens_q`"))?;
-        return Ok(args.layout.arrange(extents));
+        return Ok(args.options.layout.arrange(extents));
     };
     let [tokens, heads, dim] = entries.q.extents("[T,H,D], since there is a `cu_seqlens_q`")?;
     cu_seqlens.check_integers()?;

@@ -103,12 +103,17 @@ impl Column {
     }
 }
 
-/// A kernel's name without its chip, output type and sizes: `prefill_full` for
-/// `prefill_sm90_bf16_d128_full`.
+/// What a kernel is for, in plain words: "general prefill" for `prefill_sm90_bf16_d128_full`.
 fn family(kernel: &str) -> String {
-    let is_detail = |part: &&str| {
-        let (letters, digits) = part.split_at(part.find(char::is_numeric).unwrap_or(part.len()));
-        !digits.is_empty() && ["sm", "bf", "f", "d", "r"].contains(&letters)
-    };
-    Vec::from_iter(kernel.split('_').filter(|part| !is_detail(part))).join("_")
+    let (stem, rest) = kernel.split_once('_').unwrap_or((kernel, ""));
+    let speciality = rest.split('_').find_map(|word| match word {
+        "full" | "general" | "sparse" => Some("general "),
+        "e4m3" => Some("FP8 "),
+        "sage" => Some("Sage "),
+        "skip" => Some("Skip-Softmax "),
+        "vt" => Some("transposed-V "),
+        _ => None,
+    });
+    let kind = if matches!(stem, "decode" | "prefill") { stem } else { "MLA" };
+    format!("{}{kind}", speciality.unwrap_or_default())
 }

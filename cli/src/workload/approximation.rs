@@ -1,11 +1,11 @@
 //! The ways in which a generated step trades accuracy for speed.
 
 use anyhow::{Result, ensure};
-use fmha::{Problem, Sage, Scale};
+use fmha::{Problem, Scale};
 use fmha_conformance::SetIfSome;
 
 use super::Shape;
-use crate::options::DType;
+use crate::options::{DType, Options};
 
 /// Keys are faint in runs of this many: whole tiles of the kernels for dim 128 with plain scores.
 const FAINT_RUN: usize = 128;
@@ -22,28 +22,27 @@ impl Shape {
     /// The same step on the same kind of data, with no FP8, Sage or Skip-Softmax.
     pub fn exact(self) -> Self {
         let dtype = if self.dtype == DType::E4m3 { DType::Bf16 } else { self.dtype };
-        Self { dtype, cache_dtype: None, sage: false, skip_softmax: None, ..self }
+        let options = Options { sage: false, skip_softmax: None, ..self.options };
+        Self { dtype, cache_dtype: None, options, ..self }
     }
 
-    /// Adds Sage, Skip-Softmax, and a scale for each e4m3 tensor.
+    /// Adds a scale for each e4m3 tensor. Each is 1, and is there so that reading it is timed.
     pub(super) fn approximate(&self, problem: Problem) -> Result<Problem> {
         if let Some(share) = self.faint {
             ensure!((0.0..1.0).contains(&share), "faint is {share}, but must be from 0 to below 1");
-            ensure!(!self.sage, "faint cannot be used with sage, whose scales it would spoil");
+            ensure!(
+                !self.options.sage,
+                "faint cannot be used with sage, whose scales it would spoil"
+            );
         }
-        let [q_scale, k_scale, v_scale] = self.scaled().map(|has| has.then_some(Scale::PerTensor));
+        let is_fp8_cache = self.kv_dtype() == fmha::DType::E4m3;
+        let [q_scale, k_scale, v_scale] =
+            [self.dtype == DType::E4m3, is_fp8_cache, is_fp8_cache && !self.values_in_keys]
+                .map(|has| has.then_some(Scale::PerTensor));
         Ok(problem
             .set(q_scale, Problem::with_q_scale)
             .set(k_scale, Problem::with_k_scale)
-            .set(v_scale, Problem::with_v_scale)
-            .set(self.sage.then(Sage::new), Problem::with_sage)
-            .set(self.skip_softmax, Problem::with_skip_softmax))
-    }
-
-    /// Whether Q, K and V have a scale. Each is 1, and is there so that reading it is timed.
-    pub(super) fn scaled(&self) -> [bool; 3] {
-        let is_fp8_cache = self.kv_dtype() == fmha::DType::E4m3;
-        [self.dtype == DType::E4m3, is_fp8_cache, is_fp8_cache && !self.values_in_keys]
+            .set(v_scale, Problem::with_v_scale))
     }
 
     /// The first element of a key, if keys may be faint. Faint runs are spread evenly, and the

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use fmha::{BiasType, Cache, Problem, Strides};
+use fmha_conformance::{narrow, widen};
 
 use super::approximation::FAINT_GAIN;
 use super::lists::Lists;
 use super::random::{self, Noise};
 use super::values::{Row, Values};
-use super::{Queries, Shape, mask};
-use crate::half_float;
+use super::{Shape, mask};
 
 /// Where Q starts in the noise. It is odd, so that no query equals a key.
 const Q_START: usize = 1;
@@ -18,9 +18,8 @@ pub struct Data {
     pub q: Values,
     /// Both parts of every copy of the cache in turn.
     pub caches: Values,
-    /// There is at most one of the two biases.
-    pub half_bias: Option<Noise<u16>>,
-    pub f32_bias: Option<Noise<f32>>,
+    /// Rounded to its type.
+    pub bias: Option<Noise<f32>>,
     pub kv_lens: Vec<i32>,
     pub cu_seqlens_q: Vec<i32>,
     pub page_table: Vec<i32>,
@@ -37,7 +36,7 @@ impl Data {
     pub fn new(shape: &Shape, problem: &Problem) -> Result<Self> {
         let lengths = shape.lengths().map(|len| len as i32);
         let mut cu_seqlens_q = Vec::new();
-        if let Queries::Packed(q_lens) = &shape.queries {
+        if let Some(q_lens) = &shape.q_lens {
             cu_seqlens_q.push(0);
             cu_seqlens_q.extend(q_lens.iter().scan(0, |end, &q_len| {
                 *end += q_len as i32;
@@ -52,9 +51,12 @@ impl Data {
         Ok(Self {
             q: Values::new(problem.dtype(), Q_START),
             caches: Values::new(problem.cache_dtype(), 0),
-            half_bias: (shape.bias == Some(BiasType::Output))
-                .then(|| Noise::new(|x| half_float::round(problem.out_dtype(), x))),
-            f32_bias: (shape.bias == Some(BiasType::F32)).then(|| Noise::new(|x| x as f32)),
+            bias: problem.bias().map(|(element, _)| {
+                let dtype = problem.out_dtype();
+                Noise::new(|x| {
+                    if element == BiasType::F32 { x } else { widen(dtype, narrow(dtype, x)) }
+                })
+            }),
             kv_lens: if shape.has_lengths_on_device() { lengths.collect() } else { Vec::new() },
             cu_seqlens_q,
             page_table: random::shuffled_pages(sizes.page_table),
@@ -116,11 +118,7 @@ impl Data {
             if !reach.contains(&key) || is_masked() {
                 return f32::NEG_INFINITY;
             }
-            let bias = match (&self.f32_bias, &self.half_bias) {
-                (Some(noise), _) => noise.at(bias_row + key),
-                (_, Some(noise)) => half_float::widen(shape.dtype.into(), noise.at(bias_row + key)),
-                _ => 0.0,
-            };
+            let bias = self.bias.as_ref().map_or(0.0, |noise| noise.at(bias_row + key));
             bias - slope * position.abs_diff(key as i64) as f32
         }
     }

@@ -45,11 +45,14 @@ impl Lists {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::entries::prefill_shape;
+    use crate::workload::Phase;
 
     #[test]
     fn a_list_is_distinct_candidates_and_then_padding() {
-        let shape = prefill_shape(r#""batch": 2, "len": 40, "heads": 1, "kv_heads": 1, "dim": 8"#);
+        let shape = Shape::with_keys(
+            Phase::Prefill,
+            r#""batch": 2, "len": 40, "heads": 1, "kv_heads": 1, "dim": 8"#,
+        );
         let lists = Lists::draw(&shape, 20, |_, query| 100..100 + query).unwrap();
         for token in 0..80 {
             let (query, mut named) = (token % 40, lists.named(token));

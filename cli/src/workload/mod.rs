@@ -3,6 +3,7 @@
 mod approximation;
 mod buffers;
 mod data;
+mod entry;
 mod lists;
 mod mask;
 mod random;
@@ -17,8 +18,7 @@ mod work;
 use anyhow::Result;
 use fmha::{BiasType, Device, Plan, Sizes, Stream};
 
-pub use mask::Mask;
-pub use shape::{DEFAULT_PAGE, Phase, Pool, Queries, Shape};
+pub use shape::{Phase, Shape};
 pub use timing::rotated_copies;
 pub use verify::{Accuracy, Coverage};
 
@@ -28,6 +28,9 @@ use data::Data;
 
 /// Each K, V and pool starts on a 4 KiB boundary, as it would in an allocation of its own.
 const CACHE_ALIGNMENT: usize = 4096;
+
+/// A NaN in both 16-bit types.
+const NAN: u16 = 0x7fff;
 
 /// A planned step, with its tensors on the device.
 pub struct Workload {
@@ -51,7 +54,7 @@ impl Workload {
         device.supports(&problem)?;
         let (sizes, element) = (problem.sizes()?, problem.out_dtype().bytes());
         let bias_element =
-            if shape.bias == Some(BiasType::F32) { size_of::<f32>() } else { element };
+            if let Some((BiasType::F32, _)) = problem.bias() { size_of::<f32>() } else { element };
         let cache_len = sizes.k + sizes.v + sizes.compressed_k;
         let caches = limits::product(&[copies, cache_len, problem.cache_dtype().bytes()]);
         let others = sizes.q * problem.dtype().bytes()

@@ -13,10 +13,10 @@ const PERIOD: usize = 8 * 131_071;
 pub const LARGEST: f64 = 6.6;
 
 /// One period of normal values. Zeros would flatter the timings, since they draw less power.
-static NORMALS: LazyLock<Vec<f64>> = LazyLock::new(|| {
+static NORMALS: LazyLock<Vec<f32>> = LazyLock::new(|| {
     let mut generator = Generator::new();
     let box_muller = |_| (-2.0 * generator.unit().ln()).sqrt() * (TAU * generator.unit()).cos();
-    (0..PERIOD).map(box_muller).collect()
+    (0..PERIOD).map(box_muller).map(|normal| normal as f32).collect()
 });
 
 /// Knuth's MMIX generator: simple enough for `bench/shapes.py` to repeat exactly.
@@ -61,7 +61,7 @@ pub struct Noise<T> {
 }
 
 impl<T: Pod> Noise<T> {
-    pub fn new(round: impl Fn(f64) -> T) -> Self {
+    pub fn new(round: impl Fn(f32) -> T) -> Self {
         Self { period: NORMALS.iter().copied().map(round).collect() }
     }
 
@@ -106,7 +106,7 @@ mod tests {
     #[test]
     fn the_host_knows_what_the_device_holds_across_a_copy_boundary() {
         let device = Device::emulator(fmha::EmulatorOptions::default()).unwrap();
-        let noise = Noise::new(|value| value as f32);
+        let noise = Noise::new(|value| value);
         let start = 2 * PERIOD - 100;
         let buffer = noise.upload(&device, 7, start + 300).unwrap();
 

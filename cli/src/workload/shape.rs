@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
-use fmha::{BiasType, Cache, Compressed, HeadValues, Problem, ScoreStrides, Splits};
+use fmha::{BiasType, Cache, Compressed, HeadValues, Problem, ScoreStrides};
+use fmha_conformance::SetIfSome;
 use serde::Deserialize;
 
 use super::mask::{self, Mask};
 use crate::limits;
-use crate::options::{DType, Layout, Window};
+use crate::options::{DType, Options};
 
 /// The page size that servers use most.
-pub const DEFAULT_PAGE: usize = 16;
+const DEFAULT_PAGE: usize = 16;
 
 /// What bounds a step, and so how it is timed: memory for decode, arithmetic for prefill.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -22,88 +23,151 @@ pub enum Phase {
     Prefill,
 }
 
-/// How many query tokens the sequences have.
-#[derive(Clone, Debug)]
-pub enum Queries {
-    Each(usize),
-    /// A count for each sequence, with all the tokens in one packed tensor.
-    Packed(Vec<usize>),
-}
-
-impl Default for Queries {
-    fn default() -> Self {
-        Self::Each(1)
-    }
-}
-
 /// A pool of compressed entries, stored as the cache is, with room for the longest sequence's.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, clap::Args, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pool {
+    /// Also read a pool with a compressed entry for every R tokens
+    #[arg(
+        long = "compress-ratio",
+        value_name = "R",
+        required = false,
+        requires = "values_in_keys"
+    )]
     pub ratio: usize,
-    /// The length of each query's list of entries. With none, it reads all that are complete.
+    /// Give each query a list of N random entries to read [default: all that are complete]
+    #[arg(id = "compressed-indices", long, value_name = "N", requires = "ratio")]
     pub indices: Option<usize>,
 }
 
-/// A step's sizes and options. A sequence's last query stands at its last key.
-#[derive(Clone, Debug, Default)]
+/// Normal values for each head, query and key, which the sequences share.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Bias {
+    Bf16,
+    F16,
+    F32,
+}
+
+/// A step's sizes and options: the arguments of `fmha decode`, and the keys of an entry in a shapes file,
+/// which `bench/shapes.py` reads too. A sequence's last query stands at its last key.
+#[derive(Clone, Debug, clap::Args, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Shape {
+    #[arg(skip = "the step")]
     pub name: String,
+    #[arg(skip)]
+    #[serde(skip)]
     pub phase: Phase,
-    pub batch: usize,
-    /// Key counts, repeated until the batch is full.
+    /// Keys in each sequence, repeated until the batch is full [default: 4096, emulated 300,77]
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    #[serde(default)]
     pub lens: Vec<usize>,
-    pub queries: Queries,
+    /// Sequences, at least as many as --lens gives [default: that many, or else 16, emulated 2]
+    #[arg(long, value_name = "N")]
+    pub batch: Option<usize>,
+    /// Query heads
+    #[arg(long, value_name = "N", default_value_t = 32)]
     pub heads: usize,
+    /// KV heads, a divisor of the query heads
+    #[arg(long, value_name = "N", default_value_t = 8)]
     pub kv_heads: usize,
+    /// The length of a head
+    #[arg(long, value_name = "N", default_value_t = 128)]
     pub dim: usize,
-    pub value_dim: usize,
+    /// The length of a row of V [default: --dim]
+    #[arg(long, value_name = "DV")]
+    pub value_dim: Option<usize>,
+    /// Take the first DV columns of K as V
+    #[arg(long)]
+    #[serde(default)]
     pub values_in_keys: bool,
-    /// Tokens in a page, or zero for a dense cache.
-    pub page: usize,
-    pub layout: Layout,
+    /// Query tokens in each sequence, masked causally [default: 1]
+    #[arg(long, value_name = "N")]
+    pub q_len: Option<usize>,
+    /// Tokens in a page, or 0 for a dense cache [default: 16]
+    #[arg(long, value_name = "N")]
+    pub page: Option<usize>,
+    /// The type of Q
+    #[arg(long, value_enum, default_value_t)]
+    #[serde(default)]
     pub dtype: DType,
-    /// The type of K and V, if it is not Q's.
+    /// The type of K and V: e4m3, or that of Q [default: --dtype]
+    #[arg(long, value_enum)]
     pub cache_dtype: Option<DType>,
-    pub sage: bool,
-    pub skip_softmax: Option<f32>,
-    /// The share of the keys that get next to no weight, so that there are tiles to skip.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub options: Options,
+    /// Give this share of the keys next to no weight, in runs of 128
+    #[arg(long, value_name = "SHARE")]
     pub faint: Option<f64>,
-    pub causal: bool,
-    pub window: Window,
-    pub softcap: Option<f32>,
-    /// Whether heads have the standard ALiBi slopes.
-    pub alibi: bool,
-    /// Normal values for each head, query and key, which the sequences share.
-    pub bias: Option<BiasType>,
-    pub mask: Option<Mask>,
+    /// Give each head a sink
+    #[arg(long)]
+    #[serde(default)]
     pub sinks: bool,
-    /// The length of each query's list of keys.
+    /// Give each query a list of N random keys to read
+    #[arg(long, value_name = "N")]
     pub indices: Option<usize>,
+    #[command(flatten)]
     pub compressed: Option<Pool>,
-    pub batch_invariant: bool,
+
+    // The rest are for prefill.
+    /// The queries and the keys of each sequence, in self-attention.
+    #[arg(skip)]
+    pub len: Option<usize>,
+    /// In a mixed step, the queries of each sequence. They lie in one packed tensor.
+    #[arg(skip)]
+    pub q_lens: Option<Vec<usize>>,
+    /// How many sequences each pair of `q_lens` and `lens` stood for in the file.
+    #[arg(skip)]
+    pub repeats: Option<Vec<usize>>,
+    #[arg(skip)]
+    pub causal: Option<bool>,
+    /// Whether heads have the standard ALiBi slopes.
+    #[arg(skip)]
+    #[serde(default)]
+    pub alibi: bool,
+    #[arg(skip)]
+    pub bias: Option<Bias>,
+    #[arg(skip)]
+    pub mask: Option<Mask>,
 }
 
 impl Shape {
+    pub fn batch(&self) -> usize {
+        self.batch.unwrap_or(self.lens.len())
+    }
+
+    pub fn value_dim(&self) -> usize {
+        self.value_dim.unwrap_or(self.dim)
+    }
+
+    /// Tokens in a page, or zero for a dense cache.
+    pub fn page(&self) -> usize {
+        self.page.unwrap_or(if self.len.is_some() { 0 } else { DEFAULT_PAGE })
+    }
+
+    /// By default a server's steps are: draft tokens do not see the drafts after them.
+    fn is_causal(&self) -> bool {
+        self.causal.unwrap_or(self.q_lens.is_some() || self.len.is_none() && self.max_q_len() > 1)
+    }
+
     pub fn kv_len(&self, sequence: usize) -> usize {
         self.lens[sequence % self.lens.len()]
     }
 
     pub fn q_len(&self, sequence: usize) -> usize {
-        match &self.queries {
-            Queries::Each(q_len) => *q_len,
-            Queries::Packed(q_lens) => q_lens[sequence],
-        }
+        self.q_lens.as_ref().map_or(self.q_len.unwrap_or(1), |q_lens| q_lens[sequence])
     }
 
     /// The key count of each sequence.
     pub fn lengths(&self) -> impl Iterator<Item = usize> {
-        (0..self.batch).map(|sequence| self.kv_len(sequence))
+        (0..self.batch()).map(|sequence| self.kv_len(sequence))
     }
 
     /// The sequence and the query of each token of Q, in order.
     pub fn all_queries(&self) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.batch).flat_map(|at| (0..self.q_len(at)).map(move |query| (at, query)))
+        (0..self.batch()).flat_map(|at| (0..self.q_len(at)).map(move |query| (at, query)))
     }
 
     pub fn compressed_indices(&self) -> Option<usize> {
@@ -111,24 +175,21 @@ impl Shape {
     }
 
     pub fn max_kv_len(&self) -> usize {
-        self.lens.iter().take(self.batch).copied().fold(0, usize::max)
+        self.lens.iter().take(self.batch()).copied().fold(0, usize::max)
     }
 
     pub fn max_q_len(&self) -> usize {
-        match &self.queries {
-            Queries::Each(q_len) => *q_len,
-            Queries::Packed(q_lens) => q_lens.iter().copied().fold(0, usize::max),
-        }
+        self.q_lens.iter().flatten().copied().fold(self.q_len(0), usize::max)
     }
 
     /// Only prefill over a full dense cache runs without them.
     pub fn has_lengths_on_device(&self) -> bool {
-        self.phase == Phase::Decode || self.page > 0 || matches!(self.queries, Queries::Packed(_))
+        self.phase == Phase::Decode || self.page() > 0 || self.q_lens.is_some()
     }
 
-    /// See [`Window::idle_right_edge`]. A single query stands at the last key, so it is causal too.
+    /// What to say of a right edge that changes nothing. A single query stands at the last key, so it is causal too.
     pub fn idle_right_edge(&self) -> Option<String> {
-        self.window.idle_right_edge(self.causal || self.max_q_len() == 1)
+        self.options.window.idle_right_edge(self.is_causal() || self.max_q_len() == 1)
     }
 
     pub fn bias_strides(&self) -> ScoreStrides {
@@ -139,71 +200,63 @@ impl Shape {
     /// The checked problem. Every sequence has room for the longest, as it does for the peers.
     pub fn problem(&self) -> Result<Problem> {
         ensure!(!self.lens.is_empty(), "lens is empty, but must hold at least one length");
-        ensure!(self.batch > 0, "batch is 0, but must be at least 1");
+        ensure!(self.batch() > 0, "batch is 0, but must be at least 1");
         ensure!(self.max_q_len() > 0, "q_len is 0, but must be at least 1");
-        let splits = if self.batch_invariant { Splits::BatchInvariant } else { Splits::Balanced };
-        let mut problem = (self.bare_problem(self.heads, self.cache(self.max_kv_len())))
-            .with_batch(self.batch)
+        let add = |sum: usize, &q_len| sum.saturating_add(q_len);
+        let pool = self.compressed.map(|Pool { ratio, indices }| {
+            // The library refuses a ratio of zero.
+            Compressed::new(self.cache(self.max_kv_len() / ratio.max(1)), ratio)
+                .set(indices, Compressed::with_indices)
+        });
+        // In prefill, rows of the bias and the mask end at the last key, not at the end of its page.
+        let max_kv_len = (self.phase == Phase::Prefill).then(|| self.max_kv_len());
+        let problem = (self.bare_problem(self.heads, self.cache(self.max_kv_len())))
+            .with_batch(self.batch())
             .with_q_len(self.max_q_len())
             .with_kv_heads(self.kv_heads)
-            .with_layout(self.layout.into())
-            .with_causal(self.causal)
-            .with_window(self.window.left, self.window.right)
-            .with_splits(splits);
-        if let Queries::Packed(q_lens) = &self.queries {
-            let tokens = q_lens.iter().copied().fold(0, usize::saturating_add);
-            problem = problem.with_packed_queries(tokens);
-        }
-        if self.phase == Phase::Prefill {
-            // Rows of the bias and the mask end at the last key, not at the end of its page.
-            problem = problem.with_max_kv_len(self.max_kv_len());
-        }
-        if self.alibi {
-            problem = problem.with_alibi_slopes(HeadValues::PerHead);
-        }
-        if let Some(bias) = self.bias {
-            problem = problem.with_bias(bias, self.bias_strides());
-        }
-        if self.mask.is_some() {
-            problem = problem.with_mask(mask::strides(self.max_kv_len()));
-        }
-        if self.values_in_keys {
-            problem = problem.with_values_in_keys();
-        }
-        if let Some(count) = self.indices {
-            problem = problem.with_indices(count);
-        }
-        if let Some(Pool { ratio, indices }) = self.compressed {
-            // The library refuses a ratio of zero.
-            let pool = Compressed::new(self.cache(self.max_kv_len() / ratio.max(1)), ratio);
-            problem =
-                problem.with_compressed(indices.map_or(pool, |count| pool.with_indices(count)));
-        }
-        let problem = self.approximate(problem)?;
+            .with_causal(self.is_causal())
+            .set(
+                self.q_lens.as_ref().map(|all| all.iter().fold(0, add)),
+                Problem::with_packed_queries,
+            )
+            .set(max_kv_len, Problem::with_max_kv_len)
+            .set(self.alibi.then_some(HeadValues::PerHead), Problem::with_alibi_slopes)
+            .set(self.bias_type()?, |problem, bias| problem.with_bias(bias, self.bias_strides()))
+            .set(self.mask.map(|_| mask::strides(self.max_kv_len())), Problem::with_mask)
+            .set(self.values_in_keys.then_some(()), |problem, ()| problem.with_values_in_keys())
+            .set(self.indices, Problem::with_indices)
+            .set(pool, Problem::with_compressed);
+        let problem = self.approximate(self.options.apply_to(problem))?;
         problem.sizes()?;
         Ok(problem)
     }
 
     /// One query in `heads` heads, with the types, dims, softcap and sinks, but no positions.
     pub fn bare_problem(&self, heads: usize, cache: Cache) -> Problem {
-        let mut problem = Problem::new(self.dtype.into(), heads, self.dim, cache)
+        Problem::new(self.dtype.into(), heads, self.dim, cache)
             .with_cache_dtype(self.kv_dtype())
-            .with_value_dim(self.value_dim);
-        if self.sinks {
-            problem = problem.with_sinks(HeadValues::PerHead);
-        }
-        match self.softcap {
-            Some(softcap) => problem.with_softcap(softcap),
-            None => problem,
-        }
+            .with_value_dim(self.value_dim())
+            .set(self.sinks.then_some(HeadValues::PerHead), Problem::with_sinks)
+            .set(self.options.softcap, Problem::with_softcap)
+    }
+
+    fn bias_type(&self) -> Result<Option<BiasType>> {
+        Ok(match (self.bias, self.dtype) {
+            (None, _) => None,
+            (Some(Bias::F32), _) => Some(BiasType::F32),
+            (Some(Bias::Bf16), DType::Bf16 | DType::E4m3) | (Some(Bias::F16), DType::F16) => {
+                Some(BiasType::Output)
+            }
+            _ => bail!("bias must be f32 or the same as dtype, or bf16 for e4m3"),
+        })
     }
 
     fn cache(&self, len: usize) -> Cache {
-        match self.page {
+        match self.page() {
             0 => Cache::dense(len),
             page => {
                 let table_width = len.div_ceil(page);
-                Cache::paged(limits::product(&[self.batch, table_width]), page, table_width)
+                Cache::paged(limits::product(&[self.batch(), table_width]), page, table_width)
             }
         }
     }
@@ -217,8 +270,8 @@ impl Shape {
     pub fn reach(&self, sequence: usize, query: usize) -> Range<usize> {
         let (position, keys) = (self.position(sequence, query), self.kv_len(sequence) as i64);
         let edge = |reach: Option<usize>| reach.map_or(i64::MAX, |reach| reach as i64);
-        let right = if self.causal { 0 } else { edge(self.window.right) };
-        let start = position.saturating_sub(edge(self.window.left)).clamp(0, keys);
+        let right = if self.is_causal() { 0 } else { edge(self.options.window.right) };
+        let start = position.saturating_sub(edge(self.options.window.left)).clamp(0, keys);
         let end = (position + 1).saturating_add(right).clamp(start, keys);
         start as usize..end as usize
     }
@@ -232,7 +285,7 @@ impl Shape {
 
 #[cfg(test)]
 mod tests {
-    use crate::bench::entries::decode_shape;
+    use crate::workload::{Phase, Shape};
     use fmha::Cache;
 
     const HEADS: &str = r#""heads": 4, "kv_heads": 2, "dim": 64"#;
@@ -240,7 +293,10 @@ mod tests {
     #[test]
     fn decode_defaults_to_pages_of_16_with_room_for_the_longest() {
         let cache = |keys: &str| {
-            let shape = decode_shape(&format!(r#"{HEADS}, "lens": [100, 7], "batch": 3 {keys}"#));
+            let shape = Shape::with_keys(
+                Phase::Decode,
+                &format!(r#"{HEADS}, "lens": [100, 7], "batch": 3 {keys}"#),
+            );
             shape.problem().unwrap().cache()
         };
         assert_eq!(cache(""), Cache::paged(21, 16, 7));

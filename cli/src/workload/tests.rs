@@ -1,8 +1,8 @@
 //! Runs small workloads on the emulator.
 
 use super::*;
-use crate::bench::entries::{decode_shape, prefill_shape};
 use crate::exit::WrongResult;
+use crate::tensors::DeviceElements;
 
 const HEADS: &str = r#""heads": 6, "kv_heads": 2, "dim": 64"#;
 
@@ -12,11 +12,19 @@ fn workload(shape: &Shape, copies: usize) -> Workload {
 }
 
 fn decode(copies: usize) -> Workload {
-    workload(&decode_shape(&format!(r#"{HEADS}, "lens": [150, 0, 33], "batch": 3"#)), copies)
+    workload(
+        &Shape::with_keys(Phase::Decode, &format!(r#"{HEADS}, "lens": [150, 0, 33], "batch": 3"#)),
+        copies,
+    )
 }
 
 fn prefill(keys: &str) -> Workload {
-    workload(&prefill_shape(&format!("{HEADS}, {keys}")), 1)
+    workload(&Shape::with_keys(Phase::Prefill, &format!("{HEADS}, {keys}")), 1)
+}
+
+fn spoil(tensor: &mut Option<DeviceElements>, index: usize, value: i32) {
+    let Some(DeviceElements::Ints(buffer)) = tensor else { panic!("there are no such integers") };
+    buffer.write_at(index, &[value]).unwrap();
 }
 
 #[track_caller]
@@ -107,8 +115,8 @@ fn faint_keys_are_the_share_that_is_skipped_and_their_twin_skips_none() {
     for share in [0.0, 0.75] {
         let keys = format!(r#"{step}, "causal": false, "skip_softmax": 1, "faint": {share}"#);
         let skipped = |shape| workload(&shape, 1).verify(Coverage::Sample).unwrap().skipped;
-        assert_eq!(skipped(prefill_shape(&keys)).unwrap().share(), share);
-        assert!(skipped(prefill_shape(&keys).exact()).is_none());
+        assert_eq!(skipped(Shape::with_keys(Phase::Prefill, &keys)).unwrap().share(), share);
+        assert!(skipped(Shape::with_keys(Phase::Prefill, &keys).exact()).is_none());
     }
 }
 
@@ -116,7 +124,7 @@ fn faint_keys_are_the_share_that_is_skipped_and_their_twin_skips_none() {
 fn faint_keys_follow_the_pages_of_every_copy() {
     let keys = format!(r#"{HEADS}, "lens": [300, 140], "batch": 2, "faint": 0.5"#);
     for values in ["", r#", "values_in_keys": true"#] {
-        let mut workload = workload(&decode_shape(&(keys.clone() + values)), 2);
+        let mut workload = workload(&Shape::with_keys(Phase::Decode, &(keys.clone() + values)), 2);
         assert_eq!(workload.verify(Coverage::Everything).unwrap().rows, 12);
     }
 }
@@ -126,8 +134,8 @@ fn reading_one_key_or_entry_too_few_fails_even_the_sampled_check() {
     let step = r#""q_lens": [1], "lens": [40], "values_in_keys": true, "indices": 5"#;
     let step = format!(r#"{step}, "compressed": {{"ratio": 4, "indices": 5}}"#);
     let (mut fewer_keys, mut fewer_entries) = (prefill(&step), prefill(&step));
-    fewer_keys.buffers.indices.as_mut().unwrap().write_at(4, &[-1]).unwrap();
-    fewer_entries.buffers.compressed_indices.as_mut().unwrap().write_at(4, &[-1]).unwrap();
+    spoil(&mut fewer_keys.buffers.inputs.indices, 4, -1);
+    spoil(&mut fewer_entries.buffers.inputs.compressed_indices, 4, -1);
     assert_fails_the_sample(fewer_keys, "sequence 0");
     assert_fails_the_sample(fewer_entries, "sequence 0");
 }
@@ -136,7 +144,7 @@ fn reading_one_key_or_entry_too_few_fails_even_the_sampled_check() {
 fn reading_one_wrong_page_fails_even_the_sampled_check() {
     let mut workload = decode(1);
     let spare_page = workload.data.page_table[15];
-    workload.buffers.page_table.as_mut().unwrap().write_at(4, &[spare_page]).unwrap();
+    spoil(&mut workload.buffers.inputs.page_table, 4, spare_page);
     assert_fails_the_sample(workload, "sequence 0");
 }
 
@@ -145,7 +153,7 @@ fn the_sample_holds_the_first_and_the_last_query() {
     for query in [0, 63] {
         let mut workload = prefill(r#""batch": 1, "len": 64, "mask": "random""#);
         let spoilt = !workload.data.mask[2 * query];
-        workload.buffers.mask.as_mut().unwrap().write_at(2 * query, &[spoilt]).unwrap();
+        spoil(&mut workload.buffers.inputs.mask, 2 * query, spoilt.cast_signed());
         assert_fails_the_sample(workload, &format!("sequence 0, queries {query}.."));
     }
 }

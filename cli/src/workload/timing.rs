@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use fmha::{Device, Stream};
 
-use super::{Phase, Shape, Workload, cache_lens};
+use super::{NAN, Phase, Shape, Workload, cache_lens};
 use crate::exit::WrongResult;
-use crate::{half_float, limits, progress};
+use crate::{limits, progress};
 
 /// This much is read before any of it is read again, so that none of it is still in L2.
 const ROTATED_BYTES: usize = 400_000_000;
@@ -52,7 +52,7 @@ impl Workload {
             }
             Phase::Prefill => PREFILL_REPLAYS,
         };
-        self.buffers.out.fill(.., half_float::NAN)?;
+        self.buffers.out.fill(.., NAN)?;
         let time = self.time_replays(replays)?;
         ensure!(
             self.buffers.out.to_vec()? == self.verified,

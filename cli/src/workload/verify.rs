@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use fmha::reference::Inputs;
 use fmha::{BiasType, Cache, ScoreStrides, Strides};
-use fmha_conformance::{Expected, Report, SetIfSome};
+use fmha_conformance::{Expected, Report, widen};
 
 use super::lists::Lists;
 use super::random::{self, Generator};
@@ -14,7 +13,7 @@ use super::values::Row;
 use super::{Workload, data};
 use crate::exit::WrongResult;
 use crate::skipped::Skipped;
-use crate::{elements, half_float};
+use crate::tensors::{Elements, Named};
 
 /// How many queries of a sequence are sampled besides its first and its last.
 const RANDOM_QUERIES: usize = 3;
@@ -70,9 +69,7 @@ impl Workload {
         let skipped = self.run_and_count(starts)?;
         let (out, lse) = (self.buffers.out.to_vec()?, self.buffers.lse.to_vec()?);
         let dtype = self.plan.problem().out_dtype();
-        if let Some(index) =
-            out.iter().position(|&bits| !half_float::widen(dtype, bits).is_finite())
-        {
+        if let Some(index) = out.iter().position(|&bits| !widen(dtype, bits).is_finite()) {
             bail!(WrongResult(format!("wrong result: output {index} is unwritten or not finite")));
         }
 
@@ -96,7 +93,7 @@ impl Workload {
     }
 
     fn run_and_count(&mut self, starts: [usize; 2]) -> Result<Option<Skipped>> {
-        let counts = self.shape.skip_softmax.map(|_| self.buffers.out.device().zeros(2));
+        let counts = self.shape.options.skip_softmax.map(|_| self.buffers.out.device().zeros(2));
         self.buffers.skip_counts = counts.transpose()?;
         self.buffers.launch(&self.plan, &self.stream, starts)?;
         self.stream.synchronize()?;
@@ -115,7 +112,7 @@ impl Workload {
         match coverage {
             Coverage::Everything => {
                 let whole_group = (0..group).collect();
-                let run = match (shape.indices, shape.compressed, shape.window.left) {
+                let run = match (shape.indices, shape.compressed, shape.options.window.left) {
                     (None, None, None) => shape.max_q_len(),
                     (None, None, Some(_)) => WINDOWED_QUERIES,
                     _ => 1,
@@ -144,7 +141,7 @@ impl Workload {
 
     /// Pairs of a sequence and one of its queries.
     fn sampled_queries(&self) -> BTreeSet<(usize, usize)> {
-        let (shape, batch) = (&self.shape, self.shape.batch);
+        let (shape, batch) = (&self.shape, self.shape.batch());
         let size = |&sequence: &usize| (shape.q_len(sequence), shape.kv_len(sequence));
         let extremes = [(0..batch).max_by_key(size), (0..batch).min_by_key(size)];
         let sequences: BTreeSet<_> = extremes.into_iter().flatten().chain([batch - 1]).collect();
@@ -165,7 +162,7 @@ impl Workload {
         let (keys, entries) = self.keys_and_entries(part);
         let [k_rows, v_rows] = self.cache_rows(part, &keys, &entries, starts);
         let k = self.data.caches.gather(&k_rows, shape.dim)?;
-        let v = self.data.caches.gather(&v_rows, shape.value_dim)?;
+        let v = self.data.caches.gather(&v_rows, shape.value_dim())?;
         let q_rows: Vec<_> = part.rows().map(|row| self.data.q_row(shape, problem, row)).collect();
         let q = self.data.q.gather(&q_rows, shape.dim)?;
         let offsets = |row| {
@@ -181,10 +178,9 @@ impl Workload {
             .with_kv_heads(1)
             .with_q_len(part.queries.len())
             .with_bias(BiasType::F32, ScoreStrides::new(0, len, heads * len));
-        let inputs = elements::reference_inputs([&q, &k], Some(&v), None)
-            .bias(&bias)
-            .set(sinks.as_deref(), Inputs::sinks);
-        Ok(Expected::new(&dense, &inputs)?)
+        let (bias, sinks) = (Some(Elements::Floats(bias)), sinks.map(Elements::Floats));
+        let inputs = Named { v: Some(v), bias, sinks, ..Named::new(q, k, |_| None) };
+        Ok(Expected::new(&dense, &inputs.for_reference())?)
     }
 
     /// The keys and the compressed entries that some query of a part reads.
@@ -228,13 +224,13 @@ impl Workload {
         [k, second_part(problem.cache(), &data.page_table, v_strides, keys)]
     }
 
-    /// Widens the exact rule by what Sage's rounding or the skipped tiles account for.
+    /// Extends the exact rule by what Sage's rounding or the skipped tiles account for.
     fn allow_approximation(&self, report: &mut Report, skipped: Option<Skipped>) {
-        if self.shape.sage {
+        if self.shape.options.sage {
             report.allowed_error = SAGE_ERROR * report.largest_output;
             report.allowed_lse_error = SAGE_LSE_ERROR;
         }
-        if let Some(factor) = self.shape.skip_softmax
+        if let Some(factor) = self.shape.options.skip_softmax
             && skipped.is_some_and(|skipped| skipped.tiles > 0)
         {
             // The LSE shows how much weight was really left out, which is far below its bound.
@@ -245,7 +241,7 @@ impl Workload {
     }
 
     fn judge(&self, part: &Part, expected: &Expected, out: &[u16], lse: &[f32]) -> Report {
-        let (problem, value_dim) = (self.plan.problem(), self.shape.value_dim);
+        let (problem, value_dim) = (self.plan.problem(), self.shape.value_dim());
         let out_rows = self.row_starts(part, problem.out_strides());
         let out: Vec<u16> = out_rows.flat_map(|row| &out[row..][..value_dim]).copied().collect();
         let lse: Vec<f32> =

@@ -13,8 +13,8 @@ impl Shape {
             let entries = self.complete_entries(sequence, q_len - 1).len();
             listed(keys, self.indices, q_len) + listed(entries, self.compressed_indices(), q_len)
         };
-        let rows: usize = (0..self.batch).map(rows).sum();
-        let columns = self.dim + if self.values_in_keys { 0 } else { self.value_dim };
+        let rows: usize = (0..self.batch()).map(rows).sum();
+        let columns = self.dim + if self.values_in_keys { 0 } else { self.value_dim() };
         rows * self.kv_heads * columns * self.kv_dtype().bytes()
     }
 
@@ -34,7 +34,7 @@ impl Shape {
             kept + listed(complete, self.compressed_indices(), 1) as f64
         };
         let pairs: f64 = self.all_queries().map(visible).sum();
-        2.0 * pairs * (self.heads * (self.dim + self.value_dim)) as f64
+        2.0 * pairs * (self.heads * (self.dim + self.value_dim())) as f64
     }
 }
 
@@ -45,14 +45,17 @@ fn listed(candidates: usize, count: Option<usize>, queries: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use crate::bench::entries::{decode_shape, prefill_shape};
+    use crate::workload::{Phase, Shape};
 
     const HEADS: &str = r#""heads": 4, "kv_heads": 2, "dim": 64"#;
 
     #[test]
     fn only_visible_keys_count_as_read() {
         let keys_read = |keys: &str| {
-            let shape = decode_shape(&format!(r#"{HEADS}, "lens": [100, 7], "batch": 3 {keys}"#));
+            let shape = Shape::with_keys(
+                Phase::Decode,
+                &format!(r#"{HEADS}, "lens": [100, 7], "batch": 3 {keys}"#),
+            );
             shape.visible_bytes() / (2 * 64 * 4)
         };
         assert_eq!(keys_read(""), 100 + 7 + 100);
@@ -80,7 +83,8 @@ mod tests {
                 23,
             ),
         ] {
-            let shape = prefill_shape(&format!(r#"{HEADS}, "value_dim": 32, {keys}"#));
+            let shape =
+                Shape::with_keys(Phase::Prefill, &format!(r#"{HEADS}, "value_dim": 32, {keys}"#));
             assert_eq!(shape.flops(), f64::from(2 * pairs * 4 * (64 + 32)), "{keys}");
         }
     }

@@ -25,6 +25,7 @@ fn the_fault_in_a_shape_is_named() {
     for (keys, cause) in [
         (r#""batch": 1"#, "shape `s`: give either batch and len, or q_lens"),
         (r#""batch": 1, "len": 9, "repeats": [2]"#, "give either batch and len"),
+        (r#""batch": 1, "len": 9, "q_len": 2"#, "`q_len` is not a key of this list"),
         (r#""batch": 1, "len": 0"#, "len is 0"),
         (r#""batch": 1, "len": 9, "value_dim": 7"#, "value_dim is 7"),
         (r#""batch": 1, "len": 9, "bias": "f16""#, "bias must be f32 or the same as dtype"),

@@ -130,6 +130,7 @@ fn bench_names_the_fault_in_a_shapes_file() {
     let directory = tempfile::tempdir().unwrap();
     for (shapes, cause) in [
         (format!(r#"{shape}, "qlen": 2}}"#), "unknown field `qlen`"),
+        (format!(r#"{shape}, "causal": true}}"#), "`causal` is not a key of this list"),
         (format!(r#"{shape}, "softcap": 0}}"#), "shapes.json: shape `s`: softcap is 0"),
         (format!(r#"{shape}, "window": [-2, 0]}}"#), "-1 or more"),
         (

@@ -4,7 +4,6 @@ use std::fs;
 use std::process::Output;
 
 use crate::harness::*;
-use crate::outcomes::*;
 
 fn notes(output: &Output) -> String {
     String::from_utf8(output.stderr.clone()).unwrap()

@@ -1,7 +1,7 @@
 //! 8-bit elements and their scales.
 
 use fmha::reference::{Inputs, attention};
-use fmha::{Cache, Compressed, DType, Layout, Problem, Sage, Scale, bf16, f16};
+use fmha::{Cache, Compressed, DType, Layout, Problem, Sage, Scale, f16};
 
 use crate::assert_close;
 
