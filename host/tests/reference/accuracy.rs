@@ -43,16 +43,16 @@ fn the_relative_bound_is_waived_when_outputs_cancel() {
 }
 
 #[test]
-fn only_packed_rows_with_one_owner_are_judged() {
-    // Tokens 0 and 4 have no owner, and the first and last sequences share token 2.
+fn packed_rows_of_no_sequence_are_not_judged() {
+    // Tokens 0, 3 and 4 have no owner.
     let problem = one_head(1).with_batch(3).with_packed_queries(5);
     let (q, kv) = (rows([0.0; 5]), rows([1.0, 2.0, 3.0]));
-    let inputs = Inputs::new(&q, &kv, &kv).cu_seqlens_q(&[1, 3, 2, 4]);
+    let inputs = Inputs::new(&q, &kv, &kv).cu_seqlens_q(&[1, 2, 2, 3]);
     let expected = Expected::new(&problem, &inputs).unwrap();
-    let (any, lse) = (f32::NAN, [f32::NAN, 0.0, f32::NAN, 0.0, f32::NAN]);
-    assert!(expected.judge(&rows([any, 1.0, any, 3.0, any]), Some(&lse)).unwrap().passed());
-    let wrong = expected.judge(&rows([any, 1.0, any, 1.0, any]), Some(&lse)).unwrap();
-    assert!(!wrong.passed() && wrong.error_at == [2, 1, 0, 0], "{wrong}");
+    let (any, lse) = (f32::NAN, [f32::NAN, 0.0, 0.0, f32::NAN, f32::NAN]);
+    assert!(expected.judge(&rows([any, 1.0, 3.0, any, any]), Some(&lse)).unwrap().passed());
+    let wrong = expected.judge(&rows([any, 1.0, 1.0, any, any]), Some(&lse)).unwrap();
+    assert!(!wrong.passed() && wrong.error_at == [2, 0, 0, 0], "{wrong}");
 }
 
 #[test]

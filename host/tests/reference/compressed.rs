@@ -83,12 +83,12 @@ fn each_pool_has_its_own_lists() {
 }
 
 #[test]
-fn a_paged_pool_follows_its_own_table_and_a_bad_page_reads_as_zeros() {
+fn a_paged_pool_follows_its_own_table_and_a_bad_page_gives_nan() {
     let problem = pool_alone(12, Compressed::new(Cache::paged(2, 2, 2), 3)).with_batch(3);
     let (q, k, entries) = (rows([0.0; 3]), rows([f32::NAN; 36]), rows([9.0, f32::NAN, 1.0, 2.0]));
     let inputs = Inputs::without_v(&q, &k).kv_lens(&[11, 12, 5]).compressed_k(&entries);
     let inputs = inputs.compressed_page_table(&[1, 0, 2, 1, 0, -1]);
-    assert_rows(&attention(&problem, &inputs).unwrap(), &[4.0, 0.75, 9.0]);
+    assert_rows(&attention(&problem, &inputs).unwrap(), &[4.0, f64::NAN, 9.0]);
 }
 
 #[test]

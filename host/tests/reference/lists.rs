@@ -97,7 +97,7 @@ fn lists_name_positions_before_paging_and_the_rest_may_hold_anything() {
     let (q, kv) = (rows([0.0; 2]), rows([f32::NAN, 1.0, 5.0, f32::NAN]));
     // The second sequence lists a key whose page is outside the pool.
     let inputs = Inputs::new(&q, &kv, &kv).kv_lens(&[6, 6]).page_table(&[1, -7, 0, 9, 0, -7]);
-    assert_rows(&attention(&problem, &inputs.indices(&[0, 5, 3, 0])).unwrap(), &[3.0, 0.5]);
+    assert_rows(&attention(&problem, &inputs.indices(&[0, 5, 3, 0])).unwrap(), &[3.0, f64::NAN]);
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn one_head(keys: usize) -> Problem {
 
 #[track_caller]
 fn assert_close(found: &[f64], expected: &[f64]) {
-    let close = |(a, b): (&f64, &f64)| a == b || (a - b).abs() < 1e-6;
+    let close = |(a, b): (&f64, &f64)| a == b || (a - b).abs() < 1e-6 || (a.is_nan() && b.is_nan());
     let same = found.len() == expected.len() && found.iter().zip(expected).all(close);
     assert!(same, "found {found:?}, expected {expected:?}");
 }

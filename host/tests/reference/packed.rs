@@ -5,6 +5,8 @@ use fmha::{Cache, DType, Layout, Problem};
 
 use crate::{DIM, NOTHING, assert_close, assert_rows, rows};
 
+const NAN: f64 = f64::NAN;
+
 fn packed() -> Problem {
     Problem::new(DType::F16, 1, DIM, Cache::packed(8)).with_packed_queries(5).with_batch(2)
 }
@@ -30,22 +32,22 @@ fn a_row_of_no_sequence_sees_nothing() {
 }
 
 #[test]
-fn bad_offsets_are_clamped() {
+fn bad_offsets_give_nan_and_bounds_are_hints() {
     let bounded = packed().with_q_len(2).with_max_kv_len(3);
     for (problem, queries, keys, means) in [
-        (packed(), [-9, 1, 99], [i32::MIN, 2, i32::MAX], [0.5, 4.5, 4.5, 4.5, 4.5]),
+        (packed(), [-9, 1, 99], [i32::MIN, 2, i32::MAX], [NAN; 5]),
         (packed(), [4, 2, 3], [0, 2, 4], [0.0, 0.0, 2.5, 0.0, 0.0]),
-        (packed(), [0, 1, 2], [6, 2, 4], [0.0, 2.5, 0.0, 0.0, 0.0]),
-        (bounded, [0, 3, 5], [0, 4, 8], [1.0, 1.0, 0.0, 5.0, 5.0]),
+        (packed(), [0, 1, 2], [6, 2, 4], [NAN, 2.5, 0.0, 0.0, 0.0]),
+        (bounded, [0, 3, 5], [0, 4, 8], [1.5, 1.5, 1.5, 5.5, 5.5]),
     ] {
         assert_rows(&mean_visible_key(&problem, &queries, &keys), &means);
     }
 }
 
 #[test]
-fn the_last_sequence_to_claim_a_row_has_it() {
+fn sequences_that_share_a_row_get_nan() {
     let output = mean_visible_key(&packed().with_batch(3), &[0, 3, 2, 4], &[1, 2, 3, 4]);
-    assert_rows(&output, &[1.0, 1.0, 3.0, 3.0, 0.0]);
+    assert_rows(&output, &[NAN, NAN, NAN, NAN, 0.0]);
 }
 
 #[test]

@@ -199,17 +199,23 @@ fn run_if_small(device: &Device, problem: &Problem) -> Result<()> {
 fn zeros(problem: &Problem) -> Result<Sample> {
     let sizes = problem.sizes()?;
     let rows = |len| HostTensor::filled(0, 0, len);
-    let offsets = |len: usize| (len > 0).then(|| (0..len as i32).map(|entry| 20 * entry).collect());
     let pool = problem.compressed();
+    let mut caches = [problem.cache()].into_iter().chain(pool.map(Compressed::cache));
+    let has_no_pages = caches.any(|cache| matches!(cache, Cache::Paged { pages: 0, .. }));
+    let keys = if has_no_pages { 0 } else { problem.max_kv_len().min(20) };
+    let offsets = |len: usize, each: usize, tokens: usize| {
+        (len > 0).then(|| (0..len).map(|entry| (each * entry).min(tokens) as i32).collect())
+    };
+    let queries = (problem.q_len().min(20), problem.packed_queries().unwrap_or(0));
     let is_paged = |pool: &Compressed| matches!(pool.cache(), Cache::Paged { .. });
     Ok(Sample {
         problem: problem.clone(),
         q: rows(sizes.q),
         k: rows(sizes.k),
         v: (!problem.values_in_keys()).then(|| rows(sizes.v)),
-        cu_seqlens_q: offsets(sizes.cu_seqlens_q),
-        cu_seqlens_k: offsets(sizes.cu_seqlens_k),
-        kv_lens: (sizes.kv_lens > 0).then(|| vec![20; sizes.kv_lens]),
+        cu_seqlens_q: offsets(sizes.cu_seqlens_q, queries.0, queries.1),
+        cu_seqlens_k: offsets(sizes.cu_seqlens_k, keys, problem.cache().max_len()),
+        kv_lens: (sizes.kv_lens > 0).then(|| vec![keys as i32; sizes.kv_lens]),
         page_table: problem.page_table_stride().map(|_| vec![0; sizes.page_table]),
         indices: problem.indices().map(|_| vec![0; sizes.indices]),
         compressed_k: pool.map(|_| rows(sizes.compressed_k)),
