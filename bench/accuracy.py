@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from modes import Fmha, Tensors, exact, fa3, quantised
+from accuracy_modes import Fmha, Tensors, exact, fa3, quantised
 from results import Figures
 
 FACTORS = [1, 10, 30, 100, 300, 1000, 3000]

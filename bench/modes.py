@@ -1,82 +1,180 @@
-"""Each way of computing causal attention that accuracy.py compares, and the exact answer."""
+"""Times the approximate modes beside FlashAttention-3, TensorRT-LLM's fmha_v2 and fmha's bf16."""
 
-import subprocess
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from types import ModuleType
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-LARGEST_E4M3 = 448
-# The exact scores of this many queries are held at once.
-QUERIES_AT_ONCE = 256
+from libraries import Libraries
+from results import EXACT, OURS
+from runner import Case, argument_parser, execute, exit_status
+from timing import DEVICE, E4M3, Call, Calls, Race, ints, randn
 
-# Tensors by their names in the files of `fmha run`. Q, K and V are [1, S, H, D].
-Tensors = dict[str, Tensor]
-
-
-def quantised(tensors: Tensors, names: str) -> Tensors:
-    """Rounds the named tensors to e4m3, each with one scale that takes its largest value to 448."""
-    result = dict(tensors)
-    for name in names:
-        values = tensors[name].float()
-        scale = values.abs().max().reshape(1) / LARGEST_E4M3
-        result[name] = (values / scale).clamp(-LARGEST_E4M3, LARGEST_E4M3).to(torch.float8_e4m3fn)
-        result[f"{name}_scale"] = scale
-    return result
+PEERS = ("fa3", "fmha_v2")
+TYPES = {"bf16": torch.bfloat16, "e4m3": E4M3}
+# A prompt's tokens, and its heads times their dim.
+TOKENS, WIDTH = 16384, 2048
+# Libraries round their weights to 8 bits in different ways.
+ROUGH = 0.15
+# This skips the keys that `_make_faint` makes faint, and no others.
+SKIP_FACTOR = 1.0
 
 
-def exact(tensors: Tensors) -> Tensor:
-    """The output in f64, for the values that the tensors stand for."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    q, k, v = (
-        tensors[name][0].to(device, torch.float64) * float(tensors.get(f"{name}_scale", 1))
-        for name in "qkv"
+def prompt(dim: int, dtype: str, libraries: Libraries) -> Race:
+    """A causal prompt whose Q, K and V all have one type."""
+    qkv = _qkv(dim)
+    given = qkv.to(TYPES[dtype])
+    calls = libraries.ours(partial(_attend, given, causal=True))
+    if fa3 := libraries.peers.get("fa3"):
+        calls["fa3"] = partial(_attend, given, fa3, causal=True)
+    if flashinfer := libraries.peers.get("fmha_v2"):
+        calls["fmha_v2"] = _fmha_v2(given, flashinfer)
+    tolerance = Race.tolerance if dtype == "bf16" else ROUGH
+    return Race(qkv, [calls] * 2, tolerance, graphs=False)
+
+
+def sage(dim: int, libraries: Libraries) -> Race:
+    """A causal prompt. The time includes quantising it."""
+    qkv = _qkv(dim)
+    calls = libraries.ours(partial(_attend, qkv, causal=True, sage=True))
+    return Race(qkv, [calls | _exact(qkv, libraries, causal=True)] * 2, ROUGH, graphs=False)
+
+
+def skip(quarters: int, libraries: Libraries) -> Race:
+    """A causal prompt in which so many quarters of the keys can be skipped."""
+    qkv = _qkv(128)
+    _make_faint(qkv[:, 0], qkv[:, 1], quarters)
+    calls = libraries.ours(partial(_attend, qkv, causal=True, skip_softmax=SKIP_FACTOR))
+    if flashinfer := libraries.peers.get("fmha_v2"):
+        calls["fmha_v2"] = _fmha_v2(
+            qkv, flashinfer, skip_softmax_threshold_scale_factor=SKIP_FACTOR
+        )
+    return Race(qkv, [calls] * 2, graphs=False)
+
+
+def skip_decode(libraries: Libraries) -> Race:
+    """A decode step in which three quarters of the keys can be skipped."""
+    q, k, v = randn(32, 1, 32, 128), randn(32, TOKENS, 8, 128), randn(32, TOKENS, 8, 128)
+    _make_faint(q, k, 3)
+
+    def attend(factor: float, fmha: ModuleType) -> Tensor:
+        return fmha.flash_attn_with_kvcache(q, k, v, skip_softmax=factor)
+
+    calls = libraries.ours(partial(attend, SKIP_FACTOR))
+    calls[EXACT] = partial(attend, 0.0, libraries.builds[OURS])
+    return Race(q, [calls] * 2)
+
+
+# These four are for tradeoff.py: each mode beside bf16 on the same values, with no mask.
+
+
+def tradeoff_cache(libraries: Libraries) -> Race:
+    """K and V in e4m3."""
+    rounded = _qkv(128).to(E4M3)
+    qkv = rounded.bfloat16()
+    q, k, v = qkv[None, :, 0], rounded[None, :, 1], rounded[None, :, 2]
+    calls = libraries.ours(lambda fmha: fmha.flash_attn_func(q, k, v))
+    return Race(qkv, [calls | _exact(qkv, libraries)] * 2)
+
+
+def tradeoff_fp8(libraries: Libraries) -> Race:
+    """Q, K and V in e4m3."""
+    rounded = _qkv(128).to(E4M3)
+    calls = libraries.ours(partial(_attend, rounded))
+    if fa3 := libraries.peers.get("fa3"):
+        calls["fa3"] = partial(_attend, rounded, fa3)
+    return Race(rounded, [calls | _exact(rounded.bfloat16(), libraries)] * 2, ROUGH)
+
+
+def tradeoff_sage(libraries: Libraries) -> Race:
+    """SageAttention."""
+    qkv = _qkv(128)
+    calls = libraries.ours(partial(_attend, qkv, sage=True))
+    return Race(qkv, [calls | _exact(qkv, libraries)] * 2, ROUGH)
+
+
+def tradeoff_skip(quarters: int, libraries: Libraries) -> Race:
+    """Skip-Softmax, with the share of tiles that the kernel says it skips."""
+    qkv, counts = _qkv(128), ints([0, 0])
+    _make_faint(qkv[:, 0], qkv[:, 1], quarters)
+    attend = partial(_attend, qkv, skip_softmax=SKIP_FACTOR)
+    attend(libraries.builds[OURS], skip_counts=counts)
+    skipped, seen = counts.tolist()
+    calls = libraries.ours(attend) | _exact(qkv, libraries)
+    return Race(qkv, [calls] * 2, skipped=skipped / seen)
+
+
+def _qkv(dim: int) -> Tensor:
+    return randn(TOKENS, 3, WIDTH // dim, dim)
+
+
+def _attend(qkv: Tensor, library: ModuleType, **options: object) -> Tensor:
+    return library.flash_attn_func(*qkv[None].unbind(2), **options)
+
+
+def _exact(qkv: Tensor, libraries: Libraries, causal: bool = False) -> Calls:
+    return {EXACT: partial(_attend, qkv, libraries.builds[OURS], causal=causal)}
+
+
+def _fmha_v2(qkv: Tensor, flashinfer: ModuleType, **options: object) -> Call:
+    """Causal attention. The first call for each type compiles, which takes minutes."""
+    ends, scale = ints([0, TOKENS]), qkv.shape[-1] ** -0.5
+    sizes = (ints([TOKENS]), TOKENS, TOKENS, scale, 1.0, 1, ends, ends)
+    arguments = (qkv, "PACKED_QKV", _fmha_v2_workspace(), *sizes)
+    return lambda: flashinfer.prefill.trtllm_fmha_v2_prefill(
+        *arguments, out_dtype=torch.bfloat16, **options
     )
-    keys = torch.arange(len(k), device=device)
-    grouped = q.unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5
-    parts = []
-    for queries, positions in zip(
-        grouped.split(QUERIES_AT_ONCE), keys[-len(q) :].split(QUERIES_AT_ONCE), strict=True
-    ):
-        scores = torch.einsum("qkgd,nkd->kgqn", queries, k)
-        weights = scores.masked_fill(keys > positions[:, None], -torch.inf).softmax(-1)
-        parts.append(torch.einsum("kgqn,nkd->qkgd", weights, v).flatten(1, 2))
-    return torch.cat(parts)[None].cpu()
 
 
-@dataclass(frozen=True)
-class Fmha:
-    """The command line, on one device."""
-
-    binary: str
-    device: str
-    options: Sequence[str] = ()
-
-    def __call__(self, tensors: Tensors) -> Tensors:
-        """What `fmha run` writes."""
-        with tempfile.TemporaryDirectory() as folder:
-            given, written = Path(folder, "in"), Path(folder, "out")
-            save_file(tensors, given)
-            words = [self.binary, "run", str(given), "--out", str(written), "--causal"]
-            # So few heads would else go to a decode kernel, which has no FP8 products.
-            words += ["--splits", "1"]
-            words += ["--device", self.device, *self.options]
-            run = subprocess.run(words, capture_output=True, text=True, check=False)
-            if run.returncode != 0:
-                raise RuntimeError(run.stderr.strip())
-            return {name: tensor.clone() for name, tensor in load_file(written).items()}
+@cache
+def _fmha_v2_workspace() -> Tensor:
+    return torch.zeros(256 << 20, device=DEVICE, dtype=torch.uint8)
 
 
-def fa3(tensors: Tensors) -> Tensors:
-    """FlashAttention-3 on e4m3 tensors. It takes a scale for each sequence and KV head."""
-    from fa3_fwd_interface import flash_attn_func
+def _make_faint(q: Tensor, k: Tensor, quarters: int) -> None:
+    """Makes so many quarters of the keys, in runs of 256, score 24 below the others."""
+    q[..., 0], k[..., 0] = 16, 0
+    faint = (3 - torch.arange(k.shape[-3], device=DEVICE) // 256 % 4) < quarters
+    k[..., faint, :, 0] = -1.5 * q.shape[-1] ** 0.5
 
-    kv_heads = tensors["k"].shape[2]
-    scales = {f"{x}_descale": tensors[f"{x}_scale"].repeat(1, kv_heads).cuda() for x in "qkv"}
-    return {
-        "out": flash_attn_func(*(tensors[x].cuda() for x in "qkv"), causal=True, **scales).cpu()
-    }
+
+def cases() -> Iterator[Case]:
+    """Every shape."""
+    for dim in (128, 256):
+        yield Case(f"bf16-d{dim}", "exact", partial(prompt, dim, "bf16"))
+        yield Case(f"fp8-d{dim}", "fp8", partial(prompt, dim, "e4m3"))
+        yield Case(f"sage-d{dim}", "sage", partial(sage, dim))
+    for quarters in (0, 2, 3):
+        yield Case(f"skip-{25 * quarters}", "skip", partial(skip, quarters))
+    yield Case("skip-75-decode", "skip-decode", skip_decode)
+    yield Case("tradeoff-cache", "tradeoff", tradeoff_cache)
+    yield Case("tradeoff-fp8", "tradeoff", tradeoff_fp8)
+    yield Case("tradeoff-sage", "tradeoff", tradeoff_sage)
+    for quarters in range(4):
+        yield Case(f"tradeoff-skip-{25 * quarters}", "tradeoff", partial(tradeoff_skip, quarters))
+
+
+def main() -> int:
+    """Runs the command line."""
+    parser = argument_parser(__doc__, PEERS)
+    parser.add_argument(
+        "--compile",
+        choices=TYPES,
+        help="only compile fmha_v2 for this type, so that both types can compile side by side",
+    )
+    args = parser.parse_args()
+    if not args.compile:
+        return exit_status(execute(parser, args, list(cases()), PEERS))
+    try:
+        import flashinfer
+    except ImportError as failure:
+        parser.error(f"--compile needs FlashInfer: {failure}")
+    _fmha_v2(_qkv(128).to(TYPES[args.compile]), flashinfer)()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,29 +1,106 @@
-"""Turns the JSON lines of peers.py and `fmha bench` into a Markdown table and an SVG chart."""
+"""Shows a run as plain lines, as Markdown, or as charts."""
 
-import argparse
-import fileinput
 import statistics
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from results import GEMM, OURS, PEERS, YARDSTICKS, Row, labels_in, names_in, peers_in, read_rows
+from results import EXACT, FA3, OURS, PEERS, Row, Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-BAR_COLOURS = ["#f0b98d", "#a9c7e8", "#b5d9a8", "#d5b8e0", "#cccccc"]
+WORST_LISTED = 20
+# Each chart, and the kinds of shape that it shows.
+CHARTS = {"decode": ("decode", "draft"), "prefill": ("extend", "prompt", "encoder")}
+BAR_COLOURS = ("#f0b98d", "#a9c7e8", "#b5d9a8")
+
+# Rows of cells, the titles first.
+Table = list[list[str]]
 
 
-def title(name: str) -> str:
-    """A library's name as its makers write it."""
-    return {**PEERS, **YARDSTICKS}.get(name, name)
+@dataclass(frozen=True)
+class Comparison:
+    """The speed of one build over that of the fastest of some libraries."""
+
+    title: str
+    name: str
+    over: Collection[str]
+
+    def ratios(self, rows: Sequence[Row]) -> list[tuple[float, Row]]:
+        """The rows that have this ratio, the worst first."""
+        pairs = ((row.ratio(self.name, self.over), row) for row in rows)
+        return sorted(((x, row) for x, row in pairs if x is not None), key=lambda pair: pair[0])
 
 
-def markdown(titles: list[str], rows: list[list[str]]) -> str:
+OVER_PEERS = Comparison("over the fastest peer", OURS, PEERS)
+
+
+def heading(run: Run) -> str:
+    """The card, the driver and the versions, and the peers that are missing."""
+    versions = ", ".join(f"{_title(name)} {version}" for name, version in run.versions.items())
+    missing = (f"{_title(name)} is not timed: {why}." for name, why in run.missing.items())
+    return "\n".join([f"{run.card}, driver {run.driver}; {versions}.", *missing])
+
+
+def line(run: Run, row: Row, width: int) -> str:
+    """One shape: each library's microseconds, and then the ratios."""
+    times = [f"{name} {_time(row, name)}" for name in _names(run, [row])]
+    ratios = [
+        f"{ratio:.2f} over {row.fastest(over)}"
+        for over in (PEERS, [EXACT], *([name] for name in run.beside))
+        if (ratio := row.ratio(OURS, over)) is not None
+    ]
+    return f"{row.shape:{width}}  {'  '.join(times)}  | {', '.join(ratios) or 'no ratio'}"
+
+
+def summary(run: Run) -> str:
+    """What follows the lines: the means, the worst of random shapes, and the failures."""
+    tables = [_means(run, comparison) for comparison in _comparisons(run, run.rows)]
+    return _paragraphs(*map(_aligned, [*tables, _worst_beside_fa3(run)]), _failures(run))
+
+
+def markdown(run: Run) -> str:
+    """The means, and a table for each kind of shape."""
+    tables = [_means(run, comparison) for comparison in _comparisons(run, run.rows)]
+    parts = [heading(run), *map(markdown_table, [*tables, _worst_beside_fa3(run)])]
+    parts.append("Times are microseconds per call, with the fastest peer's in bold.")
+    parts += [markdown_table(_times(run, kind, rows)) for kind, rows in _by_kind(run.rows).items()]
+    return _paragraphs(*parts, _failures(run))
+
+
+def markdown_table(table: Table) -> str:
     """A table with names in its first column, and figures in the others."""
-    lines = [titles, ["---", *["---:"] * (len(titles) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    if not table:
+        return ""
+    lines = [table[0], ["---", *["---:"] * (len(table[0]) - 1)], *table[1:]]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def draw_charts(run: Run, folder: Path) -> None:
+    """Draws the speed over the fastest peer, in each of `CHARTS` that the run has shapes for."""
+    # Imported here so that the tables need nothing but Python.
+    from matplotlib.figure import Figure
+
+    for chart, kinds in CHARTS.items():
+        bars = [(x, row) for row in run.rows if row.kind in kinds if (x := row.ratio(OURS, PEERS))]
+        if not bars:
+            continue
+        figure = Figure(figsize=(10, 5), layout="constrained")
+        axes = figure.subplots()
+        for kind, colour in zip(kinds, BAR_COLOURS, strict=False):
+            if own := {row.shape: ratio for ratio, row in bars if row.kind == kind}:
+                drawn = axes.bar(list(own), list(own.values()), color=colour, label=kind)
+                axes.bar_label(drawn, fmt="%.2f", label_type="center", fontsize="small")
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.margins(x=0.01, y=0.1)
+        axes.set_xticks(axes.get_xticks(), axes.get_xticklabels(), rotation=45, ha="right")
+        axes.set_ylabel("speed, with the fastest peer as 1")
+        axes.set_title(f"{chart.capitalize()} speed, {run.card}")
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower center", ncols=len(kinds), frameon=False)
+        save_chart(figure, folder / f"{chart}.svg")
 
 
 def save_chart(figure: "Figure", file: Path) -> None:
@@ -34,163 +111,86 @@ def save_chart(figure: "Figure", file: Path) -> None:
         figure.savefig(file, metadata={"Date": None})
 
 
-def phases_in(rows: list[Row]) -> set[bool]:
-    """Whether each result is of prefill. Only decode gives a rate of bytes."""
-    timed = (results for row in rows for x, results in row.results.items() if x not in YARDSTICKS)
-    return {"TB/s" not in result for results in timed for result in results}
+def _title(name: str) -> str:
+    return PEERS.get(name, name)
 
 
-@dataclass(frozen=True)
-class Report:
-    """The rows of one phase. Speed-ups are over the fastest peer, or with none, the first label."""
-
-    rows: list[Row]
-
-    @property
-    def is_prefill(self) -> bool:
-        """Whether speeds are shown in place of times."""
-        return True in phases_in(self.rows)
-
-    @property
-    def base_label(self) -> str | None:
-        """The build of fmha that stands in when there are no peers."""
-        return None if peers_in(self.rows) else next(iter(labels_in(self.rows)), None)
-
-    @property
-    def compared(self) -> list[str]:
-        """The labels that have a speed-up."""
-        return [label for label in labels_in(self.rows) if label != self.base_label]
-
-    @property
-    def yardsticks(self) -> list[str]:
-        """The yardsticks that were timed."""
-        return [name for name in YARDSTICKS if name in names_in(self.rows)]
-
-    def speedups(self, name: str) -> dict[str, float]:
-        """A library's speed-up on each shape that has one."""
-        base = self.base_label
-        ratios = {row.shape: row.speedup(name, base or row.fastest_peer) for row in self.rows}
-        return _known(ratios)
-
-    def ratio_columns(self) -> dict[str, dict[str, float]]:
-        """Each label's speed-ups and its speed as a share of each yardstick's, by their titles."""
-        columns = {}
-        for label in labels_in(self.rows):
-            whose = "" if labels_in(self.rows) == [OURS] else f"{label} "
-            if label in self.compared:
-                columns[f"{whose}speed-up"] = self.speedups(label)
-            for yardstick in self.yardsticks:
-                shares = {row.shape: row.speedup(label, yardstick) for row in self.rows}
-                columns[f"{whose}of {title(yardstick)}"] = _known(shares)
-        return columns
-
-    def cell(self, row: Row, name: str) -> str:
-        """A library's median, in bold if it is the fastest peer."""
-        if name not in row.results:
-            return "failed" if name in row.failed else "-"
-        value = row.median(name, "TFLOP/s" if self.is_prefill else "us")
-        text = f"{value:.1f}" if value < 100 else f"{value:.0f}"
-        return f"**{text}**" if name == row.fastest_peer else text
-
-    def share_columns(self, errors: bool) -> dict[str, dict[str, float]]:
-        """The share of tiles that were skipped and, if asked for, each library's error."""
-        labels = labels_in(self.rows)
-        wanted = [(label, "skipped") for label in labels]
-        if errors:
-            wanted += [(name, "error") for name in (*peers_in(self.rows), *labels)]
-        columns = {
-            f"{title(name)} {key}": _known({row.shape: row.figure(name, key) for row in self.rows})
-            for name, key in wanted
-        }
-        return {heading: column for heading, column in columns.items() if column}
-
-    def table(self, errors: bool = False) -> str:
-        """A column for each library and yardstick, and then the ratios and the shares."""
-        rows, ratios, shares = self.rows, self.ratio_columns(), self.share_columns(errors)
-        names = [*peers_in(rows), *self.yardsticks, *labels_in(rows)]
-        columns = [(x, ".2f") for x in ratios.values()] + [(x, ".1%") for x in shares.values()]
-        lines = []
-        for row in rows:
-            rest = [format(x[row.shape], form) if row.shape in x else "-" for x, form in columns]
-            lines.append([row.shape, *(self.cell(row, name) for name in names), *rest])
-        return markdown(["shape", *map(title, names), *ratios, *shares], lines)
-
-    def summary(self) -> str:
-        """The unit, and the geometric mean and the worst of each label's speed-ups."""
-        unit = "TFLOP/s over the visible pairs" if self.is_prefill else "Microseconds per call"
-        base = self.base_label or "the fastest peer, in bold"
-        lines = [f"{unit}; the speed-up is over {base}." if self.compared else f"{unit}."]
-        if rates := [row.median(GEMM, "TFLOP/s") for row in self.rows if GEMM in row.results]:
-            lines.append(f"The GEMM ran at {min(rates):.0f} to {max(rates):.0f} TFLOP/s.")
-        for label in self.compared:
-            if speedups := self.speedups(label):
-                worst = min(speedups, key=speedups.__getitem__)
-                lines.append(
-                    f"Over {len(speedups)} of {len(self.rows)} shapes the geometric mean for "
-                    f"{label} is {statistics.geometric_mean(speedups.values()):.3f}, "
-                    f"and the worst is {speedups[worst]:.3f} ({worst})."
-                )
-        return "\n".join(lines)
-
-    def draw_chart(self, heading: str | None, file: Path) -> None:
-        """Draws every library's speed-up: ours as bars."""
-        # Imported here so that the table needs nothing but Python.
-        from matplotlib.figure import Figure
-
-        shapes = [row.shape for row in self.rows]
-
-        def series(name: str, shift: float = 0) -> tuple[list[float], list[float]]:
-            speedups = self.speedups(name)
-            return [shapes.index(shape) + shift for shape in speedups], list(speedups.values())
-
-        figure = Figure(figsize=(10, 4.5), layout="constrained")
-        axes = figure.subplots()
-        labels = labels_in(self.rows)
-        for at, label in enumerate(labels):
-            width, colour = 0.7 / len(labels), BAR_COLOURS[at % len(BAR_COLOURS)]
-            shift = (at - (len(labels) - 1) / 2) * width
-            bars = axes.bar(*series(label, shift), width=width, color=colour, label=label)
-            axes.bar_label(bars, fmt="%.2f", padding=2, rotation=90 if len(labels) > 1 else 0)
-        for name, marker in zip(peers_in(self.rows), "osD^vP*X", strict=False):
-            axes.scatter(*series(name), s=22, marker=marker, label=title(name), zorder=3)
-        axes.margins(y=0.12)
-        axes.axhline(1, color="black", linewidth=0.8)
-        # Prefill's names are too long to lie side by side.
-        slant = {"rotation": 25, "ha": "right"} if self.is_prefill else {}
-        axes.set_xticks(range(len(shapes)), shapes, **slant)
-        axes.set_ylabel(f"speed, with {self.base_label or 'the fastest peer'} as 1")
-        axes.set_title(heading or ("Prefill speed" if self.is_prefill else "Decode speed"))
-        axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside lower center", ncols=8, frameon=False)
-        save_chart(figure, file)
+def _names(run: Run, rows: Sequence[Row]) -> list[str]:
+    """The libraries that ran or failed on any of `rows`."""
+    names = (OURS, *run.beside, EXACT, *PEERS)
+    return [name for name in names if any(name in row.us or name in row.failed for row in rows)]
 
 
-def _known(ratios: dict[str, float | None]) -> dict[str, float]:
-    return {shape: ratio for shape, ratio in ratios.items() if ratio is not None}
+def _time(row: Row, name: str) -> str:
+    if name in row.us:
+        return f"{row.us[name]:.1f}"
+    return "failed" if name in row.failed else "-"
 
 
-def main() -> None:
-    """Runs the command line."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", help="results of one run on one card (default: stdin)")
-    parser.add_argument("--errors", action="store_true", help="add each library's error")
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw a chart")
-    parser.add_argument("--title", help="the chart's heading (default: Decode or Prefill speed)")
-    args = parser.parse_args()
-    try:
-        with fileinput.input(args.files) as lines:
-            rows = read_rows(lines)
-    except (OSError, ValueError) as failure:
-        parser.error(f"cannot read the results: {failure}")
-    if not rows:
-        parser.error("the input holds no results")
-    if len(phases_in(rows)) > 1:
-        parser.error("the input holds both decode and prefill results; report them apart")
-    report = Report(rows)
-    print(f"{report.table(args.errors)}\n\n{report.summary()}")
-    if args.chart:
-        report.draw_chart(args.title, args.chart)
+def _by_kind(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    kinds = dict.fromkeys(row.kind for row in rows)
+    return {kind: [row for row in rows if row.kind == kind] for kind in kinds}
 
 
-if __name__ == "__main__":
-    main()
+def _comparisons(run: Run, rows: Sequence[Row]) -> list[Comparison]:
+    """Those that any of `rows` has a ratio for."""
+    found = [OVER_PEERS, Comparison("over our bf16", OURS, [EXACT])]
+    for name in run.beside:
+        found.append(Comparison(f"over {name}", OURS, [name]))
+        found.append(Comparison(f"{name} over the fastest peer", name, PEERS))
+    return [comparison for comparison in found if comparison.ratios(rows)]
+
+
+def _means(run: Run, comparison: Comparison) -> Table:
+    """The geometric mean and the worst, for each kind and for all."""
+    table = [["kind", "shapes", f"mean {comparison.title}", "worst", "on"]]
+    for kind, rows in [*_by_kind(run.rows).items(), ("all", run.rows)]:
+        if ratios := comparison.ratios(rows):
+            count = str(len(rows)) if len(ratios) == len(rows) else f"{len(ratios)} of {len(rows)}"
+            mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+            worst, row = ratios[0]
+            table.append([kind, count, f"{mean:.3f}", f"{worst:.3f}", row.shape])
+    return table
+
+
+def _worst_beside_fa3(run: Run) -> Table:
+    ratios = Comparison("over FA3", OURS, FA3).ratios(run.rows)
+    if run.seed is None or not ratios:
+        return []
+    table = [[f"the worst of seed {run.seed}", "over FA3", OURS, "FA3", "sizes"]]
+    for ratio, row in ratios[:WORST_LISTED]:
+        theirs = _time(row, row.fastest(FA3) or "")
+        table.append([row.shape, f"{ratio:.2f}", _time(row, OURS), theirs, row.about])
+    return table
+
+
+def _times(run: Run, kind: str, rows: Sequence[Row]) -> Table:
+    names = _names(run, rows)
+    comparisons = [x for x in _comparisons(run, rows) if x.name == OURS]
+
+    def cells(row: Row) -> Iterator[str]:
+        for name in names:
+            yield f"**{_time(row, name)}**" if name == row.fastest(PEERS) else _time(row, name)
+        for comparison in comparisons:
+            ratio = row.ratio(OURS, comparison.over)
+            yield "-" if ratio is None else f"{ratio:.2f}"
+
+    titles = [kind, *map(_title, names), *(comparison.title for comparison in comparisons)]
+    return [titles, *([row.shape, *cells(row)] for row in rows)]
+
+
+def _failures(run: Run) -> str:
+    return "\n".join(
+        f"- {_title(name)} failed on {row.shape}: {why}"
+        for row in run.rows
+        for name, why in row.failed.items()
+    )
+
+
+def _aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+
+
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))

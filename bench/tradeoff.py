@@ -1,7 +1,6 @@
-"""Joins the errors of accuracy.py and the speeds of peers.py into Markdown tables and a chart."""
+"""Joins the errors of accuracy.py and the speeds of modes.py into Markdown tables and a chart."""
 
 import argparse
-import fileinput
 import itertools
 import json
 import statistics
@@ -9,18 +8,18 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from report import markdown, save_chart
-from results import EXACT, OURS, Figures, Row, read_rows
+from report import markdown_table, save_chart
+from results import EXACT, OURS, Figures, Row, Run
 
-# Each mode's title, and the shape of approximate.json and the library that give its speed.
+# Each mode's title, and the shape of modes.py and the library that give its speed.
 MODES = {
-    "bf16": ("bf16", "fp8-d128-16k", EXACT),
-    "cache": ("e4m3 cache", "cache-d128-16k", OURS),
-    "fp8": ("FP8", "fp8-d128-16k", OURS),
-    "fa3": ("FA3's FP8", "fp8-d128-16k", "fa3"),
-    "sage": ("Sage", "sage-d128-16k", OURS),
+    "bf16": ("bf16", "tradeoff-fp8", EXACT),
+    "cache": ("e4m3 cache", "tradeoff-cache", OURS),
+    "fp8": ("FP8", "tradeoff-fp8", OURS),
+    "fa3": ("FA3's FP8", "tradeoff-fp8", "fa3"),
+    "sage": ("Sage", "tradeoff-sage", OURS),
 }
-SKIP_SHAPES = [f"skip-{percent}-d128-16k" for percent in (0, 25, 50, 75)]
+SKIP_SHAPES = [f"tradeoff-skip-{percent}" for percent in (0, 25, 50, 75)]
 KERNEL_ERRORS = list(itertools.product(("kernel_rms", "kernel_max"), ("fp8", "fa3")))
 
 
@@ -66,7 +65,7 @@ def interpolate(curve: list[tuple[float, float]], share: float) -> float:
 def skipping_speedup(rows: dict[str, Row], layers: list[Figures]) -> float | None:
     """The speed-up of all layers together, each at its own share of skipped tiles."""
     timed = [rows[shape] for shape in SKIP_SHAPES if shape in rows]
-    pairs = [(row.figure(OURS, "skipped"), row.speedup(OURS, EXACT)) for row in timed]
+    pairs = [(row.skipped, row.ratio(OURS, [EXACT])) for row in timed]
     curve = sorted(
         (share, 1 / speedup) for share, speedup in pairs if share is not None and speedup
     )
@@ -85,7 +84,7 @@ def points_of(errors: list[Figures], rows: dict[str, Row]) -> list[Point]:
     for (mode, factor), layers in grouped.items():
         if factor is None:
             title, shape, library = MODES[mode]
-            speedup = rows[shape].speedup(library, EXACT) if shape in rows else None
+            speedup = rows[shape].ratio(library, [EXACT]) if shape in rows else None
         else:
             title, speedup = f"Skip-Softmax at {factor:g}", skipping_speedup(rows, layers)
         points.append(Point(title, layers, speedup, factor))
@@ -99,7 +98,7 @@ def fp8_table(errors: list[Figures]) -> str:
     for name in dict.fromkeys(name for name, _ in lines):
         found = (lines.get((name, mode), {}).get(key) for key, mode in KERNEL_ERRORS)
         rows.append([name, *("-" if x is None else f"{x:.2%}" for x in found)])
-    return markdown(["input", "fmha RMS", "FA3 RMS", "fmha largest", "FA3 largest"], rows)
+    return markdown_table([["input", "fmha RMS", "FA3 RMS", "fmha largest", "FA3 largest"], *rows])
 
 
 def draw_chart(points: list[Point], file: Path) -> None:
@@ -132,23 +131,24 @@ def draw_chart(points: list[Point], file: Path) -> None:
 def main() -> None:
     """Runs the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", help="the output of both scripts (default: stdin)")
+    parser.add_argument("errors", type=Path, help="what accuracy.py printed")
+    parser.add_argument("speeds", type=Path, nargs="?", help="what `modes.py --json` saved")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw a chart")
     args = parser.parse_args()
     try:
-        with fileinput.input(args.files) as stream:
-            lines = list(stream)
-        rows = {row.shape: row for row in read_rows(lines)}
+        lines = args.errors.read_text(encoding="utf-8-sig").splitlines()
+        rows = {row.shape: row for row in Run.load(args.speeds).rows} if args.speeds else {}
         measured = [json.loads(line) for line in lines if line.startswith('{"input"')]
     except (OSError, ValueError) as failure:
         parser.error(f"cannot read the results: {failure}")
     if not measured:
-        parser.error("the input holds no results of accuracy.py")
+        parser.error(f"{args.errors} holds no results of accuracy.py")
 
     errors = [line for line in measured if "failed" not in line]
     points = points_of(errors, rows)
     titles = ["mode", "RMS error", "in the worst layer", "largest error", "skipped", "speed"]
-    print(f"{markdown(titles, [point.cells() for point in points])}\n\n{fp8_table(errors)}")
+    print(markdown_table([titles, *(point.cells() for point in points)]))
+    print(f"\n{fp8_table(errors)}")
     for line in measured:
         if "failed" in line:
             print(f"\nLeft out: {line['mode']} on {line['input']}: {line['failed']}")
