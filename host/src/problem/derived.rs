@@ -9,7 +9,7 @@ use crate::DType;
 impl Problem {
     /// Only for types and modes that have been checked.
     pub(super) fn format(&self) -> CacheFormat {
-        let [_, k, v] = self.types.scales;
+        let (k, v) = (self.k_scale(), self.v_scale());
         match (self.cache_dtype(), self.modes.sage) {
             (DType::Int8, Some(sage)) => {
                 let [_, k, v] =

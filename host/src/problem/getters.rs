@@ -1,9 +1,6 @@
-//! What a [`Problem`] says, with its defaults filled in.
+//! What a [`Problem`] says, where that is not just the value of one option.
 
-use super::{
-    Align, BiasType, Cache, Compressed, HeadValues, Layout, Problem, Sage, Scale, ScoreStrides,
-    Splits, Strides, TransposedStrides,
-};
+use super::{BiasType, Cache, HeadValues, Problem, ScoreStrides, Strides, TransposedStrides};
 use crate::DType;
 
 /// # Getters
@@ -25,34 +22,9 @@ impl Problem {
         if self.types.dtype.is_8_bit() { DType::Bf16 } else { self.types.dtype }
     }
 
-    /// The shape of the factors on an e4m3 Q.
-    pub fn q_scale(&self) -> Option<Scale> {
-        self.types.scales[0]
-    }
-
-    /// The shape of the factors on an e4m3 K.
-    pub fn k_scale(&self) -> Option<Scale> {
-        self.types.scales[1]
-    }
-
-    /// The shape of the factors on an e4m3 V.
-    pub fn v_scale(&self) -> Option<Scale> {
-        self.types.scales[2]
-    }
-
-    /// The number of sequences.
-    pub fn batch(&self) -> usize {
-        self.shape.batch
-    }
-
     /// The number of query tokens in each sequence or, if they are packed, the most that one has.
     pub fn q_len(&self) -> usize {
         self.bounds.q_len.or(self.shape.packed_queries).unwrap_or(1)
-    }
-
-    /// The number of query tokens in all, if they are packed.
-    pub fn packed_queries(&self) -> Option<usize> {
-        self.shape.packed_queries
     }
 
     /// The most keys that one sequence has.
@@ -65,29 +37,14 @@ impl Problem {
         self.shape.heads
     }
 
-    /// The number of KV heads.
-    pub fn kv_heads(&self) -> usize {
-        self.shape.kv_heads
-    }
-
     /// The length of a row of Q and of K.
     pub fn head_dim(&self) -> usize {
         self.shape.head_dim
     }
 
-    /// The length of a row of V and of the output.
-    pub fn value_dim(&self) -> usize {
-        self.shape.value_dim
-    }
-
     /// How keys and values are stored.
     pub fn cache(&self) -> Cache {
         self.kv.cache
-    }
-
-    /// The order of axes in the LSE, and in tensors with no explicit strides.
-    pub fn layout(&self) -> Layout {
-        self.strides.layout
     }
 
     /// The strides of Q.
@@ -139,16 +96,6 @@ impl Problem {
         }
     }
 
-    /// The length of each query's list of keys, if there are lists.
-    pub fn indices(&self) -> Option<usize> {
-        self.kv.indices
-    }
-
-    /// The pool of compressed entries.
-    pub fn compressed(&self) -> Option<Compressed> {
-        self.kv.compressed
-    }
-
     /// The strides of the compressed entries, if there is a pool.
     pub fn compressed_strides(&self) -> Option<Strides> {
         self.resolved_compressed().map(|pool| pool.strides)
@@ -164,39 +111,9 @@ impl Problem {
         self.scores.device_scale
     }
 
-    /// Whether queries see only keys up to their own position.
-    pub fn causal(&self) -> bool {
-        self.rules.causal
-    }
-
-    /// See [`Problem::with_zeroed_padding`].
-    pub fn zeroed_padding(&self) -> bool {
-        self.shape.zeroed_padding
-    }
-
-    /// Where the queries stand among the keys.
-    pub fn align(&self) -> Align {
-        self.rules.align
-    }
-
     /// How far a query sees to its left and to its right.
     pub fn window(&self) -> (Option<usize>, Option<usize>) {
         (self.rules.window_left, self.rules.window_right)
-    }
-
-    /// The size of an attention chunk.
-    pub fn chunk(&self) -> Option<usize> {
-        self.rules.chunk
-    }
-
-    /// How many leading keys are exempt from the window's left edge and from chunking.
-    pub fn prefix(&self) -> usize {
-        self.rules.prefix
-    }
-
-    /// The cap on scaled scores.
-    pub fn softcap(&self) -> Option<f32> {
-        self.scores.softcap
     }
 
     /// The type and strides of the bias.
@@ -204,33 +121,8 @@ impl Problem {
         self.scores.bias
     }
 
-    /// The strides of the mask.
-    pub fn mask(&self) -> Option<ScoreStrides> {
-        self.scores.mask
-    }
-
     /// The shape of the sinks.
     pub fn sinks(&self) -> Option<HeadValues> {
         self.sinks
-    }
-
-    /// The shape of the ALiBi slopes.
-    pub fn alibi_slopes(&self) -> Option<HeadValues> {
-        self.scores.alibi_slopes
-    }
-
-    /// How keys are shared out among the multiprocessors.
-    pub fn splits(&self) -> Splits {
-        self.modes.splits
-    }
-
-    /// The blocks of SageAttention, if it is used.
-    pub fn sage(&self) -> Option<Sage> {
-        self.modes.sage
-    }
-
-    /// The factor of Skip-Softmax, if one was set.
-    pub fn skip_softmax(&self) -> Option<f32> {
-        self.modes.skip_softmax
     }
 }

@@ -107,8 +107,9 @@ struct Bounds {
 struct Types {
     dtype: DType,
     cache_dtype: Option<DType>,
-    /// Of Q, K and V.
-    scales: [Option<Scale>; 3],
+    q_scale: Option<Scale>,
+    k_scale: Option<Scale>,
+    v_scale: Option<Scale>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -155,7 +156,7 @@ impl Problem {
                 zeroed_padding: false,
             },
             bounds: Bounds::default(),
-            types: Types { dtype, cache_dtype: None, scales: [None; 3] },
+            types: Types { dtype, cache_dtype: None, q_scale: None, k_scale: None, v_scale: None },
             kv: KeysAndValues {
                 cache,
                 v_transposed: false,

@@ -44,7 +44,8 @@ fn check_types(problem: &Problem) -> Result<()> {
 
 fn check_scales(problem: &Problem) -> Result<()> {
     let dtypes = [problem.types.dtype, problem.cache_dtype(), problem.format().v_dtype()];
-    for index in (0..3).filter(|&index| problem.types.scales[index].is_some()) {
+    let scales = [problem.q_scale(), problem.k_scale(), problem.v_scale()];
+    for index in (0..3).filter(|&index| scales[index].is_some()) {
         let allowed = match dtypes[index] {
             _ if problem.modes.sage.is_some() => {
                 "unset with sage, whose scales go by blocks".to_owned()
