@@ -1,7 +1,7 @@
 //! A decode step in which the whole batch shares a prefix, such as a system prompt, and reads it once.
 //!
 //! All the batch's queries attend to the prefix as if they were one sequence, each attends to its own
-//! suffix, and a merge joins the two. The same call joins keys that are sharded across GPUs: each
+//! suffix, and a merge combines the two. The same call serves keys that are sharded across GPUs: each
 //! attends to its shard, and one gathers their outputs and LSEs and merges them.
 //!
 //! It runs on the emulator when there is no supported GPU.

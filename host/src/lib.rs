@@ -56,7 +56,7 @@
 //! | a list of keys for each query | [`Problem::with_indices`] |
 //! | DeepSeek-V4's compressed entries beside a window | [`Compressed`] |
 //! | an FP8 cache, or FP8 queries too | [`Problem::with_cache_dtype`], [`Scale`] |
-//! | SageAttention: 8-bit products with a scale for each block | [`Sage`] |
+//! | SageAttention: 8-bit MMAs with a scale for each block | [`Sage`] |
 //! | leaving out tiles of negligible weight | [`Problem::with_skip_softmax`] |
 //! | writing new keys and values into the cache | [`Appender`] |
 //! | a shared prefix, or keys sharded across GPUs | [`Merger`] |

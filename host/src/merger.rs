@@ -1,4 +1,4 @@
-//! Joins attention over separate sets of keys, on the device.
+//! Combines attention over separate sets of keys, on the device.
 
 use std::ffi::c_void;
 
@@ -52,7 +52,7 @@ struct Operands {
 }
 
 impl Merger {
-    /// The most parts that one run joins. For more, merge the results of several runs.
+    /// The most parts that one run combines. For more, merge the results of several runs.
     pub const MAX_PARTS: usize = MAX_MERGED_PARTS;
 
     pub(crate) fn new(device: &Device, dtype: DType, value_dim: usize) -> Result<Self> {

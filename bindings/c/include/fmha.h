@@ -239,7 +239,7 @@ typedef struct fmha_problem {
   fmha_head_values alibi_slopes;
   // Flag: a sequence's bits never depend on the rest of the batch. This excludes `splits`.
   uint32_t batch_invariant;
-  // Splits each sequence's keys into this many parts, up to 128. 0 balances them on the device.
+  // Split-KV: cuts each sequence's keys into this many parts, up to 128. 0 is stream-K.
   size_t splits;
   // The strides of the bias. They are given exactly when there is one.
   struct fmha_score_strides bias_strides;

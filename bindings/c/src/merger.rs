@@ -1,4 +1,4 @@
-//! Joining attention over separate sets of keys.
+//! Combining attention over separate sets of keys.
 
 use std::ffi::c_void;
 

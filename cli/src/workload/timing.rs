@@ -66,7 +66,7 @@ impl Workload {
         Ok(self.time_replays(REPLAYS_PER_ROUND)?)
     }
 
-    /// The device's time when a step cannot start until the last has ended.
+    /// The device's time with PDL off, when a step cannot start until the last has ended.
     pub fn time_without_overlap(&mut self) -> Result<Duration> {
         let without_pdl = self.plan.device().with_pdl(false).plan(self.plan.problem())?;
         let plan = std::mem::replace(&mut self.plan, without_pdl);

@@ -18,7 +18,7 @@ impl Shape {
         rows * self.kv_heads * columns * self.kv_dtype().bytes()
     }
 
-    /// The arithmetic of the two matrix products, over the visible pairs of a query and a key.
+    /// The arithmetic of the two MMAs, over the visible pairs of a query and a key.
     pub fn flops(&self) -> f64 {
         let visible = |(sequence, query)| {
             let reach = self.reach(sequence, query);

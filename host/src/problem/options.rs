@@ -109,12 +109,12 @@ pub enum HeadValues {
     PerSequenceAndHead,
 }
 
-/// How each sequence's keys are shared out among the GPU's multiprocessors.
+/// How split-KV cuts each sequence's keys among the GPU's multiprocessors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Splits {
-    /// Evenly, by the lengths found on the device. The last bits of a sequence's result may depend
-    /// on the rest of the batch.
+    /// Stream-K: the batch's keys are dealt out evenly, by the lengths found on the device. The last
+    /// bits of a sequence's result may depend on the rest of the batch.
     #[default]
     Balanced,
     /// Into this many parts, 1 to 128.

@@ -1,4 +1,4 @@
-//! Joins attention over separate sets of keys.
+//! Combines attention over separate sets of keys.
 
 use super::softmax::Softmax;
 use crate::fallible::try_filled;

@@ -94,7 +94,7 @@ impl Output {
             .copy_from_slice(&row.out);
         self.lse[index] = row.softmax.lse();
         self.row_max[index] = row.softmax.max;
-        self.row_sum[index] = row.softmax.total;
+        self.row_sum[index] = row.softmax.sum;
         self.uncancelled_size = self.uncancelled_size.max(row.uncancelled_size);
     }
 

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::fallible::try_filled;
 use crate::problem::Checked;
 
-/// More rows widen each key less often, and hold more scores at once.
+/// More rows convert each key less often, and hold more scores at once.
 const BLOCK_ROWS: usize = 16;
 
 /// Some of the rows that read one KV head of one sequence. With lists, they are of one query.

@@ -99,7 +99,7 @@ pub struct fmha_problem {
     pub alibi_slopes: fmha_head_values,
     /// Flag: a sequence's bits never depend on the rest of the batch. This excludes `splits`.
     pub batch_invariant: u32,
-    /// Splits each sequence's keys into this many parts, up to 128. 0 balances them on the device.
+    /// Split-KV: cuts each sequence's keys into this many parts, up to 128. 0 is stream-K.
     pub splits: usize,
     /// The strides of the bias. They are given exactly when there is one.
     pub bias_strides: fmha_score_strides,
