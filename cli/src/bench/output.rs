@@ -1,4 +1,4 @@
-//! Writes measurements as a table, or as the JSON lines that `bench/peers.py` also writes.
+//! Writes measurements as a table, or as JSON lines.
 
 use std::io::{self, Write};
 use std::time::Duration;

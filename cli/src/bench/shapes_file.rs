@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::limits;
 use crate::workload::{Phase, Shape};
 
-/// A link to the peers' file, which `cargo package` replaces with its content.
+/// A link to `bench/shapes.json`, which `cargo package` replaces with its content.
 const BUILT_IN: &str = include_str!("../../shapes.json");
 const MAX_BYTES: usize = 16 << 20;
 

@@ -19,7 +19,7 @@ static NORMALS: LazyLock<Vec<f32>> = LazyLock::new(|| {
     (0..PERIOD).map(box_muller).map(|normal| normal as f32).collect()
 });
 
-/// Knuth's MMIX generator: simple enough for `bench/shapes.py` to repeat exactly.
+/// Knuth's MMIX generator, which gives the same data in every release.
 pub struct Generator(u64);
 
 impl Generator {
@@ -44,7 +44,7 @@ impl Generator {
     }
 }
 
-/// The page ids below `count`, after a Fisher-Yates shuffle. The peers get the same order.
+/// The page ids below `count`, after a Fisher-Yates shuffle.
 pub fn shuffled_pages(count: usize) -> Vec<i32> {
     let mut pages: Vec<i32> = (0..).take(count).collect();
     let mut generator = Generator::new();
@@ -98,8 +98,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pages_come_in_the_order_that_the_peers_get() {
-        // The doctest in bench/shapes.py has the same list.
+    fn pages_come_in_one_shuffled_order() {
         assert_eq!(shuffled_pages(8), [7, 4, 3, 2, 5, 0, 1, 6]);
     }
 

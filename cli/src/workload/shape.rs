@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use fmha::{BiasType, Cache, Compressed, HeadValues, Problem, ScoreStrides};
 use fmha_conformance::SetIfSome;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::mask::{self, Mask};
 use crate::limits;
@@ -49,8 +49,8 @@ pub enum Bias {
     F32,
 }
 
-/// A step's sizes and options: the arguments of `fmha decode`, and the keys of an entry in a shapes file,
-/// which `bench/shapes.py` reads too. A sequence's last query stands at its last key.
+/// A step's sizes and options: the arguments of `fmha decode`, and the keys of an entry in a shapes file.
+/// A sequence's last query stands at its last key.
 #[derive(Clone, Debug, clap::Args, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Shape {
@@ -61,7 +61,7 @@ pub struct Shape {
     pub phase: Phase,
     /// Keys in each sequence, repeated until the batch is full [default: 4096, emulated 300,77]
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
-    #[serde(default)]
+    #[serde(default, deserialize_with = "list_or_null")]
     pub lens: Vec<usize>,
     /// Sequences, at least as many as --lens gives [default: that many, or else 16, emulated 2]
     #[arg(long, value_name = "N")]
@@ -133,6 +133,10 @@ pub struct Shape {
     pub mask: Option<Mask>,
 }
 
+fn list_or_null<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<usize>, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
+}
+
 impl Shape {
     pub fn batch(&self) -> usize {
         self.batch.unwrap_or(self.lens.len())
@@ -147,7 +151,7 @@ impl Shape {
         self.page.unwrap_or(if self.len.is_some() { 0 } else { DEFAULT_PAGE })
     }
 
-    /// By default a server's steps are: draft tokens do not see the drafts after them.
+    /// A mixed step is by default, and so are draft tokens, which do not see the drafts after them.
     fn is_causal(&self) -> bool {
         self.causal.unwrap_or(self.q_lens.is_some() || self.len.is_none() && self.max_q_len() > 1)
     }
@@ -197,7 +201,7 @@ impl Shape {
         ScoreStrides::new(0, limits::product(&[self.max_q_len(), keys]), keys)
     }
 
-    /// The checked problem. Every sequence has room for the longest, as it does for the peers.
+    /// The checked problem. Every sequence has room for the longest.
     pub fn problem(&self) -> Result<Problem> {
         ensure!(!self.lens.is_empty(), "lens is empty, but must hold at least one length");
         ensure!(self.batch() > 0, "batch is 0, but must be at least 1");

@@ -64,7 +64,8 @@ fn every_way_of_timing_prefill_leaves_the_verified_bits() {
 #[test]
 fn prefill_passes_with_each_option() {
     for option in [
-        r#""causal": false"#,
+        r#""causal": false, "lens": null, "softcap": null"#,
+        r#""layout": "bhsd", "batch_invariant": true"#,
         r#""causal": true, "page": 16"#,
         r#""value_dim": 32"#,
         r#""value_dim": 128, "dtype": "f16""#,

@@ -1,4 +1,4 @@
-//! Times a workload the way `bench/peers.py` times other libraries.
+//! Times a workload in a CUDA graph, over copies of its cache that outgrow L2.
 
 use std::time::{Duration, Instant};
 

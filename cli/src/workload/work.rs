@@ -68,7 +68,6 @@ mod tests {
 
     #[test]
     fn only_visible_pairs_count_as_arithmetic() {
-        // The doctest in bench/shapes.py has the same counts.
         for (keys, pairs) in [
             (r#""batch": 2, "len": 8"#, 128),
             (r#""batch": 1, "len": 8, "causal": true"#, 36),
@@ -78,7 +77,7 @@ mod tests {
             (r#""q_lens": [3, 1], "lens": [5, 9], "repeats": [1, 2]"#, 30),
             (r#""batch": 1, "len": 8, "causal": true, "indices": 3"#, 21),
             (
-                r#""batch": 1, "len": 8, "window": [0, 0],
+                r#""batch": 1, "len": 8, "window": [0, 0], "values_in_keys": true,
                    "compressed": {"ratio": 2, "indices": 3}"#,
                 23,
             ),

@@ -46,7 +46,9 @@ fn one_key_with_a_huge_score(harness: &Harness) -> Result<()> {
         for case in [case.clone(), skipping, case.with_dim(512)].into_iter().flat_map(few_and_many)
         {
             let prepare = |sample: &mut Sample| {
-                [Part::Q, Part::K].map(|part| sample.rewrite(&case, part, |_, _| size));
+                for part in [Part::Q, Part::K] {
+                    sample.rewrite(&case, part, |_, _| size);
+                }
             };
             run_changed(harness, &case, prepare, |_, outputs| outputs.expect_all(1.0))?;
         }
