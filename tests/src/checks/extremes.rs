@@ -79,7 +79,8 @@ fn a_small_lead_beside_huge_scores(harness: &Harness) -> Result<()> {
 fn the_largest_f16_value_stays_finite(harness: &Harness) -> Result<()> {
     let late_peak = |key| [0.0, -30.0, 3.5][usize::from(key > 0) + usize::from(key == 128)];
     let many_alike = |key| if key == 0 { 0.0 } else { -0.692 };
-    let patterns: [(fn(usize) -> f32, usize); 2] = [(late_peak, 129), (many_alike, 300)];
+    type Score = fn(usize) -> f32;
+    let patterns: [(Score, usize); 2] = [(late_peak, 129), (many_alike, 300)];
     for (score, keys) in patterns {
         let case =
             Case { dtype: DType::F16, scale: Some(1.0), lengths: vec![keys], ..Case::of_dim(64) };
