@@ -34,7 +34,9 @@ impl PrefixMask {
             return Ok(None);
         }
 
-        let most = |of: fn(&Range<i64>) -> i64| sequences.iter().map(|it| of(&it.queries)).fold(0, i64::max) as usize;
+        let most = |of: fn(&Range<i64>) -> i64| {
+            sequences.iter().map(|it| of(&it.queries)).fold(0, i64::max) as usize
+        };
         let (queries, keys) = (most(|range| range.end - range.start), most(|range| range.end));
         let row_words = keys.div_ceil(WORD_BITS);
         let strides = ScoreStrides::new(queries * row_words, 0, row_words);
@@ -51,7 +53,12 @@ impl PrefixMask {
                 sequence.spans_around(position).for_each(|keys| set_bits(row, keys));
             }
         }
-        Ok(Some(Self { words: Tensor::from_vec(words, len, ranges.device())?, strides, queries, keys }))
+        Ok(Some(Self {
+            words: Tensor::from_vec(words, len, ranges.device())?,
+            strides,
+            queries,
+            keys,
+        }))
     }
 }
 

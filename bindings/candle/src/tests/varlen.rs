@@ -10,7 +10,8 @@ fn rows_of_no_sequence_are_zero(device: &Device) -> Result<()> {
     let (q, k) = (&random(1, (64, HEADS, DIM), device)?, &random(2, (64, KV_HEADS, DIM), device)?);
     let offsets = &at_an_offset(&[0u32, 9, 40], device)?;
     let padding = flash_attn_varlen(q, k, k, offsets, offsets, 31, 31, SCALE, true)?.i(40..)?;
-    let values = padding.to_device(&Device::Cpu)?.to_dtype(candle_core::DType::F32)?.flatten_all()?;
+    let values =
+        padding.to_device(&Device::Cpu)?.to_dtype(candle_core::DType::F32)?.flatten_all()?;
     assert_eq!(values.to_vec1::<f32>()?, [0.0; 24 * HEADS * DIM]);
     Ok(())
 }
