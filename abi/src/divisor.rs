@@ -19,13 +19,11 @@ impl Divisor {
     }
 
     /// The divisor itself.
-    #[inline(always)]
     pub const fn get(self) -> u32 {
         self.value
     }
 
     /// Quotient and remainder, exact for any `dividend` below 2^31.
-    #[inline(always)]
     pub const fn div_rem(self, dividend: u32) -> (u32, u32) {
         let high = (((dividend * 2) as u64 * self.multiplier as u64) >> 32) as u32;
         // As in PTX. `>>` would mask the shift first, and keep the result in a register.

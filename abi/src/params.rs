@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Divisor;
+use crate::{Divisor, Stages};
 
 /// A window edge or chunk size that hides nothing. Every length is below it.
 pub const UNBOUNDED: u32 = 1 << 30;
@@ -23,7 +23,6 @@ pub struct Tensor {
 
 impl Tensor {
     /// The address of a row.
-    #[inline(always)]
     pub const fn at(&self, outer: u32, row: u32, head: u32) -> u64 {
         self.address + outer as u64 * self.outer + row as u64 * self.row + head as u64 * self.head
     }
@@ -87,8 +86,8 @@ pub struct Lengths {
 pub struct Cache {
     /// Where it lies.
     pub tensor: Tensor,
-    /// The 16-bit words in a row, a multiple of 8.
-    pub words: u32,
+    /// The bytes in a row, a multiple of 16.
+    pub row_bytes: u32,
     /// Keys in a box of its tensor map, or zero when TMA cannot read it.
     pub box_keys: u32,
 }
@@ -138,7 +137,7 @@ pub struct Compressed {
 /// Which keys a query sees.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Rules {
+pub struct MaskRules {
     /// 1 when the last query stands at the last key, 0 when the first stands at the first.
     pub bottom_right: u32,
     /// How far back a query sees, at most [`UNBOUNDED`].
@@ -151,50 +150,46 @@ pub struct Rules {
     pub chunk: Divisor,
 }
 
-/// How the blocks of decode divide the work. The kernels' `schedule` module explains the terms.
+/// How stream-K divides the work. The kernels' `scheduler::stream_k` explains the terms.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Sharing {
-    /// A cluster has 2 to this power blocks.
+pub struct StreamK {
+    /// A cluster has 2 to this power CTAs.
     pub cluster_log2: u32,
-    /// Clusters in a team.
-    pub team_size: Divisor,
-    /// Teams in the grid.
-    pub teams: Divisor,
-    /// The most pieces that a pass is cut into by its own length; zero to cut where shares end.
-    pub max_pieces: u32,
-    /// The fewest tiles in such a piece.
-    pub min_piece: u32,
-    /// 1 when the workspace has slots for every pass of the batch, 0 when blocks reuse theirs.
-    pub slots_per_pass: u32,
+    /// Clusters in a cohort.
+    pub cohort_size: Divisor,
+    /// Cohorts in the grid.
+    pub cohorts: Divisor,
+    /// The most splits that a row block gets by its own length; zero to split where shares end.
+    pub max_splits: u32,
+    /// The fewest KV tiles in such a split.
+    pub min_split_tiles: u32,
+    /// 1 when the workspace has partials for every row block of the batch, 0 when CTAs reuse theirs.
+    pub has_partials_for_all: u32,
 }
 
-/// The order in which the blocks of prefill take work. The kernels' `Queue` explains the terms.
+/// The order of the persistent scheduler's work. The kernels' `scheduler::persistent` explains it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Order {
-    /// Lanes in a section.
-    pub section: u32,
-    /// 1 when a section should hold one head of many sequences, 0 for the reverse.
+pub struct L2Swizzle {
+    /// KV heads, of any sequences, that are worked on together.
+    pub heads: u32,
+    /// 1 when those should be one head of many sequences, 0 for the reverse.
     pub by_head: u32,
 }
 
-/// The slots in each ring of shared memory, and what lies behind them.
+/// The layout of shared memory. Places are offsets from its start.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Rings {
-    /// Slots for Q.
-    pub query_slots: u32,
-    /// Slots for K. In decode, V takes turns with it.
-    pub key_slots: u32,
-    /// Slots for V in prefill.
-    pub value_slots: u32,
-    /// Where the warps of a block leave their parts of each row; or the slots for scores.
-    pub warp_inbox: u32,
-    /// Where the blocks of a cluster do.
-    pub cluster_inbox: u32,
-    /// Where prefill stages the bias.
-    pub bias: u32,
+pub struct SharedLayout {
+    /// The stages of each pipeline.
+    pub stages: Stages,
+    /// What lies behind them: the family's scratch, the warps' partial rows, or the staged bias.
+    pub scratch: u32,
+    /// Where the CTAs of a cluster leave their partial rows.
+    pub cluster_partials: u32,
+    /// Aligns the next field.
+    pub padding: u32,
 }
 
 /// Everything that an attention kernel is told, beside its tensor maps. Fields stand
@@ -209,37 +204,37 @@ pub struct Params {
     /// Sequences.
     pub batch: u32,
     /// The least and the most queries of the sequences that this launch serves.
-    pub served: [u32; 2],
+    pub served_queries: [u32; 2],
     /// KV heads.
     pub kv_heads: u32,
     /// Query heads for each KV head.
     pub group: Divisor,
-    /// Rows in a block, and in a workspace slot.
+    /// Rows in a row block, and in its partial result.
     pub block_rows: Divisor,
-    /// The most blocks of rows that a sequence has for each KV head.
+    /// The most row blocks that a sequence has for each KV head.
     pub row_blocks: u32,
     /// Which keys a query sees.
-    pub rules: Rules,
-    /// The most tiles behind the prefix that one block of rows can see, at most [`UNBOUNDED`].
+    pub rules: MaskRules,
+    /// The most KV tiles behind the prefix that one row block can see, at most [`UNBOUNDED`].
     pub window_tiles: u32,
-    /// How the blocks of decode divide the work.
-    pub sharing: Sharing,
-    /// The order of prefill's work.
-    pub order: Order,
+    /// For the stream-K scheduler.
+    pub stream_k: StreamK,
+    /// For the persistent scheduler.
+    pub swizzle: L2Swizzle,
     /// The layout of shared memory.
-    pub rings: Rings,
+    pub shared: SharedLayout,
     /// The factor on q.k.
     pub scale: f32,
     /// The soft cap, or zero for none.
     pub softcap: f32,
-    /// 1 when prefill may keep a row's maximum until the weights show that it is far too low.
-    pub lazy_maximum: u32,
+    /// 1 when a row max may be kept until P shows that it is far too low.
+    pub lazy_max: u32,
     /// 1 when there is a device scale, a soft cap, a bias, ALiBi or a mask.
-    pub has_options: u32,
+    pub has_score_mods: u32,
     /// 1 in both launches of a packed batch, when prefill runs beside decode and not after it.
     pub side_by_side: u32,
-    /// 1 when a sparse kernel takes its work from prefill's queue.
-    pub queued: u32,
+    /// 1 when a sparse kernel takes its work from the persistent scheduler.
+    pub persistent: u32,
     /// 1 when packed rows of no sequence get the result of a row that sees no key.
     pub zeroes_padding: u32,
     /// Where the pages of K and V are.
@@ -248,8 +243,8 @@ pub struct Params {
     pub k: Cache,
     /// The values.
     pub v: Cache,
-    /// The 16-bit words in a row of Q.
-    pub q_words: u32,
+    /// The bytes in a row of Q.
+    pub q_row_bytes: u32,
     /// Columns of the output.
     pub value_dim: u32,
     /// The queries.
@@ -274,24 +269,24 @@ pub struct Params {
     pub sinks: PerHead,
     /// The workspace.
     pub workspace: u64,
-    /// Where in the workspace to describe each pass to a join kernel, if one follows.
+    /// Where in the workspace to describe each row block's splits to a combine kernel, if one follows.
     pub split_table: u64,
     /// For each row of the mask, two u32s between which its keys lie.
     pub mask_bounds: Tensor,
-    /// 1 when V is the first columns of K, which a wide kernel then loads once.
+    /// 1 when V is the first columns of K, which an MLA kernel then loads once.
     pub values_in_keys: u32,
-    /// With a list, the blocks of rows that a token has for each KV head. Otherwise zero.
+    /// With a list, the row blocks that a token has for each KV head. Otherwise zero.
     pub token_blocks: Divisor,
-    /// Slots, in whole tiles, that the compressed pool takes ahead of the keys.
-    pub compressed_slots: u32,
+    /// Columns of S, in whole KV tiles, that the compressed pool takes ahead of the keys.
+    pub compressed_columns: u32,
     /// 1 when the LSE, the maxima or the sums are wanted.
     pub has_statistics: u32,
     /// Heads in a box of Q's tensor map, or zero when TMA cannot read it. Tokens fill the rest of a tile.
     pub q_box_heads: u32,
-    /// 1 when Q is e4m3.
-    pub q_is_e4m3: u32,
-    /// 1 when the cache is.
-    pub cache_is_e4m3: u32,
+    /// The [`CacheFormat`](crate::CacheFormat) of Q.
+    pub q_format: u32,
+    /// That of K and V.
+    pub cache_format: u32,
     /// The factor of Skip-Softmax, or zero for none.
     pub skip_factor: f32,
     /// Two u32 counters, of tiles skipped and tiles seen.
@@ -313,9 +308,8 @@ pub struct Params {
 }
 
 impl Params {
-    /// The most blocks of rows in a sequence, over all its KV heads.
-    #[inline(always)]
-    pub const fn units(&self) -> u32 {
+    /// The most row blocks in a sequence, over all its KV heads.
+    pub const fn blocks_per_sequence(&self) -> u32 {
         self.kv_heads * self.row_blocks
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use fmha_abi::Chip;
+use fmha_abi::{Chip, ChipSpec};
 use fmha_driver::{DriverError, OpenError};
 
 /// The result of a call into this crate.
@@ -181,7 +181,7 @@ impl Error {
 }
 
 fn driver_for(chip: Chip) -> String {
-    let ((major, minor), driver) = chip.first_driver();
+    let ChipSpec { first_cuda: (major, minor), first_driver: driver, .. } = chip.spec();
     format!("NVIDIA driver {driver} (CUDA {major}.{minor}) or later")
 }
 

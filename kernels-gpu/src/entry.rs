@@ -1,15 +1,23 @@
-//! The entry points, one for each line of the kernel list.
+//! The entry points, one for each line of the chip's list of kernels.
 
-use fmha_abi::{
-    AppendParams, BoundMaskParams, Job, MergeParams, PackMaskParams, Params, kernel_spec,
-};
+use fmha_abi::{AppendParams, BoundMaskParams, Config, Job, MergeParams, PackMaskParams};
 
-use crate::attention::element::{Bf16, F16};
-use crate::merge::join;
-use crate::pipeline::load::TensorMaps;
-use crate::ptx::tma::{TensorMapParam as Map, tensor_map};
-use crate::variant::Variant;
-use crate::{chip, small};
+use crate::arch::element::{Bf16, F16};
+use crate::arch::tma::{TensorMapParam as Map, tensor_map};
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::tile::STEP;
+use crate::{auxiliary, combine};
+
+/// The function that each family of attention kernels runs.
+#[rustfmt::skip]
+mod family {
+    #[cfg(feature = "mma_sync")]
+    pub use crate::mma_sync::{decode::run as MmaSyncDecode, mla::run as MmaSyncMla};
+    #[cfg(feature = "tcgen05")]
+    pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, prefill::run as Tcgen05Prefill};
+    #[cfg(feature = "wgmma")]
+    pub use crate::wgmma::{decode::run as WgmmaDecode, fp8::run as WgmmaFp8, mla::run as WgmmaMla, prefill::run as WgmmaPrefill};
+}
 
 /// Whether `name`, which ends in a comma, is among those that `build-ptx` asks for. Other kernels are left empty.
 const fn is_wanted(name: &str) -> bool {
@@ -30,6 +38,7 @@ macro_rules! export {
             /// # Safety
             /// The launch follows the kernel's `KernelSpec`, and the parameters describe live memory.
             #[unsafe(export_name = concat!($($name),*))]
+            #[allow(unsafe_op_in_unsafe_fn, reason = "each body has this same contract")]
             unsafe extern "ptx-kernel" fn entry $parameters {
                 if const { is_wanted(concat!($($name,)* ",")) } {
                     $body
@@ -40,55 +49,64 @@ macro_rules! export {
 }
 
 macro_rules! entry {
-    ($name:tt on $chip:ident: Join, $element:ident) => {
-        export!($name, (p: Params, dim: u32, quartets: u32), join::run::<$element>(&p, dim, quartets));
-    };
-    ($name:tt on $chip:ident: Merge, $element:ident) => {
-        export!($name, (p: MergeParams), small::merge::run::<$element>(&p));
-    };
-    ([$($name:tt)*] on $chip:ident: Quantise, $element:ident, $dim:literal) => {
-        export!([$($name)*], (p: fmha_abi::QuantiseParams), {
-            small::quantise::run::<$element, { $dim / fmha_abi::PANEL_COLUMNS as usize }>(&p);
+    ($name:tt $element:ident Combine {}) => {
+        export!($name, (params: fmha_abi::Params, dim: u32, vectors: u32), {
+            combine::kernel::run::<$element>(&Params::new(params), dim, vectors)
         });
     };
-    ($name:tt on $chip:ident: Append) => {
-        export!($name, (p: AppendParams), small::append::run(&p));
+    ($name:tt $element:ident Merge {}) => {
+        export!($name, (params: MergeParams), auxiliary::merge::run::<$element>(&params));
     };
-    ($name:tt on $chip:ident: PackMask) => {
-        export!($name, (p: PackMaskParams), small::pack_mask::run(&p));
+    ($name:tt $element:ident Quantise { dim: $dim:literal }) => {
+        export!($name, (params: fmha_abi::QuantiseParams), {
+            auxiliary::quantise::run::<$element, { $dim / 64 }>(&params)
+        });
     };
-    ($name:tt on $chip:ident: BoundMask) => {
-        export!($name, (p: BoundMaskParams), small::bound_mask::run(&p));
+    ($name:tt $element:ident Append {}) => {
+        export!($name, (params: AppendParams), auxiliary::append::run(&params));
     };
-    ($name:tt on $chip:ident: Read) => {
-        // SAFETY: the range is live memory.
-        export!($name, (address: u64, bytes: u64), unsafe { small::read::run(address, bytes) });
+    ($name:tt $element:ident PackMask {}) => {
+        export!($name, (params: PackMaskParams), auxiliary::pack_mask::run(&params));
     };
-    ([$($name:tt)*] on $chip:ident: $family:ident, $element:ident, $sizes:tt, $flags:tt) => {
-        export!([$($name)*], (_: Map, _: Map, _: Map, _: Map, p: Params), {
+    ($name:tt $element:ident BoundMask {}) => {
+        export!($name, (params: BoundMaskParams), auxiliary::bound_mask::run(&params));
+    };
+    ($name:tt $element:ident $family:ident $fields:tt) => {
+        export!($name, (_: Map, _: Map, _: Map, _: Map, params: fmha_abi::Params), {
+            const CONFIG: Config = match fmha_abi::job!($element, $family $fields) {
+                Job::Attend(config) => config,
+                _ => unreachable!(),
+            };
+            #[derive(Clone, Copy)]
             struct This;
-            impl Variant for This {
+            impl Kernel for This {
                 type Element = $element;
-                const SPEC: fmha_abi::Variant = match kernel_spec!($chip $family, $element, $sizes, $flags) {
-                    Job::Attend(variant) => variant,
-                    _ => unreachable!(),
-                };
+                const CONFIG: Config = CONFIG;
             }
             let maps = TensorMaps {
-                k: tensor_map!([$($name)*], 0),
-                v: tensor_map!([$($name)*], 1),
-                compressed: tensor_map!([$($name)*], 2),
-                q: tensor_map!([$($name)*], 3),
+                k: tensor_map!($name, 0),
+                v: tensor_map!($name, 1),
+                compressed: tensor_map!($name, 2),
+                q: tensor_map!($name, 3),
             };
-            chip::attention!(This, &p, maps, $family, $sizes);
+            // Generic code cannot size an array by its `CONFIG`, so it is told the steps in Q, S and O.
+            family::$family::<
+                This,
+                { (CONFIG.head_dim / STEP) as usize },
+                { (CONFIG.keys / CONFIG.key_splits() / STEP) as usize },
+                { (CONFIG.value_dim / STEP) as usize },
+            >(&Params::new(params), maps)
         });
     };
 }
 
 macro_rules! entries {
-    ($($name:tt: $chip:ident, $($job:tt),*;)*) => {
-        $(chip::if_own! { $chip, entry!($name on $chip: $($job),*); })*
+    ($chip:ident, $($name:tt: $element:ident, $family:ident $fields:tt;)*) => {
+        $(entry!($name $element $family $fields);)*
     };
 }
 
-fmha_abi::with_kernels!(entries);
+#[cfg(feature = "sm90")]
+fmha_abi::sm90_kernels!(entries);
+#[cfg(feature = "sm100")]
+fmha_abi::sm100_kernels!(entries);

@@ -3,7 +3,7 @@
 //! The order of a kernel's instructions can depend on which others are compiled with it. So the compiler
 //! always gets one whole archive, and any build of a kernel gives the PTX that ships.
 
-use fmha_abi::{Chip, KERNELS, KernelSpec};
+use fmha_abi::{Chip, KernelSpec};
 
 /// Kernels that differ only in element type and head dim.
 pub struct Archive {
@@ -18,7 +18,7 @@ pub struct Archive {
 /// Every archive, in the order of the list.
 pub fn all() -> Vec<Archive> {
     let mut archives: Vec<Archive> = Vec::new();
-    for kernel in KERNELS {
+    for kernel in fmha_abi::kernels() {
         let name = kernel.archive().collect::<Vec<_>>().join("_");
         match archives.iter_mut().find(|archive| archive.name == name) {
             Some(archive) => archive.kernels.push(kernel),

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use fmha_abi::{KERNELS, KernelSpec};
+use fmha_abi::KernelSpec;
 use rayon::prelude::*;
 
 use crate::archives::{self, Archive};
@@ -135,7 +135,7 @@ pub fn check_record() -> Result<()> {
         "the shipped PTX is out of date: run `cargo xtask build-ptx`\n{}",
         abridge(&faults)
     );
-    println!("all {} kernels are current", KERNELS.len());
+    println!("all {} kernels are current", fmha_abi::kernels().count());
     Ok(())
 }
 

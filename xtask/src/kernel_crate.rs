@@ -33,13 +33,24 @@ pub const CHIP_BUILDS: &[ChipBuild] = &[
         chip: Chip::Sm90,
         architecture: "sm_90a",
         feature: "sm90",
-        own_sources: &["kernels-gpu/src/sm90"],
+        own_sources: &[
+            "abi/src/sm90.rs",
+            "kernels-gpu/src/arch/mma_sync.rs",
+            "kernels-gpu/src/arch/wgmma.rs",
+            "kernels-gpu/src/auxiliary/quantise",
+            "kernels-gpu/src/mma_sync",
+            "kernels-gpu/src/wgmma",
+        ],
     },
     ChipBuild {
         chip: Chip::Sm100,
         architecture: "sm_100f",
         feature: "sm100",
-        own_sources: &["kernels-gpu/src/sm100"],
+        own_sources: &[
+            "abi/src/sm100.rs",
+            "kernels-gpu/src/arch/tcgen05.rs",
+            "kernels-gpu/src/tcgen05",
+        ],
     },
 ];
 
@@ -52,7 +63,14 @@ impl ChipBuild {
         if locked {
             cargo.arg("--locked");
         }
-        process::capture(cargo.arg("--").arg(format!("--emit=asm={}", ptx.display())))?;
+        // Every function is inlined. Without the second flag, LLVM meets some too late to free their locals.
+        cargo.args([
+            "--",
+            "-Awarnings",
+            "-Cllvm-args=-force-attribute=alwaysinline",
+            "-Zcross-crate-inline-threshold=always",
+        ]);
+        process::capture(cargo.arg(format!("--emit=asm={}", ptx.display())))?;
         Ok(fs::read_to_string(ptx)?)
     }
 
@@ -60,14 +78,17 @@ impl ChipBuild {
         root().join("target/kernels").join(self.feature)
     }
 
-    fn cargo(&self, subcommand: &str) -> Result<Command> {
-        let (major, minor) = self.chip.ptx_version();
+    /// A cargo `subcommand` on the kernel crate, for this chip.
+    pub fn cargo(&self, subcommand: &str) -> Result<Command> {
+        let (major, minor) = self.chip.spec().ptx_version;
         let flags = [
             format!("-Ctarget-cpu={}", self.architecture),
             format!("-Ctarget-feature=+ptx{major}{minor}"),
             format!("-Cllvm-args=-unroll-threshold={UNROLL_THRESHOLD}"),
             // A copy of a loop for its first or last round doubles the code, and saves a few instructions.
             "-Cllvm-args=-unroll-peel-max-count=0".to_owned(),
+            // It lifts tests that several roles make to the top of the kernel, and their answers spill.
+            "-Cllvm-args=-disable-machine-cse".to_owned(),
             // A few comparisons are quicker than an indirect branch.
             format!("-Cllvm-args=-min-jump-table-entries={}", u32::MAX),
         ];
@@ -89,16 +110,8 @@ impl ChipBuild {
     }
 }
 
-/// Checks the formatting of the kernel crate, and lints it for every chip.
-pub fn lint() -> Result<()> {
-    process::run(cargo_in_kernel_crate("fmt").arg("--check"))?;
-    for build in CHIP_BUILDS {
-        process::run(build.cargo("clippy")?.args(["--", "-D", "warnings"]))?;
-    }
-    Ok(())
-}
-
-fn cargo_in_kernel_crate(subcommand: &str) -> Command {
+/// A cargo `subcommand` on the kernel crate.
+pub fn cargo_in_kernel_crate(subcommand: &str) -> Command {
     let mut cargo = Command::new("cargo");
     cargo.arg(subcommand).current_dir(root().join("kernels-gpu"));
     cargo

@@ -4,6 +4,7 @@ mod archives;
 mod assemble;
 mod build_ptx;
 mod kernel_crate;
+mod lint;
 mod packages;
 mod process;
 mod ptx;
@@ -32,7 +33,7 @@ enum Task {
         /// Its name, as `fmha info` gives it.
         kernel: String,
     },
-    /// Runs rustfmt and clippy on the kernels.
+    /// Lints the kernels, and checks their layers and what their types forbid.
     LintKernels,
     /// Packages the published crates, and runs programs built from those packages.
     CheckPackages(packages::Options),
@@ -46,7 +47,7 @@ fn main() -> ExitCode {
             Task::BuildPtx(options) => build_ptx::run(&options),
             Task::CheckPtx => build_ptx::check_record(),
             Task::ShowPtx { kernel } => build_ptx::show(&kernel),
-            Task::LintKernels => kernel_crate::lint(),
+            Task::LintKernels => lint::run(),
             Task::CheckPackages(options) => packages::check(&options),
         }
         .map(|()| ExitCode::SUCCESS)

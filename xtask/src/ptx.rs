@@ -40,10 +40,10 @@ impl CompiledPtx {
 
     /// A whole module that holds `kernel` alone, if it was compiled.
     pub fn module(&self, kernel: &KernelSpec) -> Option<String> {
-        self.bounded_module(kernel.name, kernel.threads, kernel.blocks_per_sm)
+        self.bounded_module(kernel.name, kernel.threads, kernel.ctas_per_sm)
     }
 
-    fn bounded_module(&self, name: &str, threads: u32, blocks_per_sm: u32) -> Option<String> {
+    fn bounded_module(&self, name: &str, threads: u32, ctas_per_sm: u32) -> Option<String> {
         let (signature, body) = self.entries.get(name)?.split_once("\n{\n")?;
         // rustc crashes on a parameter aligned above 16, and a tensor map needs 64.
         let signature = replace(signature, r"\.align 16 (\.b8 \w+\[128\])", ".align 64 $1");
@@ -51,7 +51,7 @@ impl CompiledPtx {
         let body = replace(body, r"\$L__BB\d+_", "$$L__BB0_");
         let header = &self.header;
         Some(format!(
-            "{header}{signature}\n.maxntid {threads}, 1, 1\n.minnctapersm {blocks_per_sm}\n{{\n{body}"
+            "{header}{signature}\n.maxntid {threads}, 1, 1\n.minnctapersm {ctas_per_sm}\n{{\n{body}"
         ))
     }
 }

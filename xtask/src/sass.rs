@@ -1,16 +1,16 @@
 //! The machine instructions that show a kernel to use the hardware that it was written for.
 
-use fmha_abi::{Chip, Family, Job, KernelSpec};
+use fmha_abi::{Job, KernelSpec, Mma};
 
 /// The opcodes that a kernel's SASS must hold.
 pub fn required_opcodes(kernel: &KernelSpec) -> &'static [&'static str] {
-    let Job::Attend(variant) = kernel.job else { return &[] };
-    match kernel.chip {
-        Chip::Sm90 if variant.tiling.has_few_rows() => &["HMMA", "UTMALDG"],
-        Chip::Sm90 if variant.sage => &["IGMMA", "QGMMA", "UTMALDG"],
-        Chip::Sm90 if variant.tiling.family == Family::EightBit => &["QGMMA", "UTMALDG"],
-        Chip::Sm90 => &["HGMMA", "UTMALDG"],
-        Chip::Sm100 => &["UTCHMMA", "UTMALDG", "LDTM"],
+    let Job::Attend(config) = kernel.job else { return &[] };
+    match config.mma {
+        Mma::MmaSync => &["HMMA", "UTMALDG"],
+        Mma::Wgmma if config.sage => &["IGMMA", "QGMMA", "UTMALDG"],
+        Mma::Wgmma if config.has_8_bit_mma => &["QGMMA", "UTMALDG"],
+        Mma::Wgmma => &["HGMMA", "UTMALDG"],
+        Mma::Tcgen05 => &["UTCHMMA", "UTMALDG", "LDTM"],
     }
 }
 

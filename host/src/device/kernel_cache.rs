@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use fmha_abi::KernelSpec;
 use fmha_driver::{Driver, Kernel};
 
 use crate::Result;
-use crate::kernels::Embedded;
+use crate::kernels;
 
 /// The kernels that have been asked for, by name. The map is locked only to find an entry.
 #[derive(Default)]
@@ -22,9 +23,8 @@ struct Entry {
 }
 
 impl KernelCache {
-    pub(crate) fn load(&self, driver: &dyn Driver, embedded: &Embedded) -> Result<Kernel> {
-        let name = embedded.spec.name;
-        self.get_or_compile(name, || Ok(driver.load(&embedded.ptx(), name)?))
+    pub(crate) fn load(&self, driver: &dyn Driver, kernel: &KernelSpec) -> Result<Kernel> {
+        self.get_or_compile(kernel.name, || Ok(driver.load(&kernels::ptx(kernel), kernel.name)?))
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<(Kernel, Duration)> {

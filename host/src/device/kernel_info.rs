@@ -21,11 +21,11 @@ pub struct KernelInfo {
 impl KernelInfo {
     /// Every kernel, for every GPU.
     pub fn all() -> impl Iterator<Item = Self> {
-        kernels::ALL.iter().map(|kernel| Self {
-            name: kernel.spec.name,
-            capabilities: kernel.spec.chip.capabilities(),
-            has_run_on_hardware: kernel.spec.chip.has_run_on_hardware(),
-            summary: kernel.summary(),
+        fmha_abi::kernels().map(|kernel| Self {
+            name: kernel.name,
+            capabilities: kernel.chip.spec().capabilities,
+            has_run_on_hardware: kernel.chip.spec().has_run_on_hardware,
+            summary: kernels::summary(kernel),
         })
     }
 }
@@ -55,11 +55,10 @@ impl Device {
 
     /// Loads a kernel ahead of any plan that needs it, unless the device already has, and describes it.
     pub fn load_kernel(&self, name: &str) -> Result<LoadedKernel> {
-        self.check_supported()?;
         let unknown = || Error::invalid("kernel", name, "one that runs on this device");
-        let mut own = kernels::ALL.iter().filter(|kernel| kernel.runs_on(self.info().capability));
-        let embedded = own.find(|kernel| kernel.spec.name == name).ok_or_else(unknown)?;
-        self.kernels().load(self.driver(), embedded)?;
+        let mut own = self.chip()?.spec().kernels.iter();
+        let kernel = own.find(|kernel| kernel.name == name).ok_or_else(unknown)?;
+        self.kernels().load(self.driver(), kernel)?;
         self.loaded_kernel(name).ok_or_else(unknown)
     }
 }

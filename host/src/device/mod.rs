@@ -167,7 +167,7 @@ impl Device {
         if dispatch.largest_cluster() > kernels.max_cluster() {
             let target = Target {
                 max_cluster: kernels.max_cluster(),
-                ..Target::new(self.driver().info(), self.pdl)
+                ..Target::new(self.driver().info(), self.chip()?, self.pdl)
             };
             dispatch = Dispatch::choose(target, &checked)?;
             kernels = load(&dispatch)?;
@@ -239,7 +239,7 @@ impl Device {
         let info = DeviceInfo {
             name: info.name.clone(),
             capability: info.capability,
-            supported: kernels::ALL.iter().any(|kernel| kernel.runs_on(info.capability)),
+            supported: fmha_abi::Chip::of(info.capability).is_some(),
             sm_count: info.sm_count,
             l2_bytes: info.l2_bytes,
             memory_bytes: info.memory_bytes,
@@ -272,10 +272,9 @@ impl Device {
 
     /// Loads the kernel for a job that has only one.
     pub(crate) fn load(&self, job: Job) -> Result<Kernel> {
-        self.check_supported()?;
         let missing = || Error::unsupported("kernel", format_args!("{job:?}"), "only other jobs");
-        let embedded = kernels::Embedded::find(self.info().capability, job).ok_or_else(missing)?;
-        self.kernels().load(self.driver(), embedded)
+        let kernel = kernels::find(self.chip()?, job).ok_or_else(missing)?;
+        self.kernels().load(self.driver(), kernel)
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -308,12 +307,11 @@ impl Device {
     }
 
     fn choose(&self, problem: &Checked) -> Result<Dispatch> {
-        self.check_supported()?;
-        Dispatch::choose(Target::new(self.driver().info(), self.pdl), problem)
+        Dispatch::choose(Target::new(self.driver().info(), self.chip()?, self.pdl), problem)
     }
 
-    fn check_supported(&self) -> Result<()> {
-        support::check(self.info())
+    fn chip(&self) -> Result<fmha_abi::Chip> {
+        support::chip(self.info())
     }
 }
 

@@ -1,30 +1,26 @@
 //! Whether a GPU and its driver can run the kernels.
 
-use std::collections::BTreeSet;
+use fmha_abi::Chip;
 
 use super::DeviceInfo;
-use crate::{Error, Result, kernels};
+use crate::{Error, Result};
 
-/// Refuses a GPU that has no kernels, and a driver that cannot load those that it has.
-pub(super) fn check(info: &DeviceInfo) -> Result<()> {
-    let Some(kernel) = kernels::ALL.iter().find(|kernel| kernel.runs_on(info.capability)) else {
+/// The chip whose kernels a GPU runs. Refuses a GPU that has none, and a driver that cannot load them.
+pub(super) fn chip(info: &DeviceInfo) -> Result<Chip> {
+    let Some(chip) = Chip::of(info.capability) else {
         let (name, capability) = (info.name.clone(), info.capability);
         return Err(Error::UnsupportedGpu { name, capability, needed: capabilities() });
     };
-    let (first_version, _) = kernel.spec.chip.first_driver();
     match info.cuda_version {
-        Some(version) if version < first_version => {
-            Err(Error::old_driver(version, kernel.spec.chip))
-        }
-        _ => Ok(()),
+        Some(version) if version < chip.spec().first_cuda => Err(Error::old_driver(version, chip)),
+        _ => Ok(chip),
     }
 }
 
 /// The compute capabilities that have kernels, in words.
 fn capabilities() -> String {
-    let all: BTreeSet<_> =
-        kernels::ALL.iter().flat_map(|kernel| kernel.spec.chip.capabilities()).collect();
-    let mut names: Vec<_> = all.iter().map(|(major, minor)| format!("{major}.{minor}")).collect();
+    let all = Chip::ALL.iter().flat_map(|chip| chip.spec().capabilities);
+    let mut names: Vec<_> = all.map(|(major, minor)| format!("{major}.{minor}")).collect();
     let last = names.pop().unwrap_or_default();
     format!("{} or {last}", names.join(", "))
 }
@@ -34,7 +30,7 @@ mod tests {
     use super::*;
 
     fn check_gpu(capability: (u32, u32), cuda_version: Option<(u32, u32)>) -> Result<()> {
-        check(&DeviceInfo {
+        chip(&DeviceInfo {
             name: "the GPU".to_owned(),
             capability,
             supported: true,
@@ -44,6 +40,7 @@ mod tests {
             memory_bandwidth: None,
             cuda_version,
         })
+        .map(drop)
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! How the kernel reads Q, K and V: by TMA where a tensor map can describe them, else by gathering.
 
 use bytemuck::Zeroable;
-use fmha_abi::{MIN_BOX_KEYS, PANEL_COLUMNS, Params, Storage, Tiling};
+use fmha_abi::{Config, MIN_BOX_KEYS, PANEL_BYTES, Params};
 use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
 
 use super::layout::tensor;
@@ -10,6 +10,9 @@ use crate::{Cache, Result, Strides};
 
 /// TMA's alignment for addresses and strides.
 const ALIGNMENT: u64 = 16;
+
+/// A tensor map counts 16-bit columns, whatever they hold.
+const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
 
 /// TMA's strides are below this.
 const STRIDE_LIMIT: u64 = 1 << 40;
@@ -23,8 +26,8 @@ pub(super) struct Access {
 }
 
 impl Access {
-    pub(super) fn new(problem: &Checked, tiling: Tiling) -> Self {
-        let (caches, q_map) = (CacheAccess::all(problem, tiling), query_map(problem, tiling));
+    pub(super) fn new(problem: &Checked, config: Config) -> Self {
+        let (caches, q_map) = (CacheAccess::all(problem, config), query_map(problem, config));
         Self { caches, q_box_heads: q_map.map_or(0, |map| map.box_extents[1]), q_map }
     }
 
@@ -57,10 +60,10 @@ impl Access {
 }
 
 /// A box is a panel of a Q tile: whole groups of heads, token by token, or a part of one group.
-fn query_map(problem: &Checked, tiling: Tiling) -> Option<TensorMapSpec> {
-    let rows = tiling.query_rows();
+fn query_map(problem: &Checked, config: Config) -> Option<TensorMapSpec> {
+    let rows = config.q_tile_rows;
     let heads = problem.shape.group_size().min(rows as usize) as u32;
-    if !tiling.has_query_map() || problem.dtype.is_8_bit() || !rows.is_multiple_of(heads) {
+    if !config.q_by_tma || problem.dtype.is_8_bit() || !rows.is_multiple_of(heads) {
         return None;
     }
     let (tokens, batch) = problem
@@ -72,7 +75,7 @@ fn query_map(problem: &Checked, tiling: Tiling) -> Option<TensorMapSpec> {
     describe(extents, [q.head, q.row, q.outer], [PANEL_COLUMNS, heads, rows / heads])
 }
 
-/// The map over 16-bit words with these `extents`, from the contiguous axis out, if TMA can have one.
+/// The map over 16-bit columns with these `extents`, from the contiguous axis out, if TMA can have one.
 fn describe(extents: [usize; 4], strides: [u64; 3], in_box: [u32; 3]) -> Option<TensorMapSpec> {
     let [a, b, c, d] = extents.map(|extent| extent as u64);
     // The stride of an axis with one element means nothing, but the driver checks it.
@@ -105,56 +108,55 @@ struct Rows {
 }
 
 impl CacheAccess {
-    fn all(problem: &Checked, tiling: Tiling) -> [Self; 3] {
+    fn all(problem: &Checked, config: Config) -> [Self; 3] {
         let (cache, Shape { head_dim, value_dim, .. }) = (problem.cache, problem.shape);
         let k_strides = problem.strides.k;
         let keys =
             Rows { cache, strides: k_strides, dim: head_dim, is_listed: problem.indices.is_some() };
         let values = match problem.strides.v {
-            Values::InKeys => Self::rows(problem, tiling, Rows { dim: value_dim, ..keys }),
+            Values::InKeys => Self::rows(problem, config, Rows { dim: value_dim, ..keys }),
             Values::Rows(strides) => {
-                Self::rows(problem, tiling, Rows { strides, dim: value_dim, ..keys })
+                Self::rows(problem, config, Rows { strides, dim: value_dim, ..keys })
             }
             Values::Transposed(strides) => {
                 let strides = Strides::new(strides.batch, strides.dim, strides.head);
                 let extents =
                     [problem.limits.keys, value_dim, problem.shape.kv_heads, problem.shape.batch];
-                let panel = [PANEL_COLUMNS, tiling.value_dim / tiling.slabs()];
-                Self::new(problem, strides, value_dim, extents, panel, PANEL_COLUMNS)
+                let panel = [PANEL_COLUMNS, config.value_dim / config.slabs()];
+                Self::new(problem, strides, 2 * value_dim, extents, panel, PANEL_COLUMNS)
             }
         };
         let pool =
             problem.compressed.map_or(Self { params: Zeroable::zeroed(), map: None }, |pool| {
                 let (cache, strides, is_listed) =
                     (pool.cache, pool.strides, pool.indices.is_some());
-                Self::rows(problem, tiling, Rows { cache, strides, dim: head_dim, is_listed })
+                Self::rows(problem, config, Rows { cache, strides, dim: head_dim, is_listed })
             });
-        [Self::rows(problem, tiling, keys), values, pool]
+        [Self::rows(problem, config, keys), values, pool]
     }
 
     fn rows(
         problem: &Checked,
-        tiling: Tiling,
+        config: Config,
         Rows { cache, strides, dim, is_listed }: Rows,
     ) -> Self {
-        // The kernel counts 16-bit words, whatever they hold.
-        let words = dim * problem.format.element_bytes() / 2;
-        let is_widened = problem.format.is_8_bit() && tiling.storage == Storage::Widened;
+        let row_bytes = dim * problem.format.element_bytes();
+        let is_dequantised = problem.format.is_8_bit() && config.format.is_none();
         // A box crosses neither a page nor a tile.
         let box_keys = match cache {
-            _ if is_listed || is_widened => 1,
-            Cache::Dense { .. } | Cache::Packed { .. } => tiling.keys,
+            _ if is_listed || is_dequantised => 1,
+            Cache::Dense { .. } | Cache::Packed { .. } => config.keys,
             Cache::Paged { page_size, .. } => {
-                1 << (page_size | tiling.keys as usize).trailing_zeros()
+                1 << (page_size | config.keys as usize).trailing_zeros()
             }
         };
         let (outer, tokens) = cache.extents(problem.shape.batch);
         Self::new(
             problem,
             strides,
-            words,
-            [words, tokens, problem.shape.kv_heads, outer],
-            [tiling.words(tiling.dim).min(PANEL_COLUMNS), box_keys],
+            row_bytes,
+            [row_bytes / 2, tokens, problem.shape.kv_heads, outer],
+            [config.kv_row_bytes(config.head_dim).min(PANEL_BYTES) / 2, box_keys],
             box_keys,
         )
     }
@@ -163,7 +165,7 @@ impl CacheAccess {
     fn new(
         problem: &Checked,
         strides: Strides,
-        words: usize,
+        row_bytes: usize,
         extents: [usize; 4],
         [columns, rows]: [u32; 2],
         box_keys: u32,
@@ -171,6 +173,6 @@ impl CacheAccess {
         let tensor = tensor(strides, problem.format.element_bytes());
         let map = describe(extents, [tensor.row, tensor.head, tensor.outer], [columns, rows, 1])
             .filter(|_| box_keys >= MIN_BOX_KEYS);
-        Self { params: fmha_abi::Cache { tensor, words: words as u32, box_keys }, map }
+        Self { params: fmha_abi::Cache { tensor, row_bytes: row_bytes as u32, box_keys }, map }
     }
 }

@@ -1,4 +1,4 @@
-//! One launch of an attention kernel, and of the small kernel that may go with it.
+//! One launch of an attention kernel, and of the auxiliary kernel that may go with it.
 
 use bytemuck::bytes_of;
 use fmha_abi::{BoundMaskParams, Params, WORKSPACE_HEADER_BYTES};
@@ -6,11 +6,11 @@ use fmha_driver::{Driver, Kernel, Launch, Stream};
 
 use super::access::Access;
 use super::params;
-use crate::kernels::Embedded;
 use crate::{Pointers, Result};
+use fmha_abi::KernelSpec;
 
 pub(super) struct Call {
-    pub(super) kernel: &'static Embedded,
+    pub(super) kernel: &'static KernelSpec,
     pub(super) launch: Launch,
     /// With no addresses yet.
     pub(super) params: Params,
@@ -20,7 +20,7 @@ pub(super) struct Call {
 }
 
 pub(super) struct Helper {
-    pub(super) kernel: &'static Embedded,
+    pub(super) kernel: &'static KernelSpec,
     pub(super) launch: Launch,
     pub(super) task: Task,
 }
@@ -28,9 +28,9 @@ pub(super) struct Helper {
 pub(super) enum Task {
     /// Before prefill: bounds the rows of the mask, behind the workspace's header.
     BoundMask(BoundMaskParams),
-    /// After decode: joins partial rows `dim` wide, so many `quartets` to a thread, by the table at this
+    /// After stream-K: combines partial rows `dim` wide, so many `vectors` to a thread, by the table at this
     /// offset in the workspace.
-    Join { dim: u32, quartets: u32, split_table: usize },
+    Combine { dim: u32, vectors: u32, split_table: usize },
 }
 
 impl Call {
@@ -70,10 +70,10 @@ impl Call {
                 help(&[bytes_of(&task)])?;
                 Ok(attend(&params)?)
             }
-            Task::Join { dim, quartets, split_table } => {
+            Task::Combine { dim, vectors, split_table } => {
                 params.split_table = pointers.workspace + split_table as u64;
                 attend(&params)?;
-                Ok(help(&[bytes_of(&params), bytes_of(&dim), bytes_of(&quartets)])?)
+                Ok(help(&[bytes_of(&params), bytes_of(&dim), bytes_of(&vectors)])?)
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Strides, lengths, pages and rules, in the form that every kernel takes them.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Bias, Divisor, Lengths, Paging, Rules, Tensor, UNBOUNDED};
+use fmha_abi::{Bias, Divisor, Lengths, MaskRules, Paging, Tensor, UNBOUNDED};
 
 use crate::problem::Checked;
 use crate::{Align, Cache, ScoreStrides, Strides};
@@ -72,9 +72,9 @@ pub(super) fn paging(cache: Cache, batch: usize, table_stride: Option<usize>) ->
     }
 }
 
-pub(super) fn rules(problem: &Checked) -> Rules {
+pub(super) fn rules(problem: &Checked) -> MaskRules {
     let reach = |edge: Option<usize>| edge.map_or(UNBOUNDED, |keys| keys as u32);
-    Rules {
+    MaskRules {
         bottom_right: u32::from(problem.rules.align == Align::BottomRight),
         left: reach(problem.rules.window_left),
         right: reach(problem.rules.right_edge()),

@@ -1,29 +1,31 @@
 //! Chooses the kernels for a problem, and launches them.
 
 mod access;
+mod auxiliary;
 mod call;
 mod cost;
-mod decode;
 mod layout;
 mod params;
-mod prefill;
+mod persistent;
 mod route;
 mod sage;
 mod shared_memory;
-mod small;
 mod sparse;
+mod stream_k;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 use fmha_driver::{DeviceInfo, Driver, Kernel, Pdl, Stream};
 
+pub(crate) use self::auxiliary::{append, merge, pack_mask};
 use self::call::Call;
-use self::route::Route;
+use self::route::{Route, Scheduler};
 use self::sage::Quantising;
-pub(crate) use self::small::{append, merge, pack_mask};
-use crate::kernels::Embedded;
+use self::tuning::Tuning;
 use crate::problem::{Checked, Limits};
 use crate::{Pointers, Result};
+use fmha_abi::{Chip, KernelSpec};
 
 /// The kernels for a problem and how to launch them. Only addresses are left to fill in.
 pub(crate) struct Dispatch {
@@ -48,14 +50,19 @@ impl Loaded {
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
     pub(crate) device: &'a DeviceInfo,
+    pub(crate) chip: Chip,
     pub(crate) pdl: bool,
     pub(crate) max_cluster: u32,
 }
 
 impl<'a> Target<'a> {
     /// With the largest cluster that CUDA calls portable.
-    pub(crate) fn new(device: &'a DeviceInfo, pdl: bool) -> Self {
-        Self { device, pdl, max_cluster: 8 }
+    pub(crate) fn new(device: &'a DeviceInfo, chip: Chip, pdl: bool) -> Self {
+        Self { device, chip, pdl, max_cluster: 8 }
+    }
+
+    fn tuning(self) -> &'static Tuning {
+        Tuning::of(self.chip)
     }
 }
 
@@ -70,27 +77,27 @@ impl Dispatch {
     }
 
     fn within_limits(target: Target<'_>, problem: &Checked) -> Result<Self> {
-        let Target { device, pdl, max_cluster } = target;
+        let Target { device, pdl, .. } = target;
         if problem.is_sage() && !problem.dtype.is_8_bit() {
             let mut attention = Self::within_limits(target, &sage::int8_problem(problem)?)?;
             attention.calls[0].params.source_paging = layout::main_paging(problem);
-            let quantising = Quantising::new(device, problem, attention.workspace_bytes(), pdl)?;
+            let quantising = Quantising::new(target, problem, attention.workspace_bytes())?;
             return Ok(Self { quantising: Some(quantising), ..attention });
         }
-        let routes = route::choose(device, problem)?;
-        let decode_sms = cost::decode_sms_beside_prefill(device, problem, &routes).filter(|_| pdl);
+        let routes = route::choose(target, problem)?;
+        let decode_sms = cost::decode_sms_beside_prefill(target, problem, &routes).filter(|_| pdl);
         let call = |route: Route| {
-            let mut call = if route.is_queued {
-                prefill::call(device, problem, route)?
+            let mut call = if route.scheduler == Scheduler::Persistent {
+                persistent::call(target, problem, route)?
             } else {
                 let sms = decode_sms.unwrap_or(device.sm_count);
-                decode::call(device, sms, max_cluster, problem, route)?
+                stream_k::call(target, sms, problem, route)?
             };
             call.params.side_by_side = decode_sms.is_some().into();
-            call.launch.pdl = match (decode_sms, route.is_queued) {
+            call.launch.pdl = match (decode_sms, route.scheduler) {
                 (None, _) => Pdl::dependent_if(pdl),
-                (Some(_), false) => Pdl::Off,
-                (Some(_), true) => Pdl::Independent,
+                (Some(_), Scheduler::StreamK) => Pdl::Off,
+                (Some(_), Scheduler::Persistent) => Pdl::Independent,
             };
             call.helper.iter_mut().for_each(|helper| helper.launch.pdl = Pdl::dependent_if(pdl));
             Ok(call)
@@ -105,7 +112,7 @@ impl Dispatch {
 
     /// The attention kernels, in the order of their launches.
     pub(crate) fn kernel_names(&self) -> Vec<&'static str> {
-        self.calls.iter().map(|call| call.kernel.spec.name).collect()
+        self.calls.iter().map(|call| call.kernel.name).collect()
     }
 
     pub(crate) fn workspace_bytes(&self) -> usize {
@@ -113,7 +120,7 @@ impl Dispatch {
         self.calls.iter().map(|call| call.workspace_bytes).fold(quantised, usize::max)
     }
 
-    pub(crate) fn load(&self, load: impl Fn(&Embedded) -> Result<Kernel>) -> Result<Loaded> {
+    pub(crate) fn load(&self, load: impl Fn(&KernelSpec) -> Result<Kernel>) -> Result<Loaded> {
         let both = |call: &Call| {
             Ok((
                 load(call.kernel)?,

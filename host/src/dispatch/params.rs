@@ -1,14 +1,14 @@
 //! From a problem to the kernel's parameters. Validation has made every count fit in a `u32`.
 
 use bytemuck::Zeroable;
-use fmha_abi::{DECODE_TOKENS, Divisor, Params, PerHead, Tensor, Tiling, UNBOUNDED};
+use fmha_abi::{CacheFormat, Config, DECODE_TOKENS, Divisor, Params, PerHead, Tensor, UNBOUNDED};
 
 use super::access::Access;
 use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
-use super::route::Route;
+use super::route::{Route, Scheduler};
 use super::sparse;
 use crate::problem::{BlockScales, Checked, ScaleLayout};
-use crate::{DType, Error, HeadValues, Pointers, Result};
+use crate::{Error, HeadValues, Pointers, Result};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -29,14 +29,16 @@ impl RowBlocks {
             return Ok(Self { rows: 1, per_head: 1, in_batch: 1, per_token: None });
         }
         let group = problem.shape.group_size() as u32;
-        let per_token = problem.has_lists().then(|| group.div_ceil(route.variant.tiling.rows));
+        let per_token = problem.has_lists().then(|| group.div_ceil(route.config.rows));
         let (rows, per_head) = match per_token {
             Some(blocks) => (group.div_ceil(blocks), blocks * route.served[1]),
             None => (rows, route.rows(problem).div_ceil(rows)),
         };
         let mut in_batch =
             problem.shape.batch as u128 * problem.shape.kv_heads as u128 * u128::from(per_head);
-        if let Some(tokens) = problem.shape.packed_queries.filter(|_| route.is_queued) {
+        if let Some(tokens) =
+            problem.shape.packed_queries.filter(|_| route.scheduler == Scheduler::Persistent)
+        {
             // Every block has a row.
             in_batch = in_batch.min((tokens * problem.shape.heads) as u128);
         }
@@ -51,17 +53,17 @@ impl RowBlocks {
     }
 }
 
-/// The most tiles behind the prefix that a block of rows sees, if a window or a chunk bounds them.
-fn window_tiles(problem: &Checked, tiling: Tiling) -> u32 {
+/// The most tiles behind the prefix that a row block sees, if a window or a chunk bounds them.
+fn window_tiles(problem: &Checked, config: Config) -> u32 {
     let tokens =
-        (tiling.rows as usize / problem.shape.group_size() + 2).max(DECODE_TOKENS as usize);
+        (config.rows as usize / problem.shape.group_size() + 2).max(DECODE_TOKENS as usize);
     let chunk = problem.rules.chunk.unwrap_or(usize::MAX);
     let reach = |edge: Option<usize>| edge.unwrap_or(usize::MAX).min(chunk);
     let keys = tokens
         .saturating_add(reach(problem.rules.window_left))
         .saturating_add(reach(problem.rules.right_edge()));
     match problem.indices {
-        None => (keys / tiling.keys as usize + 2).min(UNBOUNDED as usize) as u32,
+        None => (keys / config.keys as usize + 2).min(UNBOUNDED as usize) as u32,
         Some(_) => UNBOUNDED,
     }
 }
@@ -111,14 +113,15 @@ pub(super) fn without_addresses(
     let [q_scales, k_scales, v_scales] = problem.scales();
     let v_scales = if problem.values_in_keys() { k_scales } else { v_scales };
     let is_last = route.serves_the_longest(problem);
-    let tiling = route.variant.tiling;
+    let config = route.config;
     Params {
         q: tensor(problem.strides.q, problem.dtype.bytes()),
-        q_words: (problem.shape.head_dim * problem.dtype.bytes() / 2) as u32,
+        q_row_bytes: (problem.shape.head_dim * problem.dtype.bytes()) as u32,
         q_box_heads: *q_box_heads,
         value_dim: problem.shape.value_dim as u32,
-        q_is_e4m3: (problem.dtype == DType::E4m3).into(),
-        cache_is_e4m3: (problem.format.k_dtype() == DType::E4m3).into(),
+        q_format: if problem.dtype.is_8_bit() { CacheFormat::E4m3 } else { CacheFormat::Half }
+            as u32,
+        cache_format: problem.format.code() as u32,
         q_scale: scale(q_scales, problem.shape.heads),
         k_scale: scale(k_scales, problem.shape.kv_heads),
         v_scale: scale(v_scales, problem.shape.kv_heads),
@@ -138,20 +141,20 @@ pub(super) fn without_addresses(
         zeroes_padding: (problem.shape.zeroed_padding && is_last).into(),
         values_in_keys: problem.values_in_keys().into(),
         token_blocks: blocks.per_token.map_or(Divisor::zeroed(), Divisor::new),
-        compressed_slots: sparse::tiles(problem, tiling, problem.limits.keys)[0] * tiling.keys,
+        compressed_columns: sparse::tiles(problem, config, problem.limits.keys)[0] * config.keys,
         list: sparse::list(problem, problem.indices),
         compressed: sparse::compressed(problem, pool.params),
         batch: problem.shape.batch as u32,
-        served: [route.served[0], route.most_queries(problem)],
+        served_queries: [route.served[0], route.most_queries(problem)],
         kv_heads: problem.shape.kv_heads as u32,
         group: Divisor::new(problem.shape.group_size() as u32),
         block_rows: Divisor::new(blocks.rows),
         row_blocks: blocks.per_head,
         rules: rules(problem),
-        window_tiles: window_tiles(problem, tiling),
+        window_tiles: window_tiles(problem, config),
         scale: problem.scale,
         softcap: problem.scores.softcap.unwrap_or(0.0),
-        has_options: (!problem.scores.are_plain()).into(),
+        has_score_mods: (!problem.scores.are_plain()).into(),
         ..Params::zeroed()
     }
 }
@@ -190,7 +193,7 @@ pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params 
     params.bias.aligned = (address | outer | row | head).is_multiple_of(16).into();
     if pointers.row_max != 0 || pointers.row_sum != 0 {
         // They are defined by the true maximum.
-        params.lazy_maximum = 0;
+        params.lazy_max = 0;
     }
     params
 }

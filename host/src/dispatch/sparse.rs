@@ -1,7 +1,7 @@
-//! The parameters of lists and of the compressed pool. The kernels' `sparse` module explains the terms.
+//! The parameters of lists and of the compressed pool. The kernels' `mask` module explains the terms.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Compressed, Divisor, List, Tiling};
+use fmha_abi::{Compressed, Config, Divisor, List};
 
 use super::layout::{paging, tensor};
 use crate::Strides;
@@ -12,15 +12,15 @@ fn capacity(pool: CheckedCompressed, keys: usize) -> usize {
     pool.cache.max_len().min(keys / pool.ratio)
 }
 
-/// The most slots that the pool takes, likewise.
-pub(super) fn compressed_slots(problem: &Checked, keys: usize) -> usize {
+/// The most columns of S that the pool takes, likewise.
+pub(super) fn compressed_columns(problem: &Checked, keys: usize) -> usize {
     problem.compressed.map_or(0, |pool| pool.indices.unwrap_or(capacity(pool, keys)))
 }
 
-/// The most tiles that a block of rows reads: the pool's, and the cache's.
-pub(super) fn tiles(problem: &Checked, tiling: Tiling, keys: usize) -> [u32; 2] {
-    [compressed_slots(problem, keys), problem.indices.unwrap_or(keys)]
-        .map(|slots| (slots as u32).div_ceil(tiling.keys))
+/// The most tiles that a row block reads: the pool's, and the cache's.
+pub(super) fn tiles(problem: &Checked, config: Config, keys: usize) -> [u32; 2] {
+    [compressed_columns(problem, keys), problem.indices.unwrap_or(keys)]
+        .map(|columns| (columns as u32).div_ceil(config.keys))
 }
 
 pub(super) fn list(problem: &Checked, len: Option<usize>) -> List {

@@ -1,6 +1,6 @@
 //! What must hold of every launch, on GPUs of any size.
 
-use fmha_abi::{MAX_STAGES, WORKSPACE_COUNTERS};
+use fmha_abi::{Chip, MAX_KV_STAGES, WORKSPACE_COUNTERS};
 use fmha_driver::DeviceInfo;
 
 use super::{Call, Dispatch, Target};
@@ -22,7 +22,11 @@ fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Dispatch 
         memory_bandwidth: None,
         driver_version: None,
     };
-    Dispatch::choose(Target::new(&device, true), &Checked::new(problem).unwrap()).unwrap()
+    Dispatch::choose(
+        Target::new(&device, Chip::of(capability).unwrap(), true),
+        &Checked::new(problem).unwrap(),
+    )
+    .unwrap()
 }
 
 fn problem(batch: usize, kv_heads: usize, group: usize, dim: usize, keys: usize) -> Problem {
@@ -63,16 +67,13 @@ fn every_launch_fits_the_gpu_and_the_workspace_header() {
     for problem in problems.flat_map(|each| splits.map(|how| each.clone().with_splits(how))) {
         for (capability, sms) in [(HOPPER, 1), (HOPPER, 114), (HOPPER, 132), (BLACKWELL, 160)] {
             for Call { kernel, launch, params, .. } in choose(capability, sms, &problem).calls {
-                let shared_bytes = kernel.spec.shared_bytes..=MAX_SHARED_BYTES;
+                let shared_bytes = kernel.shared_bytes..=MAX_SHARED_BYTES;
                 assert!(shared_bytes.contains(&launch.shared_bytes), "{problem:?}");
                 assert!(
-                    params.rings.key_slots + params.rings.value_slots <= MAX_STAGES,
+                    params.shared.stages.k + params.shared.stages.v <= MAX_KV_STAGES,
                     "{problem:?}"
                 );
-                assert!(
-                    (1..=sms * kernel.spec.blocks_per_sm).contains(&launch.blocks),
-                    "{problem:?}"
-                );
+                assert!((1..=sms * kernel.ctas_per_sm).contains(&launch.blocks), "{problem:?}");
                 assert!(2 * launch.blocks <= WORKSPACE_COUNTERS, "{problem:?}");
             }
         }
@@ -119,12 +120,12 @@ fn a_packed_plan_counts_the_tokens_that_there_are() {
     {
         for (capability, sms) in [(HOPPER, 132), (BLACKWELL, 148)] {
             let calls = choose(capability, sms, &problem).calls;
-            assert_eq!(calls[1].params.served[1] as usize, problem.q_len(), "{problem:?}");
+            assert_eq!(calls[1].params.served_queries[1] as usize, problem.q_len(), "{problem:?}");
         }
     }
 }
 
-/// It is the length of a pass, and so the time that a block of rows takes.
+/// It is the length of a round, and so the time that a row block takes.
 #[test]
 fn a_window_bounds_the_tiles_of_a_block_of_rows() {
     let windowed = problem(1, 1, 1, 64, 20_000).with_q_len(20_000).with_window(Some(15), Some(0));

@@ -2,94 +2,64 @@
 
 mod archive;
 
-use fmha_abi::{Element, Family, Job, KernelSpec, Scores, Storage, Tiling, Variant};
+use fmha_abi::{CacheFormat, Chip, Config, Element, Job, KernelSpec, Loaders, Scores};
 
-/// One kernel's PTX.
-#[derive(Debug)]
-pub(crate) struct Embedded {
-    pub(crate) spec: KernelSpec,
+/// A chip's kernel for a job.
+pub(crate) fn find(chip: Chip, job: Job) -> Option<&'static KernelSpec> {
+    chip.spec().kernels.iter().find(|kernel| kernel.job == job)
 }
 
-impl Embedded {
-    /// Whether a GPU with this compute capability runs it.
-    pub(crate) fn runs_on(&self, capability: (u32, u32)) -> bool {
-        self.spec.chip.capabilities().contains(&capability)
-    }
-
-    /// The kernel for a job.
-    pub(crate) fn find(capability: (u32, u32), job: Job) -> Option<&'static Self> {
-        ALL.iter().find(|kernel| kernel.runs_on(capability) && kernel.spec.job == job)
-    }
-
-    /// What it computes, in a line.
-    pub(crate) fn summary(&self) -> String {
-        let name = |element| match element {
-            Element::Bf16 => "bf16",
-            Element::F16 => "f16",
-        };
-        match self.spec.job {
-            Job::Attend(Variant { element, tiling, v_transposed, scores, skips, sage }) => {
-                let Tiling { dim, value_dim, rows, .. } = tiling;
-                let phase = match tiling.family {
-                    _ if tiling.sparse => "decode and prefill",
-                    Family::Prefill | Family::EightBit => "prefill",
-                    Family::Decode | Family::Wide => "decode",
-                };
-                let details = [
-                    (v_transposed, ", transposed V"),
-                    (tiling.sparse && !v_transposed, ", lists and a compressed pool"),
-                    (tiling.storage == Storage::Widened && !v_transposed, ", 16-bit or e4m3 input"),
-                    (tiling.storage == Storage::Bytes && !tiling.is_prefill(), ", an e4m3 cache"),
-                    (
-                        tiling.family == Family::EightBit,
-                        if sage { ", Sage" } else { ", e4m3 input" },
-                    ),
-                    (skips && !v_transposed, ", Skip-Softmax"),
-                    (scores == Scores::Plain, ", plain scores"),
-                ];
-                let details: String =
-                    details.iter().filter(|(holds, _)| *holds).map(|&(_, text)| text).collect();
-                format!(
-                    "{phase}, {}, dims to {dim}/{value_dim}, {rows} rows a block{details}",
-                    name(element)
-                )
-            }
-            Job::Merge(element) => format!("merges partial results, {}", name(element)),
-            Job::Quantise(element, dim) => {
-                format!("quantises for Sage, {}, dims to {dim}", name(element))
-            }
-            Job::BoundMask => "finds the tiles that a mask hides".to_owned(),
-            Job::Append => "appends to the cache".to_owned(),
-            Job::PackMask => "packs a mask into bits".to_owned(),
-            Job::Join(element) => format!("joins split keys, {}", name(element)),
-            Job::Read => "reads memory, as a yardstick".to_owned(),
-        }
-    }
-
-    pub(crate) fn ptx(&self) -> String {
-        const ARCHIVES: &[(&str, &[u8])] = include!("../../ptx/index.rs");
-        let holder = ARCHIVES.iter().find(|(name, _)| name.split('_').eq(self.spec.archive()));
-        holder
-            .and_then(|(_, bytes)| archive::unpack(bytes, self.spec.name))
-            .expect("every kernel ships")
-    }
+pub(crate) fn ptx(kernel: &KernelSpec) -> String {
+    const ARCHIVES: &[(&str, &[u8])] = include!("../../ptx/index.rs");
+    let holder = ARCHIVES.iter().find(|(name, _)| name.split('_').eq(kernel.archive()));
+    holder.and_then(|(_, bytes)| archive::unpack(bytes, kernel.name)).expect("every kernel ships")
 }
 
-macro_rules! embed {
-    ($([$($name:tt)*]: $($spec:tt),*;)*) => {
-        &[$(Embedded {
-            spec: fmha_abi::kernel_spec!([$($name)*]: $($spec),*),
-        },)*]
+/// What a kernel computes, in a line.
+pub(crate) fn summary(kernel: &KernelSpec) -> String {
+    let name = |element| match element {
+        Element::Bf16 => "bf16",
+        Element::F16 => "f16",
     };
+    match kernel.job {
+        Job::Attend(config @ Config { element, head_dim, value_dim, rows, v_transposed, .. }) => {
+            let phase = match config.loaders {
+                _ if config.sparse => "decode and prefill",
+                Loaders::ByOperand => "prefill",
+                Loaders::Interleaved | Loaders::BySlab => "decode",
+            };
+            let details = [
+                (v_transposed, ", transposed V"),
+                (config.sparse && !v_transposed, ", lists and a compressed pool"),
+                (config.format.is_none() && !v_transposed, ", 16-bit or e4m3 input"),
+                (
+                    config.format == Some(CacheFormat::E4m3) && !config.has_8_bit_mma,
+                    ", an e4m3 cache",
+                ),
+                (config.has_8_bit_mma, if config.sage { ", Sage" } else { ", e4m3 input" }),
+                (config.skips && !v_transposed, ", Skip-Softmax"),
+                (config.scores == Scores::Plain, ", plain scores"),
+            ];
+            let details: String =
+                details.iter().filter(|(holds, _)| *holds).map(|&(_, text)| text).collect();
+            format!(
+                "{phase}, {}, dims to {head_dim}/{value_dim}, {rows} rows a block{details}",
+                name(element)
+            )
+        }
+        Job::Combine(element) => format!("combines split keys, {}", name(element)),
+        Job::Merge(element) => format!("merges partial results, {}", name(element)),
+        Job::Quantise(element, dim) => {
+            format!("quantises for Sage, {}, dims to {dim}", name(element))
+        }
+        Job::BoundMask => "finds the tiles that a mask hides".to_owned(),
+        Job::Append => "appends to the cache".to_owned(),
+        Job::PackMask => "packs a mask into bits".to_owned(),
+    }
 }
-
-/// Every kernel.
-pub(crate) static ALL: &[Embedded] = fmha_abi::with_kernels!(embed);
 
 #[cfg(test)]
 mod tests {
-    use fmha_abi::Chip;
-
     use super::*;
 
     /// The statements of a wait that gives up after both many polls and a long time, by how each begins.
@@ -114,8 +84,8 @@ mod tests {
     #[test]
     fn every_mbarrier_wait_on_blackwell_traps_at_a_deadline() {
         let is_wait = |text: &str| text.contains("try_wait") || text.contains("test_wait");
-        for kernel in ALL.iter().filter(|kernel| kernel.spec.chip == Chip::Sm100) {
-            let (name, ptx) = (kernel.spec.name, kernel.ptx());
+        for kernel in Chip::Sm100.spec().kernels {
+            let (name, ptx) = (kernel.name, ptx(kernel));
             let mut statements = ptx.split(';').map(str::trim);
             let mut waits = 0;
             while let Some(first) = statements.find(|statement| is_wait(statement)) {
@@ -125,7 +95,7 @@ mod tests {
                 }
                 waits += 1;
             }
-            assert!(waits > 0 || !matches!(kernel.spec.job, Job::Attend(_)), "{name} never waits");
+            assert!(waits > 0 || !matches!(kernel.job, Job::Attend(_)), "{name} never waits");
         }
     }
 }

@@ -30,6 +30,14 @@ impl CacheFormat {
         }
     }
 
+    /// What the kernels know it as. Sage's bytes are never dequantised, and are loaded as e4m3 is.
+    pub(crate) fn code(self) -> fmha_abi::CacheFormat {
+        match self {
+            Self::Float16(_) => fmha_abi::CacheFormat::Half,
+            Self::E4m3 { .. } | Self::Sage { .. } => fmha_abi::CacheFormat::E4m3,
+        }
+    }
+
     /// The size of an element of K or of V.
     pub(crate) fn element_bytes(self) -> usize {
         self.k_dtype().bytes()

@@ -120,7 +120,7 @@ fn each_sparse_kernel_runs(harness: &Harness) -> Result<()> {
 }
 
 fn each_wide_kernel_runs(harness: &Harness) -> Result<()> {
-    expect_each_runs(harness, wide_variants(), |name| name.starts_with("wide"))
+    expect_each_runs(harness, wide_variants(), |name| name.starts_with("mla"))
 }
 
 fn each_e4m3_kernel_runs(harness: &Harness) -> Result<()> {

@@ -6,14 +6,14 @@ mod tests;
 
 use bytemuck::{Zeroable, bytes_of};
 use fmha_abi::{
-    Crew, Divisor, Job, KernelSpec, MEAN_SHARES, Narrowing, QUANTISE_THREADS, QUANTISE_TOKENS,
-    QuantiseParams, QuantiseStep, Tensor,
+    CtaRange, Divisor, Job, KernelSpec, MEAN_PARTS, QUANTISE_THREADS, QUANTISE_TOKENS,
+    QuantiseParams, QuantiseStep, Quantised, Tensor,
 };
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Pdl, Stream};
 
+use super::Target;
 use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
 use crate::element::Kind;
-use crate::kernels::{self, Embedded};
 use crate::problem::{
     BlockScales, CacheFormat, Checked, CheckedStrides, Mode, ScaleLayout, Sizes, Values, span,
 };
@@ -21,15 +21,15 @@ use crate::{Cache, DType, Error, Pointers, Result, Strides};
 
 /// Each tensor in the workspace starts at a multiple of this.
 const ALIGNMENT: usize = 256;
-/// With more tiles than this for each SM, a block takes several. Lengths may be far below their bounds,
-/// and a block that finds no work still takes time.
-const BLOCKS_PER_SM: usize = 32;
-/// The blocks for each head even so, lest one long sequence in a large batch leave the GPU idle.
+/// With more tiles than this for each SM, a CTA takes several. Lengths may be far below their bounds,
+/// and a CTA that finds no work still takes time.
+const CTAS_PER_SM: usize = 32;
+/// The CTAs for each head even so, lest one long sequence in a large batch leave the GPU idle.
 const LEAST_PARTS: usize = 4;
 
 /// The launches that quantise.
 pub(super) struct Quantising {
-    pub(super) kernel: &'static Embedded,
+    pub(super) kernel: &'static KernelSpec,
     pdl: bool,
     /// With no addresses of input yet, and offsets in the workspace for what is written.
     params: QuantiseParams,
@@ -97,23 +97,23 @@ impl Shape {
         span("workspace", Kind::F32, &[(self.batch * self.heads, self.blocks())], self.blocks())
     }
 
-    /// As many blocks for each head as keep the GPU busy.
-    fn crew(self, device: &DeviceInfo) -> Result<Crew> {
+    /// As many CTAs for each head as keep the GPU busy.
+    fn ctas(self, device: &DeviceInfo) -> Result<CtaRange> {
         let runs = self.length.div_ceil(self.block.max(QUANTISE_TOKENS as usize));
         let all_runs = self.batch * self.heads * runs;
-        let runs_per_part = all_runs.div_ceil(device.sm_count as usize * BLOCKS_PER_SM).max(1);
-        self.crew_of(runs.div_ceil(runs_per_part).max(runs.min(LEAST_PARTS)))
+        let runs_per_part = all_runs.div_ceil(device.sm_count as usize * CTAS_PER_SM).max(1);
+        self.ctas_of(runs.div_ceil(runs_per_part).max(runs.min(LEAST_PARTS)))
     }
 
-    fn crew_of(self, parts: usize) -> Result<Crew> {
+    fn ctas_of(self, parts: usize) -> Result<CtaRange> {
         let blocks = self.batch * self.heads * parts;
-        // Two crews share a launch.
+        // Two such ranges share a launch.
         if blocks >= 1 << 30 {
             let what = "the batch's count of blocks for sage to quantise";
             return Err(Error::unsupported(what, blocks, "fewer than 2^30"));
         }
         let (heads, parts) = (Divisor::new(self.heads as u32), Divisor::new(parts.max(1) as u32));
-        Ok(Crew { blocks: blocks as u32, heads, parts })
+        Ok(CtaRange { count: blocks as u32, heads, parts })
     }
 }
 
@@ -151,12 +151,12 @@ pub(super) fn int8_problem(problem: &Checked) -> Result<Checked> {
 impl Quantising {
     /// For a 16-bit `problem` with Sage. It uses the workspace from `workspace_offset` on.
     pub(super) fn new(
-        device: &DeviceInfo,
+        target: Target<'_>,
         problem: &Checked,
         workspace_offset: usize,
-        pdl: bool,
     ) -> Result<Self> {
-        let (Some(kernel), Values::Rows(v_strides)) = (kernel(device, problem), problem.strides.v)
+        let Target { device, pdl, .. } = target;
+        let (Some(kernel), Values::Rows(v_strides)) = (kernel(target, problem), problem.strides.v)
         else {
             return Err(Error::unsupported("sage", "set", "only attention without it"));
         };
@@ -167,9 +167,9 @@ impl Quantising {
             Tensor { address: offset as u64, ..tensor(strides, element_bytes) }
         };
         let [q, k, v] = Shape::all(problem);
-        // Each share is a row of f32, and a sequence has no more of them than tiles.
-        let shares = k.length.div_ceil(QUANTISE_TOKENS as usize).min(MEAN_SHARES as usize);
-        let means = Shape { packed: None, length: shares, ..k };
+        // Each part of the mean is a row of f32, and a sequence has no more of them than tiles.
+        let mean_parts = k.length.div_ceil(QUANTISE_TOKENS as usize).min(MEAN_PARTS as usize);
+        let means = Shape { packed: None, length: mean_parts, ..k };
         // A bit for each key, in words that a warp finds one at a time.
         let words = if problem.scores.has_bias_or_mask() { k.length.div_ceil(32) } else { 0 };
         let live = Shape { packed: None, length: words, dim: 1, ..k };
@@ -180,31 +180,31 @@ impl Quantising {
             keys,
             rules: rules(problem),
             group: Divisor::new(problem.shape.group_size() as u32),
-            summers: k.crew_of(shares)?,
-            finders: k.crew_of(words.div_ceil(QUANTISE_THREADS as usize / 32))?,
+            summing: k.ctas_of(mean_parts)?,
+            finding: k.ctas_of(words.div_ceil(QUANTISE_THREADS as usize / 32))?,
             paging: main_paging(problem),
             mask: mask(problem),
             bias: bias(problem),
             live: place(live.strides(), size_of::<u32>(), live.bytes()?),
-            shares: place(means.strides(), size_of::<f32>(), means.bytes()?),
+            mean_parts: place(means.strides(), size_of::<f32>(), means.bytes()?),
             offsets: place(problem.strides.lse, size_of::<f32>(), problem.sizes.lse),
             ..Zeroable::zeroed()
         };
-        let mut narrowing = |shape: Shape, strides| -> Result<_> {
+        let mut quantised = |shape: Shape, strides| -> Result<_> {
             let scale_strides = Strides::new(shape.heads * shape.blocks(), 1, shape.blocks());
-            Ok(Narrowing {
+            Ok(Quantised {
                 from: tensor(strides, problem.dtype.bytes()),
                 to: place(shape.strides(), 1, shape.bytes()?),
                 scales: place(scale_strides, size_of::<f32>(), shape.scales()?),
                 dim: shape.dim as u32,
                 block_log2: shape.block.ilog2(),
-                crew: shape.crew(device)?,
+                ctas: shape.ctas(device)?,
                 padding: 0,
             })
         };
-        params.q = narrowing(q, problem.strides.q)?;
-        params.k = narrowing(k, problem.strides.k)?;
-        params.v = narrowing(v, v_strides)?;
+        params.q = quantised(q, problem.strides.q)?;
+        params.k = quantised(k, problem.strides.k)?;
+        params.v = quantised(v, v_strides)?;
         Ok(Self { kernel, pdl, params, workspace_end })
     }
 
@@ -224,12 +224,12 @@ impl Quantising {
         pointers: &Pointers,
     ) -> Result<Pointers> {
         let mut params = self.with_addresses(pointers);
-        let QuantiseParams { finders, summers, q, k, v, offsets, .. } = params;
-        let KernelSpec { threads, shared_bytes, .. } = self.kernel.spec;
+        let QuantiseParams { finding, summing, q, k, v, offsets, .. } = params;
+        let KernelSpec { threads, shared_bytes, .. } = *self.kernel;
         for (step, blocks) in [
-            (QuantiseStep::FindLiveKeys, finders.blocks),
-            (QuantiseStep::SumKeys, summers.blocks + v.crew.blocks),
-            (QuantiseStep::ApplyMean, k.crew.blocks + q.crew.blocks),
+            (QuantiseStep::FindLiveKeys, finding.count),
+            (QuantiseStep::SumKeys, summing.count + v.ctas.count),
+            (QuantiseStep::ApplyMean, k.ctas.count + q.ctas.count),
         ] {
             if blocks != 0 {
                 params.step = step as u32;
@@ -266,8 +266,8 @@ impl Quantising {
         params.mask.address = pointers.mask;
         params.bias.tensor.address = pointers.bias;
         params.live.address =
-            if params.finders.blocks == 0 { 0 } else { params.live.address + pointers.workspace };
-        params.shares.address += pointers.workspace;
+            if params.finding.count == 0 { 0 } else { params.live.address + pointers.workspace };
+        params.mean_parts.address += pointers.workspace;
         params.offsets.address += pointers.workspace;
         let tensors = [&mut params.q, &mut params.k, &mut params.v];
         for (tensor, from) in tensors.into_iter().zip([pointers.q, pointers.k, pointers.v]) {
@@ -280,12 +280,12 @@ impl Quantising {
 }
 
 /// The narrowest kernel that holds the rows.
-fn kernel(device: &DeviceInfo, problem: &Checked) -> Option<&'static Embedded> {
+fn kernel(target: Target<'_>, problem: &Checked) -> Option<&'static KernelSpec> {
     let widest = problem.shape.head_dim.max(problem.shape.value_dim) as u32;
-    let fitting = kernels::ALL.iter().filter_map(|kernel| {
-        let Job::Quantise(element, dim) = kernel.spec.job else { return None };
+    let fitting = target.chip.spec().kernels.iter().filter_map(|kernel| {
+        let Job::Quantise(element, dim) = kernel.job else { return None };
         let fits = element == problem.dtype.element() && dim >= widest;
-        (fits && kernel.runs_on(device.capability)).then_some((dim, kernel))
+        fits.then_some((dim, kernel))
     });
     fitting.min_by_key(|&(dim, _)| dim).map(|(_, kernel)| kernel)
 }

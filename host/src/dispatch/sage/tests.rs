@@ -14,6 +14,10 @@ const UNWRITTEN: u8 = 0xff;
 /// Stands in the page table where no visible key is, and for one page that is read as zeros.
 const BAD_PAGE: i32 = -7;
 
+fn target(device: &Device) -> Target<'_> {
+    Target::new(device.driver().info(), fmha_abi::Chip::Sm90, true)
+}
+
 /// A problem, and the queries and keys that each sequence has.
 struct Case {
     problem: Checked,
@@ -141,7 +145,7 @@ impl Case {
     fn launch(&self, options: EmulatorOptions, tables: [Vec<i32>; 2]) -> (Vec<u8>, Pointers) {
         let (device, sizes) = (Device::emulator(options).unwrap(), self.problem.sizes);
         let driver = device.driver();
-        let quantising = Quantising::new(driver.info(), &self.problem, OFFSET, true).unwrap();
+        let quantising = Quantising::new(target(&device), &self.problem, OFFSET).unwrap();
         let kernel = device.kernels().load(driver, quantising.kernel).unwrap();
         let workspace = device.upload(&vec![UNWRITTEN; quantising.workspace_end()]).unwrap();
         let [q, k, v] = [0, 1, 2].map(|tensor| device.upload(&self.tensor(tensor)).unwrap());
@@ -343,7 +347,7 @@ fn an_empty_problem_needs_no_room_and_a_vast_one_is_refused() {
     let end = |q_len| {
         let problem = Problem::new(DType::Bf16, 64, 256, Cache::paged(1, 1 << 20, 1000));
         let case = Case::new(problem.with_q_len(q_len), [1, 16, 128], &[[0; 2]; 100]);
-        Quantising::new(device.driver().info(), &case.problem, 0, true).map(|it| it.workspace_end())
+        Quantising::new(target(&device), &case.problem, 0).map(|it| it.workspace_end())
     };
     assert_eq!(end(0), Ok(0));
     assert!(end(1).unwrap_err().to_string().starts_with("workspace is"));

@@ -1,0 +1,335 @@
+//! What is fixed when an attention kernel is compiled. Each family of kernels makes a [`Config`] from a
+//! few named fields, and the shared layers read only the result.
+
+/// Rows that a warp holds. A row is one query token of one head, and the rows of a CTA share a KV head.
+pub const WARP_ROWS: u32 = 16;
+/// Warps in a warpgroup.
+pub const WARPGROUP_WARPS: u32 = 4;
+/// Rows that a warpgroup holds.
+pub const WARPGROUP_ROWS: u32 = WARPGROUP_WARPS * WARP_ROWS;
+/// Warps that load. With the scheduler warp they make the producer warpgroup.
+pub const LOAD_WARPS: u32 = 3;
+/// Up to so many queries of a sequence are a decode step. Their row blocks all read the same KV tiles.
+pub const DECODE_TOKENS: u32 = 16;
+
+/// The width of a panel: the bytes that the swizzle permutes, and so the width of a TMA box.
+pub const PANEL_BYTES: u32 = 128;
+/// The fewest keys that are worth a TMA box: one period of the swizzle.
+pub const MIN_BOX_KEYS: u32 = 8;
+/// The most columns of O that one warpgroup, or one MMA, can hold. Wider heads are cut into two slabs.
+pub const SLAB_COLUMNS: u32 = 256;
+
+/// Shared memory ahead of the tiles, for barriers and work tiles. The swizzle needs tiles aligned so.
+pub const CONTROL_BYTES: u32 = 1024;
+/// The most stages for Q.
+pub const MAX_Q_STAGES: u32 = 6;
+/// The most stages for K and V together.
+pub const MAX_KV_STAGES: u32 = 12;
+
+/// A lazy row max may be so low that a thread's P adds up to 2 to this power times that of the true max.
+pub const HEADROOM_EXPONENT: u32 = 7;
+
+/// The type of the output, and of Q, K and V unless they have 8 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+}
+
+impl Element {
+    /// [`Config::p_exponent`] where there is room for a lazy row max. All partial results use it.
+    pub const fn p_exponent(self) -> u32 {
+        match self {
+            Self::Bf16 => 0,
+            Self::F16 => 15 - HEADROOM_EXPONENT,
+        }
+    }
+
+    /// The same where the row max is always the true one.
+    pub const fn eager_p_exponent(self) -> u32 {
+        match self {
+            Self::Bf16 => 0,
+            Self::F16 => 15,
+        }
+    }
+}
+
+/// How rows of a cache, or of Q, lie in global memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum CacheFormat {
+    /// The kernel's [`Element`].
+    Half,
+    /// e4m3, with a scale for the tensor or for each KV head.
+    E4m3,
+}
+
+/// Which scores a kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scores {
+    /// Only `scale * q.k`, with a positive scale. That spares two instructions for each score.
+    Plain,
+    /// Any, with every score modifier.
+    Full,
+}
+
+/// The tensor-core instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mma {
+    /// A warp's, on registers.
+    MmaSync,
+    /// A warpgroup's, asynchronous.
+    Wgmma,
+    /// One thread's, into tensor memory.
+    Tcgen05,
+}
+
+/// What the load warps do, and so which pipelines shared memory holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loaders {
+    /// They take turns at one pipeline, in which K and V alternate.
+    Interleaved,
+    /// Two have such a pipeline each, for one slab of every tile. The third loads Q.
+    BySlab,
+    /// Q, K and V have a pipeline each.
+    ByOperand,
+}
+
+/// Which rows each consumer warp holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WarpLayout {
+    /// Its own 16.
+    Stacked,
+    /// The same as its counterpart in the other warpgroup, which has the other slab of O.
+    SplitSlabs,
+    /// All 16 of the CTA, for a quarter of each tile's keys.
+    SplitKeys,
+    /// All 16 of the CTA, for a quarter of O's columns.
+    SplitColumns,
+    /// Half of the quarter of tensor memory that it shares with a warp of the next warpgroup.
+    TmemQuarters,
+}
+
+/// How a warp gathers a tile with `cp.async`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gather {
+    /// Lanes to a row. Eight ask memory for whole lines, and four take half the shuffles and registers.
+    pub row_lanes: u32,
+    /// The most rows whose addresses it holds at once: 32 or 16.
+    pub batch_rows: u32,
+    /// Whether it waits for the copies and fences them for the tensor cores. If the consumer fences
+    /// instead, many tiles can be on their way.
+    pub fences: bool,
+}
+
+/// Stages in the pipelines of Q, K and V. Where K and V alternate in one, they count as K's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+#[expect(missing_docs, reason = "each is named for its tensor")]
+pub struct Stages {
+    pub q: u32,
+    pub k: u32,
+    pub v: u32,
+}
+
+/// All that sets one attention kernel apart. Every other option is a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// Its tensor-core instruction.
+    pub mma: Mma,
+    /// The type of the output.
+    pub element: Element,
+    /// Columns of Q and K. Narrower heads are filled with zeros as they are loaded.
+    pub head_dim: u32,
+    /// Columns of V and O.
+    pub value_dim: u32,
+    /// Rows in a row block.
+    pub rows: u32,
+    /// Keys in a KV tile.
+    pub keys: u32,
+
+    /// Which scores it computes.
+    pub scores: Scores,
+    /// Whether it can do Skip-Softmax. With plain scores it then always does.
+    pub skips: bool,
+    /// Whether it reads top-k lists and a compressed pool.
+    pub sparse: bool,
+    /// Whether V is stored with keys along its rows.
+    pub v_transposed: bool,
+    /// Whether a V that lies in K is read from K's tile, and not loaded again.
+    pub reads_v_in_k: bool,
+    /// Whether Q and K are int8, with a scale for each block of tokens.
+    pub sage: bool,
+    /// The format that K and V must have, and keep in shared memory. With none they may have any, as
+    /// may Q, and are dequantised on load.
+    pub format: Option<CacheFormat>,
+    /// Whether the MMAs take 8-bit operands.
+    pub has_8_bit_mma: bool,
+    /// P is `2^p_exponent` at a row's max. The factor cancels, and keeps small probabilities from
+    /// rounding to nothing: a million of them can outweigh the largest.
+    pub p_exponent: u32,
+
+    /// Threads in a CTA.
+    pub threads: u32,
+    /// CTAs that fit on an SM.
+    pub ctas_per_sm: u32,
+    /// Warpgroups that hold O.
+    pub consumer_groups: u32,
+    /// Which rows their warps hold.
+    pub warp_layout: WarpLayout,
+    /// Rows of a Q tile, which are those of one MMA. A row block with fewer repeats its own.
+    pub q_tile_rows: u32,
+
+    /// What the load warps do.
+    pub loaders: Loaders,
+    /// How they gather.
+    pub gather: Gather,
+    /// Whether Q comes by TMA, where its rows make a box.
+    pub q_by_tma: bool,
+    /// Stages for work tiles. With one, no CTA takes work long before it is free.
+    pub work_stages: u32,
+    /// The fewest stages that it works with.
+    pub min_stages: Stages,
+    /// Shared memory that goes with each stage of V, for its transpose.
+    pub v_scratch_bytes: u32,
+    /// Shared memory that the family keeps for itself, behind the pipelines.
+    pub scratch_bytes: u32,
+    /// Whether the bias passes through shared memory.
+    pub stages_bias: bool,
+}
+
+impl Config {
+    /// A decode kernel of one consumer warpgroup, with no special mode. Families start from it.
+    pub(crate) const fn decode(mma: Mma, element: Element, dim: u32, rows: u32) -> Self {
+        Self {
+            mma,
+            element,
+            head_dim: dim,
+            value_dim: dim,
+            rows,
+            keys: 64,
+            scores: Scores::Full,
+            skips: false,
+            sparse: false,
+            v_transposed: false,
+            reads_v_in_k: false,
+            sage: false,
+            format: Some(CacheFormat::Half),
+            has_8_bit_mma: false,
+            p_exponent: element.eager_p_exponent(),
+            threads: 2 * 128,
+            ctas_per_sm: 1,
+            consumer_groups: 1,
+            warp_layout: if rows == WARP_ROWS {
+                WarpLayout::SplitKeys
+            } else {
+                WarpLayout::Stacked
+            },
+            q_tile_rows: WARPGROUP_ROWS,
+            loaders: Loaders::Interleaved,
+            gather: Gather { row_lanes: 8, batch_rows: 32, fences: false },
+            q_by_tma: false,
+            work_stages: 4,
+            // With fewer than one for each load warp, one could get two laps ahead, which a barrier's
+            // parity cannot tell from none. A consumer that overlaps two tiles needs two more.
+            min_stages: Stages { q: 1, k: LOAD_WARPS + 2, v: 0 },
+            v_scratch_bytes: 0,
+            scratch_bytes: 0,
+            stages_bias: false,
+        }
+    }
+
+    /// The same with lists, a compressed pool, Skip-Softmax and any format.
+    pub(crate) const fn with_lists(self) -> Self {
+        Self { sparse: true, skips: true, format: None, keys: 64, ctas_per_sm: 1, ..self }
+    }
+
+    /// A kernel for heads past [`SLAB_COLUMNS`]. Shared memory has room for only two of their tiles.
+    pub(crate) const fn mla(mma: Mma, element: Element, dim: u32) -> Self {
+        Self {
+            value_dim: 2 * SLAB_COLUMNS,
+            p_exponent: element.p_exponent(),
+            threads: 3 * 128,
+            reads_v_in_k: true,
+            loaders: Loaders::BySlab,
+            work_stages: 1,
+            min_stages: Stages { q: 1, k: 2, v: 0 },
+            ..Self::decode(mma, element, dim, WARPGROUP_ROWS).with_lists()
+        }
+    }
+
+    /// A prefill kernel with plain scores, a consumer warpgroup for each 64 rows, and Q tiles so tall.
+    pub(crate) const fn prefill(mma: Mma, element: Element, rows: u32, q_tile_rows: u32) -> Self {
+        Self {
+            scores: Scores::Plain,
+            p_exponent: element.p_exponent(),
+            threads: (1 + rows / WARPGROUP_ROWS) * 128,
+            consumer_groups: rows / WARPGROUP_ROWS,
+            q_tile_rows,
+            loaders: Loaders::ByOperand,
+            gather: Gather { row_lanes: 4, batch_rows: 32, fences: true },
+            q_by_tma: true,
+            work_stages: 1,
+            min_stages: Stages { q: rows / q_tile_rows, k: 2, v: 2 },
+            ..Self::decode(mma, element, 0, rows)
+        }
+    }
+
+    /// How many warps hold the same rows, each for a part of every tile's keys.
+    pub const fn key_splits(self) -> u32 {
+        if matches!(self.warp_layout, WarpLayout::SplitKeys) { WARPGROUP_WARPS } else { 1 }
+    }
+
+    /// How many runs of columns a KV tile is cut into.
+    pub const fn slabs(self) -> u32 {
+        if matches!(self.loaders, Loaders::BySlab) { 2 } else { 1 }
+    }
+
+    /// Q tiles in a row block.
+    pub const fn q_tiles(self) -> u32 {
+        self.rows.div_ceil(self.q_tile_rows)
+    }
+
+    /// The bytes in a row of a Q tile.
+    pub const fn q_row_bytes(self) -> u32 {
+        let bytes = if self.has_8_bit_mma { self.head_dim } else { 2 * self.head_dim };
+        bytes.next_multiple_of(PANEL_BYTES)
+    }
+
+    /// The bytes that so many columns of K or V take in a tile: whole panels, or half of one.
+    pub const fn kv_row_bytes(self, columns: u32) -> u32 {
+        match self.format {
+            Some(CacheFormat::E4m3) if columns <= PANEL_BYTES / 2 => PANEL_BYTES / 2,
+            Some(CacheFormat::E4m3) => columns.next_multiple_of(PANEL_BYTES),
+            Some(CacheFormat::Half) | None => (2 * columns).next_multiple_of(PANEL_BYTES),
+        }
+    }
+
+    /// The size of a Q tile.
+    pub const fn q_bytes(self) -> u32 {
+        self.q_tile_rows * self.q_row_bytes()
+    }
+
+    /// The size of a K tile.
+    pub const fn k_bytes(self) -> u32 {
+        self.keys * self.kv_row_bytes(self.head_dim)
+    }
+
+    /// The size of a V tile.
+    pub const fn v_bytes(self) -> u32 {
+        self.keys * self.kv_row_bytes(self.value_dim)
+    }
+
+    /// The size of a row of bias in shared memory: whole periods of the swizzle.
+    pub const fn bias_row_bytes(self, element_bytes: u32) -> u32 {
+        if self.stages_bias { (self.keys * element_bytes).next_multiple_of(PANEL_BYTES) } else { 0 }
+    }
+
+    /// Shared memory up to the end of so many stages of Q, K and V, which lie in that order.
+    pub const fn shared_bytes(self, Stages { q, k, v }: Stages) -> u32 {
+        let values = v * (self.v_bytes() + self.v_scratch_bytes);
+        CONTROL_BYTES + q * self.q_bytes() + k * self.k_bytes() + values
+    }
+}

@@ -1,0 +1,92 @@
+//! Blackwell's kernels, and their families. A CTA takes all of tensor memory, so each has its own SM.
+
+use crate::*;
+
+/// Hands Blackwell's kernels to the macro `$then`. See [`expand_kernels`].
+#[macro_export]
+macro_rules! sm100_kernels {
+    ($then:ident) => {
+        $crate::expand_kernels! {
+            $then, Sm100,
+            for each element {
+                "decode_sm100" "_d64_r16": Tcgen05Decode { dim: 64, rows: 16 };
+                "decode_sm100" "_d128_r16": Tcgen05Decode { dim: 128, rows: 16 };
+                "decode_sm100" "_d64_r64": Tcgen05Decode { dim: 64, rows: 64 };
+                "decode_sm100" "_d128_r64": Tcgen05Decode { dim: 128, rows: 64 };
+                "decode_sm100" "_d192_r64": Tcgen05Decode { dim: 192, rows: 64 };
+                "decode_sm100" "_d256_r64": Tcgen05Decode { dim: 256, rows: 64 };
+                "decode_sm100" "_d64_r16_vt": Tcgen05Decode { dim: 64, rows: 16, v_transposed: true };
+                "decode_sm100" "_d128_r16_vt": Tcgen05Decode { dim: 128, rows: 16, v_transposed: true };
+                "decode_sm100" "_d64_r64_vt": Tcgen05Decode { dim: 64, rows: 64, v_transposed: true };
+                "decode_sm100" "_d128_r64_vt": Tcgen05Decode { dim: 128, rows: 64, v_transposed: true };
+                "decode_sm100" "_d192_r64_vt": Tcgen05Decode { dim: 192, rows: 64, v_transposed: true };
+                "decode_sm100" "_d256_r64_vt": Tcgen05Decode { dim: 256, rows: 64, v_transposed: true };
+                "decode_sm100" "_d128_r64_sparse": Tcgen05Decode { dim: 128, rows: 64, sparse: true };
+                "decode_sm100" "_d256_r64_sparse": Tcgen05Decode { dim: 256, rows: 64, sparse: true };
+                "prefill_sm100" "_d64": Tcgen05Prefill { dim: 64, keys: 128 };
+                "prefill_sm100" "_d128": Tcgen05Prefill { dim: 128, keys: 128 };
+                "prefill_sm100" "_d192v128": Tcgen05Prefill { dim: 192, value_dim: Some(128) };
+                "prefill_sm100" "_d256": Tcgen05Prefill { dim: 256, rows: 128 };
+                "prefill_sm100" "_d64_full": Tcgen05Prefill { dim: 64, scores: Full };
+                "prefill_sm100" "_d128_full": Tcgen05Prefill { dim: 128, scores: Full };
+                "prefill_sm100" "_d256_full": Tcgen05Prefill { dim: 256, rows: 128, scores: Full };
+                "mla_sm100" "_d512": Tcgen05Mla { dim: 512 };
+                "mla_sm100" "_d576": Tcgen05Mla { dim: 576 };
+                "mla_sm100" "_d512_vt": Tcgen05Mla { dim: 512, v_transposed: true };
+                "combine_sm100" "": Combine {};
+                "merge_sm100" "": Merge {};
+            }
+            once {
+                "append_sm100": Append {};
+                "pack_mask_sm100": PackMask {};
+                "bound_mask_sm100": BoundMask {};
+            }
+        }
+    };
+}
+
+pub(crate) const SM100_KERNELS: &[KernelSpec] = sm100_kernels!(specs);
+
+/// Rows of the largest MMA: one in each lane of tensor memory.
+const TMEM_ROWS: u32 = 128;
+
+family! {
+    /// Decode for 16 or 64 rows.
+    Tcgen05Decode { dim: u32 = 0, rows: u32 = 0, v_transposed: bool = false, sparse: bool = false }
+    |Self { dim, rows, v_transposed, sparse }, element| {
+        let dense = Config {
+            keys: if dim <= if rows == WARP_ROWS { 64 } else { 128 } { 128 } else { 64 },
+            v_transposed,
+            // A warp of the third warpgroup issues the MMAs.
+            threads: 3 * 128,
+            q_by_tma: sparse,
+            ..Config::decode(Mma::Tcgen05, element, dim, rows)
+        };
+        if sparse { dense.with_lists() } else { dense }
+    }
+}
+
+family! {
+    /// Decode and prefill for heads past 256 columns.
+    Tcgen05Mla { dim: u32 = 0, v_transposed: bool = false }
+    |Self { dim, v_transposed }, element| {
+        Config { v_transposed, q_by_tma: true, ..Config::mla(Mma::Tcgen05, element, dim) }
+    }
+}
+
+family! {
+    /// Prefill. With full scores it also dequantises.
+    Tcgen05Prefill {
+        dim: u32 = 0, value_dim: Option<u32> = None, rows: u32 = 256, keys: u32 = 64,
+        scores: Scores = Scores::Plain
+    }
+    |Self { dim, value_dim, rows, keys, scores }, element| Config {
+        head_dim: dim,
+        value_dim: if let Some(value_dim) = value_dim { value_dim } else { dim },
+        keys,
+        scores,
+        format: if matches!(scores, Scores::Full) { None } else { Some(CacheFormat::Half) },
+        warp_layout: WarpLayout::TmemQuarters,
+        ..Config::prefill(Mma::Tcgen05, element, rows, TMEM_ROWS)
+    }
+}

@@ -1,0 +1,171 @@
+//! Hopper's kernels, and their families.
+
+use crate::*;
+
+/// Hands Hopper's kernels to the macro `$then`. See [`expand_kernels`].
+#[macro_export]
+macro_rules! sm90_kernels {
+    ($then:ident) => {
+        $crate::expand_kernels! {
+            $then, Sm90,
+            for each element {
+                "decode_sm90" "_d64_r16": MmaSyncDecode { dim: 64 };
+                "decode_sm90" "_d128_r16": MmaSyncDecode { dim: 128 };
+                "decode_sm90" "_d192_r16": MmaSyncDecode { dim: 192 };
+                "decode_sm90" "_d256_r16": MmaSyncDecode { dim: 256 };
+                "decode_sm90" "_d64_r64": WgmmaDecode { dim: 64 };
+                "decode_sm90" "_d128_r64": WgmmaDecode { dim: 128 };
+                "decode_sm90" "_d192_r64": WgmmaDecode { dim: 192 };
+                "decode_sm90" "_d256_r64": WgmmaDecode { dim: 256 };
+                "decode_sm90" "_d64_r16_vt": MmaSyncDecode { dim: 64, v_transposed: true };
+                "decode_sm90" "_d128_r16_vt": MmaSyncDecode { dim: 128, v_transposed: true };
+                "decode_sm90" "_d192_r16_vt": MmaSyncDecode { dim: 192, v_transposed: true };
+                "decode_sm90" "_d256_r16_vt": MmaSyncDecode { dim: 256, v_transposed: true };
+                "decode_sm90" "_d64_r64_vt": WgmmaDecode { dim: 64, v_transposed: true };
+                "decode_sm90" "_d128_r64_vt": WgmmaDecode { dim: 128, v_transposed: true };
+                "decode_sm90" "_d192_r64_vt": WgmmaDecode { dim: 192, v_transposed: true };
+                "decode_sm90" "_d256_r64_vt": WgmmaDecode { dim: 256, v_transposed: true };
+                "decode_sm90" "_d128_r16_sparse": MmaSyncDecode { dim: 128, sparse: true };
+                "decode_sm90" "_d256_r16_sparse": MmaSyncDecode { dim: 256, sparse: true };
+                "decode_sm90" "_d64_r16_e4m3": MmaSyncDecode { dim: 64, e4m3: true };
+                "decode_sm90" "_d128_r16_e4m3": MmaSyncDecode { dim: 128, e4m3: true };
+                "decode_sm90" "_d256_r16_e4m3": MmaSyncDecode { dim: 256, e4m3: true };
+                "decode_sm90" "_d512_r16_e4m3": MmaSyncMla { dim: 512 };
+                "decode_sm90" "_d576_r16_e4m3": MmaSyncMla { dim: 576 };
+                "prefill_sm90" "_d64": WgmmaPrefill { dim: 64, rows: 192 };
+                "prefill_sm90" "_d128": WgmmaPrefill { dim: 128 };
+                "prefill_sm90" "_d192v128": WgmmaPrefill { dim: 192, value_dim: Some(128) };
+                "prefill_sm90" "_d192": WgmmaPrefill { dim: 192, keys: 112 };
+                "prefill_sm90" "_d256": WgmmaPrefill { dim: 256, keys: 80 };
+                "prefill_sm90" "_d64_full": WgmmaPrefill { dim: 64, scores: Full };
+                "prefill_sm90" "_d128_full": WgmmaPrefill { dim: 128, keys: 96, scores: Full };
+                "prefill_sm90" "_d192_full": WgmmaPrefill { dim: 192, keys: 64, scores: Full };
+                "prefill_sm90" "_d256_full": WgmmaPrefill { dim: 256, keys: 64, scores: Full };
+                "prefill_sm90" "_d64_skip": WgmmaPrefill { dim: 64, rows: 192, skips: true };
+                "prefill_sm90" "_d128_skip": WgmmaPrefill { dim: 128, skips: true };
+                "prefill_sm90" "_d256_skip": WgmmaPrefill { dim: 256, keys: 80, skips: true };
+                "prefill_sm90" "_d128_general": WgmmaPrefill { dim: 128, keys: 96, scores: Full, skips: true, dequantises: true };
+                "prefill_sm90" "_d256_general": WgmmaPrefill { dim: 256, keys: 64, scores: Full, skips: true, dequantises: true };
+                "prefill_sm90" "_d128_sage": WgmmaFp8 { dim: 128, rows: 192, sage: true };
+                "prefill_sm90" "_d256_sage": WgmmaFp8 { dim: 256, sage: true };
+                "prefill_sm90" "_d128_sage_full": WgmmaFp8 { dim: 128, keys: 64, scores: Full, sage: true };
+                "prefill_sm90" "_d256_sage_full": WgmmaFp8 { dim: 256, keys: 64, scores: Full, sage: true };
+                "mla_sm90" "_d512": WgmmaMla { dim: 512 };
+                "mla_sm90" "_d576": WgmmaMla { dim: 576 };
+                "mla_sm90" "_d512_vt": WgmmaMla { dim: 512, v_transposed: true };
+                "combine_sm90" "": Combine {};
+                "merge_sm90" "": Merge {};
+                "quantise_sm90" "_d64": Quantise { dim: 64 };
+                "quantise_sm90" "_d128": Quantise { dim: 128 };
+                "quantise_sm90" "_d256": Quantise { dim: 256 };
+            }
+            once {
+                "prefill_sm90_e4m3_d128": WgmmaFp8 { dim: 128, rows: 192 };
+                "prefill_sm90_e4m3_d256": WgmmaFp8 { dim: 256 };
+                "append_sm90": Append {};
+                "pack_mask_sm90": PackMask {};
+                "bound_mask_sm90": BoundMask {};
+            }
+        }
+    };
+}
+
+pub(crate) const SM90_KERNELS: &[KernelSpec] = sm90_kernels!(specs);
+
+family! {
+    /// Decode for up to 16 rows.
+    MmaSyncDecode { dim: u32 = 0, v_transposed: bool = false, sparse: bool = false, e4m3: bool = false }
+    |Self { dim, v_transposed, sparse, e4m3 }, element| {
+        let dense = Config {
+            // A longer tile spreads the fixed cost of a softmax step, where registers allow one.
+            keys: if dim <= if e4m3 { 128 } else { 64 } { 128 } else { 64 },
+            // Past that, O or Q takes most of the registers that two CTAs would get.
+            ctas_per_sm: if dim <= if e4m3 { 64 } else { 128 } { 2 } else { 1 },
+            v_transposed,
+            format: Some(if e4m3 { CacheFormat::E4m3 } else { CacheFormat::Half }),
+            // An e4m3 cache is multiplied in f16, whatever Q is.
+            p_exponent: if e4m3 { Element::F16 } else { element }.eager_p_exponent(),
+            q_tile_rows: WARP_ROWS,
+            min_stages: Stages { q: 1, k: LOAD_WARPS, v: 0 },
+            ..Config::decode(Mma::MmaSync, element, dim, WARP_ROWS)
+        };
+        if sparse { dense.with_lists() } else { dense }
+    }
+}
+
+family! {
+    /// MLA decode for up to 16 rows, over an e4m3 cache.
+    MmaSyncMla { dim: u32 = 0 }
+    |Self { dim }, element| Config {
+        value_dim: 2 * SLAB_COLUMNS,
+        threads: 3 * 128,
+        reads_v_in_k: true,
+        warp_layout: WarpLayout::SplitColumns,
+        // Two stages of S.
+        scratch_bytes: 2 * WARP_ROWS * 64 * 4,
+        ..MmaSyncDecode { dim, e4m3: true, ..MmaSyncDecode::DEFAULT }.config(element)
+    }
+}
+
+family! {
+    /// Decode for up to 64 rows.
+    WgmmaDecode { dim: u32 = 0, v_transposed: bool = false }
+    |Self { dim, v_transposed }, element| Config {
+        ctas_per_sm: if dim <= 128 { 2 } else { 1 },
+        v_transposed,
+        ..Config::decode(Mma::Wgmma, element, dim, WARPGROUP_ROWS)
+    }
+}
+
+family! {
+    /// Decode and prefill for heads past 256 columns.
+    WgmmaMla { dim: u32 = 0, v_transposed: bool = false }
+    |Self { dim, v_transposed }, element| Config {
+        v_transposed,
+        consumer_groups: 2,
+        warp_layout: WarpLayout::SplitSlabs,
+        // For each thread, a tile's P and two factors.
+        scratch_bytes: 128 * (64 + 8),
+        ..Config::mla(Mma::Wgmma, element, dim)
+    }
+}
+
+family! {
+    /// 16-bit prefill.
+    WgmmaPrefill {
+        dim: u32 = 0, value_dim: Option<u32> = None, rows: u32 = 128, keys: u32 = 128,
+        scores: Scores = Scores::Plain, skips: bool = false, dequantises: bool = false
+    }
+    |Self { dim, value_dim, rows, keys, scores, skips, dequantises }, element| Config {
+        head_dim: dim,
+        value_dim: if let Some(value_dim) = value_dim { value_dim } else { dim },
+        keys,
+        scores,
+        skips,
+        format: if dequantises { None } else { Some(CacheFormat::Half) },
+        stages_bias: true,
+        ..Config::prefill(Mma::Wgmma, element, rows, WARPGROUP_ROWS)
+    }
+}
+
+family! {
+    /// Prefill on the 8-bit tensor cores.
+    WgmmaFp8 {
+        dim: u32 = 0, rows: u32 = 128, keys: u32 = 128, scores: Scores = Scores::Plain, sage: bool = false
+    }
+    |Self { dim, rows, keys, scores, sage }, element| Config {
+        head_dim: dim,
+        value_dim: dim,
+        keys,
+        scores,
+        sage,
+        format: Some(CacheFormat::E4m3),
+        has_8_bit_mma: true,
+        p_exponent: 8,
+        // One warp serves three pipelines, and has registers for only half a batch.
+        gather: Gather { row_lanes: 4, batch_rows: 16, fences: true },
+        q_by_tma: false,
+        v_scratch_bytes: dim * PANEL_BYTES,
+        ..Config::prefill(Mma::Wgmma, element, rows, WARPGROUP_ROWS)
+    }
+}

@@ -1,0 +1,56 @@
+//! Clusters: CTAs that run together and can reach each other's shared memory.
+
+use core::arch::asm;
+
+use super::mbarrier::Barrier;
+
+unsafe extern "unadjusted" {
+    #[link_name = "llvm.nvvm.barrier.cluster.arrive.relaxed.aligned"]
+    safe fn arrive_relaxed();
+    #[link_name = "llvm.nvvm.barrier.cluster.wait.aligned"]
+    safe fn wait();
+}
+
+/// Waits for every thread of the cluster. It orders no memory accesses.
+pub fn sync() {
+    arrive_relaxed();
+    wait();
+}
+
+/// A CTA of this cluster, by its rank.
+#[derive(Clone, Copy)]
+pub struct Peer(pub u32);
+
+impl Peer {
+    /// The peer's counterpart of an address in this CTA's shared memory.
+    pub fn map(self, own: u32) -> u32 {
+        let address;
+        // SAFETY: only computes an address.
+        unsafe {
+            asm!(
+                "mapa.shared::cluster.u32 {}, {}, {};",
+                out(reg32) address, in(reg32) own, in(reg32) self.0, options(pure, nomem),
+            );
+        }
+        address
+    }
+
+    /// Arrives on the peer's counterpart of `barrier`.
+    ///
+    /// # Safety
+    /// The peer has set its barrier up, and waits on it before it ends.
+    pub unsafe fn arrive(self, barrier: Barrier) {
+        asm!("mbarrier.arrive.shared::cluster.b64 _, [{}];", in(reg32) self.map(barrier.address()));
+    }
+}
+
+/// Starts storing four floats in a peer, and tells its barrier `landed` of the bytes.
+///
+/// # Safety
+/// Both addresses are [`Peer::map`]ped to one peer, which leaves `to` alone until `landed` says so.
+pub unsafe fn send_f32x4(to: u32, [a, b, c, d]: [f32; 4], landed: u32) {
+    asm!(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [{}], {{{}, {}, {}, {}}}, [{}];",
+        in(reg32) to, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, in(reg32) landed,
+    );
+}

@@ -1,0 +1,253 @@
+//! GQA packing: the rows of a CTA are query tokens and heads that share one KV head, so K and V are read
+//! once for all of them.
+
+use core::marker::PhantomData;
+
+use fmha_abi::{PerHead, Tensor, WARP_ROWS, WARPGROUP_WARPS, WarpLayout};
+
+use crate::arch::{cta, global, warp};
+use crate::kernel::{Kernel, Params};
+use crate::tile::QUAD;
+
+/// A run of tokens.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Span {
+    /// The first, in a packed tensor. Zero in any other.
+    pub start: u32,
+    /// How many there are.
+    pub count: u32,
+}
+
+/// The rows that a CTA works on at once. They run through the heads of a group, token by token.
+#[derive(Clone, Copy)]
+pub struct RowBlock {
+    sequence: u32,
+    kv_head: u32,
+    queries: Span,
+    first: u32,
+    count: u32,
+}
+
+/// One query token of one head.
+#[derive(Clone, Copy)]
+pub struct Row {
+    sequence: u32,
+    token: u32,
+    /// The first query of the sequence, in a packed tensor.
+    start: u32,
+    head: u32,
+}
+
+/// Whether each row block lies within one token, because each token has a list of its own.
+pub fn is_by_token<K: Kernel>(params: &Params) -> bool {
+    K::CONFIG.sparse && params.token_blocks.get() != 0
+}
+
+impl RowBlock {
+    /// Row block number `index` of those that a sequence has for a KV head.
+    ///
+    /// # Safety
+    /// The sequence, its `queries`, the KV head and that row block all exist, or the rows are never used.
+    pub unsafe fn new(
+        params: &Params,
+        by_token: bool,
+        sequence: u32,
+        queries: Span,
+        [kv_head, index]: [u32; 2],
+    ) -> Self {
+        let (group, block_rows) = (params.group.get(), params.block_rows.get());
+        let (first, end) = if by_token {
+            let (token, nth) = params.token_blocks.div_rem(index);
+            (token * group + nth * block_rows, (token + 1) * group)
+        } else {
+            (index * block_rows, queries.count * group)
+        };
+        Self { sequence, kv_head, queries, first, count: (end - first).min(block_rows) }
+    }
+
+    /// The row block with this [`Self::number`], if there is one, in a batch that is not packed.
+    pub fn from_number(params: &Params, number: u32) -> Option<Self> {
+        let (blocks, per_head) = (params.blocks_per_sequence().max(1), params.row_blocks.max(1));
+        let (sequence, block) = (number / blocks, number % blocks);
+        let (queries, by_token) =
+            (Span { start: 0, count: params.queries.max }, params.token_blocks.get() != 0);
+        let place = [block / per_head, block % per_head];
+        // SAFETY: every sequence of such a batch has all these row blocks.
+        let rows = unsafe { Self::new(params, by_token, sequence, queries, place) };
+        (sequence < params.batch).then_some(rows)
+    }
+
+    /// Counts row blocks through the whole batch.
+    pub fn number(self, params: &Params, by_token: bool) -> u32 {
+        let (token, row) =
+            if by_token { params.group.div_rem(self.first) } else { (0, self.first) };
+        let index = token * params.token_blocks.get() + params.block_rows.div_rem(row).0;
+        self.sequence * params.blocks_per_sequence() + self.kv_head * params.row_blocks + index
+    }
+
+    /// The sequence that the rows belong to.
+    pub fn sequence(self) -> u32 {
+        self.sequence
+    }
+
+    /// The KV head that they read.
+    pub fn kv_head(self) -> u32 {
+        self.kv_head
+    }
+
+    /// All the queries of the sequence.
+    pub fn queries(self) -> Span {
+        self.queries
+    }
+
+    /// Whether they are the first of their sequence.
+    pub fn is_first(self) -> bool {
+        self.kv_head | self.first == 0
+    }
+
+    /// How many rows exist. The tensor cores compute the rest too, and they are dropped.
+    pub fn count(self) -> u32 {
+        self.count
+    }
+
+    /// Row `index`, or the last one that exists.
+    pub fn get(self, params: &Params, index: u32) -> Row {
+        let (token, member) = params.group.div_rem(self.first + index.min(self.count - 1));
+        let head = self.kv_head * params.group.get() + member;
+        Row { sequence: self.sequence, token, start: self.queries.start, head }
+    }
+}
+
+impl Row {
+    /// A row of packed queries, by its token among those of all sequences.
+    ///
+    /// # Safety
+    /// The token and the head exist.
+    pub unsafe fn packed(token: u32, head: u32) -> Self {
+        Self { sequence: 0, token, start: 0, head }
+    }
+
+    /// Its sequence, its token among that sequence's queries, and its head.
+    pub fn place(self) -> [u32; 3] {
+        [self.sequence, self.token, self.head]
+    }
+
+    /// Its token among its sequence's queries.
+    pub fn token(self) -> u32 {
+        self.token
+    }
+
+    /// Its address in Q, the output or the LSE.
+    pub fn address(self, tensor: &Tensor) -> u64 {
+        tensor.at(self.sequence, self.start + self.token, self.head)
+    }
+
+    /// Its address in the bias or the mask, which are never packed.
+    pub fn unpacked_address(self, tensor: &Tensor) -> u64 {
+        tensor.at(self.sequence, self.token, self.head)
+    }
+
+    /// Its head, token and sequence in Q's tensor map, where a packed tensor is one sequence.
+    pub fn coordinates(self, params: &Params) -> [u32; 3] {
+        let sequence = if params.queries.offsets == 0 { self.sequence } else { 0 };
+        [self.head, self.start + self.token, sequence]
+    }
+
+    /// Its sink logit.
+    pub fn sink(self, params: &Params) -> f32 {
+        self.look_up(&params.sinks, f32::NEG_INFINITY)
+    }
+
+    /// Its ALiBi slope.
+    pub fn slope(self, params: &Params) -> f32 {
+        self.look_up(&params.slopes, 0.0)
+    }
+
+    fn look_up(self, values: &PerHead, default: f32) -> f32 {
+        if values.address == 0 {
+            return default;
+        }
+        let offset = u64::from(self.sequence) * values.stride + u64::from(self.head) * 4;
+        // SAFETY: the row exists, and both callers pass a tensor of the parameters.
+        f32::from_bits(unsafe { global::load_u32_cached(values.address + offset) })
+    }
+}
+
+/// Which part of a row block this consumer thread holds.
+pub struct ThreadLayout<K>(PhantomData<K>);
+
+impl<K: Kernel> ThreadLayout<K> {
+    /// The index in the row block of its row `r`.
+    pub fn row(r: usize) -> u32 {
+        let thread = cta::thread();
+        // The first warpgroup is the producer.
+        let warp = thread / warp::LANES - WARPGROUP_WARPS;
+        let place = match K::CONFIG.warp_layout {
+            WarpLayout::Stacked => warp,
+            WarpLayout::SplitSlabs => warp % WARPGROUP_WARPS,
+            WarpLayout::SplitKeys | WarpLayout::SplitColumns => 0,
+            WarpLayout::TmemQuarters => warp / 8 * 8 + warp % 4 * 2 + warp / 4 % 2,
+        };
+        place * WARP_ROWS + thread % warp::LANES / QUAD + r as u32 * 8
+    }
+
+    /// Which part of each tile's keys its warp takes.
+    pub fn key_split() -> u32 {
+        cta::thread() / warp::LANES % K::CONFIG.key_splits()
+    }
+
+    /// The first column of O that its warp holds, where the warps split the columns.
+    pub fn first_column() -> u32 {
+        let is_split = K::CONFIG.warp_layout == WarpLayout::SplitColumns;
+        let warps = if is_split { WARPGROUP_WARPS } else { 1 };
+        cta::thread() / warp::LANES % warps * (K::CONFIG.value_dim / warps)
+    }
+}
+
+/// A row block and the length of its sequence, as one consumer thread sees them.
+#[derive(Clone, Copy)]
+pub struct ThreadRows<'a, K> {
+    params: &'a Params,
+    block: RowBlock,
+    keys: u32,
+    kernel: PhantomData<K>,
+}
+
+impl<'a, K: Kernel> ThreadRows<'a, K> {
+    /// # Safety
+    /// The block's sequence may have so many `keys`: they are within the launch's limit.
+    pub unsafe fn new(params: &'a Params, block: RowBlock, keys: u32) -> Self {
+        Self { params, block, keys, kernel: PhantomData }
+    }
+
+    /// The kernel's parameters.
+    pub fn params(self) -> &'a Params {
+        self.params
+    }
+
+    /// The whole row block.
+    pub fn block(self) -> RowBlock {
+        self.block
+    }
+
+    /// The keys in its sequence.
+    pub fn keys(self) -> u32 {
+        self.keys
+    }
+
+    /// This thread's row `r`.
+    pub fn get(self, r: usize) -> Row {
+        self.block.get(self.params, ThreadLayout::<K>::row(r))
+    }
+
+    /// Where a row stands among the keys.
+    pub fn position(self, row: Row) -> i32 {
+        position(&self.params.rules, row.token, self.block.queries.count, self.keys)
+    }
+}
+
+/// Where query `token` of `q_len` stands among `keys` keys. It may stand before the first.
+pub fn position(rules: &fmha_abi::MaskRules, token: u32, q_len: u32, keys: u32) -> i32 {
+    // A test would keep a predicate through every loop.
+    token as i32 + (keys as i32 - q_len as i32) * rules.bottom_right as i32
+}

@@ -1,0 +1,166 @@
+//! From `q.k` to a score: the scale, the score modifiers and the mask.
+
+use core::f32::consts::LOG2_E;
+use core::hint::{cold_path, select_unpredictable};
+
+use fmha_abi::Scores;
+
+use super::bias::BiasAndMask;
+use super::mask::{ColumnKeys, KeySet, WORD_KEYS, mask};
+use super::pack_gqa::ThreadRows;
+use crate::arch::math::{exp2, fma, opaque, reciprocal};
+use crate::arch::{global, warp};
+use crate::kernel::Kernel;
+use crate::tile::{self, Fragment, STEP};
+
+/// What a thread must know to score its two rows. What few tiles need is worked out anew for them,
+/// which keeps it out of the registers.
+pub struct ScoreMod<'a, K> {
+    rows: ThreadRows<'a, K>,
+    /// Columns that every row sees.
+    unmasked: KeySet,
+    scale: f32,
+}
+
+impl<'a, K: Kernel> ScoreMod<'a, K> {
+    /// For `rows` that all see the `unmasked` columns, with this factor on `q.k`.
+    pub fn new(rows: ThreadRows<'a, K>, unmasked: KeySet, scale: f32) -> Self {
+        Self { rows, unmasked, scale }
+    }
+
+    /// The factor on `q.k`.
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
+    /// The factor that [`Self::apply`] leaves for the softmax, where it joins a multiply-add.
+    pub fn pending_scale(&self) -> f32 {
+        if K::CONFIG.scores == Scores::Full { 1.0 } else { self.scale }
+    }
+
+    /// Whether the mask rules let every row see all `count` keys from `first_key` on.
+    pub fn is_unmasked(&self, first_key: u32, count: u32) -> bool {
+        self.unmasked.covers(first_key, count)
+    }
+
+    /// Whether [`Self::apply`] would only scale the tile at `first_key`.
+    pub fn only_scales(&self, first_key: u32, inputs: &impl BiasAndMask) -> bool {
+        inputs.column_keys().is_none_or(ColumnKeys::has_no_gap)
+            & (self.rows.params().has_score_mods == 0)
+            & self.is_unmasked(first_key, K::CONFIG.keys)
+    }
+
+    /// Turns `Q K^T` for the tile at `first_key` into scores, -inf where a key is hidden.
+    pub fn apply<const STEPS: usize>(
+        &self,
+        s: &mut Fragment<STEPS>,
+        first_key: u32,
+        inputs: &mut impl BiasAndMask,
+    ) {
+        if K::CONFIG.scores == Scores::Full {
+            *s = s.map(|_, product| product * self.scale);
+            if self.rows.params().has_score_mods != 0 {
+                cold_path();
+                self.modify(s, first_key, inputs);
+            }
+        }
+        self.mask(s, first_key, inputs.column_keys());
+    }
+
+    /// The middle part of [`Self::apply`]: every score modifier, in order.
+    pub fn modify<const STEPS: usize>(
+        &self,
+        s: &mut Fragment<STEPS>,
+        first_key: u32,
+        inputs: &mut impl BiasAndMask,
+    ) {
+        let params = self.rows.params();
+        if params.device_scale != 0 {
+            // SAFETY: the host checked that it is one f32.
+            let scale = f32::from_bits(unsafe { global::load_u32_cached(params.device_scale) });
+            *s = s.map(|_, score| score * scale);
+        }
+        if params.softcap != 0.0 {
+            softcap(s, params.softcap);
+        }
+        if params.bias.tensor.address != 0 {
+            inputs.add_bias(s);
+        }
+        if params.slopes.address != 0 {
+            self.add_alibi(s, first_key, inputs.column_keys());
+        }
+        if params.mask.address != 0 {
+            mask(s, |r, word| inputs.mask_word(r, word));
+        }
+    }
+
+    /// Its last part: hides what the mask rules or a list hide.
+    pub fn mask<const STEPS: usize>(
+        &self,
+        s: &mut Fragment<STEPS>,
+        first_key: u32,
+        keys: Option<ColumnKeys>,
+    ) {
+        if let Some(keys) = keys
+            && keys.is_listed()
+        {
+            keys.mask(s);
+        } else if !self.is_unmasked(first_key, STEPS as u32 * STEP) {
+            cold_path();
+            let rows = self.rows;
+            let seen =
+                |r| KeySet::columns::<K>(rows.params(), rows.position(rows.get(r)), rows.keys());
+            let seen = [seen(0), seen(1)];
+            mask(s, |r, word| seen[r].bits(first_key + word as u32 * WORD_KEYS));
+        }
+    }
+
+    fn add_alibi<const STEPS: usize>(
+        &self,
+        s: &mut Fragment<STEPS>,
+        first_key: u32,
+        keys: Option<ColumnKeys>,
+    ) {
+        let own_key = first_key + tile::first_column();
+        for r in 0..2 {
+            let row = self.rows.get(r);
+            let (slope, position) = (row.slope(self.rows.params()), self.rows.position(row));
+            let lead = (position - own_key as i32) as f32;
+            // A branch for each row keeps ptxas from running out of registers with all keys at once.
+            if keys.is_some() && !warp::any(slope != 0.0) {
+                continue;
+            }
+            s.update(r, |score, offset| {
+                let distance = match keys {
+                    None => lead - offset as f32,
+                    Some(keys) => (position - keys.key(offset) as i32) as f32,
+                };
+                fma(-slope, distance.abs(), score)
+            });
+        }
+    }
+}
+
+/// Replaces each score by `cap * tanh(score / cap)`. The hardware's tanh keeps 11 bits, which a cap
+/// of 50 would turn into probabilities that are 2% off, so this builds its own from an exponential.
+fn softcap<const STEPS: usize>(s: &mut Fragment<STEPS>, cap: f32) {
+    // The exponential form is off by about 2e-7 of the cap. Up to this cap, that does not show.
+    const SMALL_CAP: f32 = 256.0;
+    let inverse = reciprocal(cap);
+    let capped =
+        |score: f32| fma(-2.0, reciprocal(1.0 + exp2(score * (inverse * 2.0 * LOG2_E))), 1.0) * cap;
+    // A branch for each row keeps ptxas from running out of registers with all scores at once.
+    for r in 0..2 {
+        if opaque(u32::from(cap <= SMALL_CAP)) != 0 {
+            s.update(r, |score, _| capped(score));
+            continue;
+        }
+        s.update(r, |score, _| {
+            // Near zero, the Taylor series has no such error.
+            let square = (score * inverse) * (score * inverse);
+            let series =
+                fma(square, fma(square, fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0);
+            select_unpredictable(square < 0.04, score * series, capped(score))
+        });
+    }
+}

@@ -1,0 +1,13 @@
+//! The kernels that are not attention.
+//!
+//! # Safety
+//! For each `run`: it is the whole of a launch that follows its `KernelSpec`, and its parameters describe
+//! live memory.
+#![allow(clippy::missing_safety_doc, reason = "they share the contract above")]
+
+pub mod append;
+pub mod bound_mask;
+pub mod merge;
+pub mod pack_mask;
+#[cfg(feature = "sm90")]
+pub mod quantise;

@@ -1,0 +1,184 @@
+//! Combines the partial results of split-KV.
+//!
+//! There are up to three levels: the warps of a CTA and the CTAs of a cluster meet in shared memory, and the
+//! splits of a row block in the workspace. Each level adds in a fixed order, so the result does not depend
+//! on who was first.
+
+mod cluster;
+pub mod kernel;
+mod partial;
+mod workspace;
+
+use core::marker::PhantomData;
+
+pub use self::cluster::CombineStorage;
+use self::cluster::{ClusterReduction, SharedRow};
+use self::partial::{Layout, Partial};
+use self::workspace::WorkspaceRow;
+use crate::arch::{self, cta, mbarrier};
+use crate::attention::epilogue::write_rows;
+use crate::attention::pack_gqa::ThreadLayout;
+use crate::attention::softmax::RowStats;
+use crate::kernel::{Kernel, Params};
+use crate::kv::format::descale;
+use crate::scheduler::{GridPlace, WorkTile};
+use crate::tile::{self, Fragment, QUAD, STEP};
+
+/// The consumers' way from a work tile's O to the output. Their warpgroups make each call together.
+pub struct Combiner<'a, K> {
+    params: &'a Params,
+    place: GridPlace,
+    warp_partials: u32,
+    cluster: ClusterReduction,
+    kernel: PhantomData<K>,
+}
+
+impl<'a, K: Kernel> Combiner<'a, K> {
+    const LAYOUT: Layout = Layout { dim: K::CONFIG.value_dim };
+    const GROUPS: u32 = K::CONFIG.consumer_groups;
+    const KEY_SPLITS: u32 = K::CONFIG.key_splits();
+
+    /// Every thread calls this, and it returns when all barriers set up so far can be used.
+    pub fn new(params: &'a Params, storage: CombineStorage) -> Self {
+        let (place, warp_partials) = (GridPlace::new::<K>(params), storage.warp_partials());
+        let cluster = ClusterReduction::new(storage, Self::LAYOUT, place);
+        mbarrier::publish_init();
+        if place.ranks() > 1 {
+            arch::cluster::sync();
+        }
+        cta::sync();
+        Self { params, place, warp_partials, cluster, kernel: PhantomData }
+    }
+
+    /// Gets ready for the other CTAs' parts of a work tile.
+    pub fn begin(&self, work: &WorkTile) {
+        if self.place.ranks() > 1 {
+            self.cluster.open(work.rows().count());
+        }
+    }
+
+    /// Takes this thread's part of O from `first_column` on. [`Self::finish`] follows the last.
+    pub fn add<const STEPS: usize>(
+        &self,
+        work: &WorkTile,
+        first_column: u32,
+        mut o: Fragment<STEPS>,
+        stats: [RowStats; 2],
+    ) {
+        descale::<K, _>(self.params, work.rows(), &mut o);
+        if Self::is_complete(work) {
+            return write_rows::<K, _>(self.params, work.rows(), first_column, &o, stats);
+        }
+        let first = first_column / STEP * QUAD + tile::quad_lane();
+        for r in 0..2 {
+            let (row, partial) = (ThreadLayout::<K>::row(r), Partial::of_row(&o, stats, r));
+            if row < work.rows().count() && Self::KEY_SPLITS > 1 {
+                self.warp_row(row, ThreadLayout::<K>::key_split()).write(first, &partial);
+            } else if row < work.rows().count() {
+                self.deliver(work, row, first, &partial);
+            }
+        }
+    }
+
+    /// Takes a work tile as far towards the output as it can go without waiting for another cluster.
+    pub fn finish(&mut self, work: &WorkTile) {
+        if Self::is_complete(work) {
+            return;
+        }
+        cta::sync_warpgroups(Self::GROUPS);
+        // Combining is bound by latency, so it keeps many loads in flight: few rows come in many
+        // splits, and many rows have more vectors than there are threads.
+        if Self::KEY_SPLITS > 1 {
+            self.combine_warps(work);
+            if self.place.ranks() > 1 {
+                self.combine_cluster(work);
+            }
+            self.combine_splits::<1, 16>(work);
+        } else if K::CONFIG.slabs() > 1 {
+            self.combine_splits::<8, 2>(work);
+        } else {
+            self.combine_splits::<4, 4>(work);
+        }
+    }
+
+    /// Whether the warps have whole rows that no one else adds to.
+    fn is_complete(work: &WorkTile) -> bool {
+        Self::KEY_SPLITS == 1 && work.split().count() <= 1
+    }
+
+    fn warp_row(&self, row: u32, key_split: u32) -> SharedRow {
+        // SAFETY: the host made room for each row of each warp, and barriers part writes from reads.
+        unsafe {
+            SharedRow::new(Self::LAYOUT, self.warp_partials, row * Self::KEY_SPLITS + key_split)
+        }
+    }
+
+    fn combine_warps(&self, work: &WorkTile) {
+        if self.place.ranks() > 1 {
+            self.cluster.wait_all_open();
+        }
+        for (row, vector) in Self::tasks::<1>(work.rows().count()) {
+            let read = |key_split| self.warp_row(row, key_split).read::<1>(vector);
+            let combined = Partial::combine::<4>(Self::KEY_SPLITS, read);
+            if self.place.ranks() > 1 {
+                self.cluster.send(row, vector, &combined);
+            } else {
+                self.deliver(work, row, vector, &combined);
+            }
+        }
+        cta::sync_warpgroups(Self::GROUPS);
+    }
+
+    fn combine_cluster(&mut self, work: &WorkTile) {
+        self.cluster.wait_full();
+        for (nth, vector) in Self::tasks::<1>(self.place.own_rows(work.rows().count())) {
+            let row = self.place.own_row(nth);
+            let read = |rank| self.cluster.row(rank, row).read::<1>(vector);
+            self.deliver(work, row, vector, &Partial::combine::<8>(self.place.ranks(), read));
+        }
+        cta::sync_warpgroups(Self::GROUPS);
+    }
+
+    /// If this split is the last of its row block to end, combines them, `N` vectors of `BATCH` at a time.
+    fn combine_splits<const N: usize, const BATCH: usize>(&self, work: &WorkTile) {
+        let (params, place, split) = (self.params, self.place, work.split());
+        if split.count() > 1
+            && params.split_table == 0
+            && workspace::arrives_last(params, Self::GROUPS, place, split)
+        {
+            for (nth, first) in Self::tasks::<N>(place.own_rows(work.rows().count())) {
+                let row = place.own_row(nth);
+                // SAFETY: the row is one of the work tile's.
+                let whole = unsafe {
+                    workspace::combine::<N, BATCH>(params, Self::LAYOUT, split, row, first)
+                };
+                whole.write_output::<K::Element>(params, work.rows().get(params, row), first);
+            }
+            // The next work tile may reuse the partials.
+            cta::sync_warpgroups(Self::GROUPS);
+        }
+    }
+
+    /// Writes a work tile's result: to the output if it is not a split, and else to the workspace.
+    fn deliver<const N: usize>(&self, work: &WorkTile, row: u32, first: u32, partial: &Partial<N>) {
+        let (params, split) = (self.params, work.split());
+        if Self::KEY_SPLITS == 1 || split.count() > 1 {
+            // SAFETY: the row is one of the work tile's.
+            unsafe { WorkspaceRow::new(params, Self::LAYOUT, split, split.index(), row) }
+                .write(first, partial);
+        } else {
+            partial.write_output::<K::Element>(params, work.rows().get(params, row), first);
+        }
+    }
+
+    /// This thread's part of `rows` rows, each a row and the first of `N` vectors a step apart.
+    fn tasks<const N: usize>(rows: u32) -> impl Iterator<Item = (u32, u32)> {
+        let threads = Self::GROUPS * cta::WARPGROUP;
+        let mut next = cta::thread() % threads;
+        core::iter::from_fn(move || {
+            let (row, first) = Self::LAYOUT.task::<N>(next);
+            next += threads;
+            (row < rows).then_some((row, first))
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! Fills tiles without TMA: it reads exactly what is asked for, and writes zeros for the rest.
+
+use fmha_abi::PANEL_BYTES;
+
+use crate::arch::{global, math, shared, warp};
+use crate::attention::mask::KeySet;
+use crate::kernel::Kernel;
+use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
+
+/// Starts copying rows by `cp.async`, with `row_lanes` lanes to each. `source(row)` is where a row lies, or
+/// zero for a row of zeros; it is also asked about rows past the tile. Each vector lands `spread` times as
+/// far along its row as it was.
+///
+/// # Safety
+/// Each source holds `row_bytes`.
+pub unsafe fn copy_rows<K: Kernel, S: Shape>(
+    tile: &mut SharedTile<S>,
+    row_bytes: u32,
+    row_lanes: u32,
+    spread: u32,
+    source: impl Fn(u32) -> u64,
+) {
+    let most = K::CONFIG.gather.batch_rows;
+    let batch = if S::ROWS.is_multiple_of(most) { most } else { warp::LANES / 2 };
+    let mut first = 0;
+    while first < math::opaque(S::ROWS) {
+        math::keep_rolled();
+        let lane = warp::lane();
+        let (own_row, own_byte) = (lane / row_lanes, lane % row_lanes * VECTOR_BYTES);
+        let own_source = source(first + lane);
+        for skipped in (0..batch).step_by((warp::LANES / row_lanes) as usize) {
+            let row = warp::u64_from_lane(own_source, skipped + own_row);
+            let room = if row == 0 { 0 } else { row_bytes.saturating_sub(own_byte) };
+            let from = row + u64::from(own_byte);
+            for byte in (0..S::ROW_BYTES / spread).step_by((row_lanes * VECTOR_BYTES) as usize) {
+                let (panel, within) = (byte * spread / PANEL_BYTES, byte * spread % PANEL_BYTES);
+                let in_first_panel = tile
+                    .swizzled(skipped % 8 + own_row, own_byte * spread + within)
+                    + first * S::PANEL_ROW_BYTES;
+                let to = in_first_panel + tile.offset(skipped - skipped % 8, panel * PANEL_BYTES);
+                let live = if byte < room { VECTOR_BYTES } else { 0 };
+                // SAFETY: the caller's promise, and `to` lies in the tile.
+                unsafe { shared::copy_async(to, from + u64::from(byte), live) };
+            }
+        }
+        first += batch;
+    }
+}
+
+/// Copies the keys from `first_key` on of a transposed V, whose `rows` rows lie `stride` apart.
+///
+/// # Safety
+/// Each row holds every `visible` key.
+pub unsafe fn copy_transposed<S: Shape>(
+    tile: &mut SharedTile<S>,
+    source: u64,
+    stride: u64,
+    rows: u32,
+    first_key: u32,
+    visible: KeySet,
+) {
+    // Rows may start at any even address, so values come one by one. Many loads in flight hide that.
+    const IN_FLIGHT: u32 = 8;
+    for panel in 0..math::opaque(S::PANELS) {
+        // Each lane has one pair of keys in every row.
+        let byte = panel * PANEL_BYTES + warp::lane() * 4;
+        let key = first_key + byte / 2;
+        let (mut from, mut first_row) = (source + u64::from(key) * 2, 0);
+        while first_row < math::opaque(S::ROWS) {
+            let seen = if first_row < rows { visible.bits(key) } else { 0 };
+            let mut pairs = [[0; 2]; IN_FLIGHT as usize];
+            for pair in &mut pairs {
+                for (index, value) in pair.iter_mut().enumerate() {
+                    let (exists, address) = (seen & (1 << index) != 0, from + index as u64 * 2);
+                    // SAFETY: the caller's promise; `rows` is a multiple of `IN_FLIGHT`.
+                    *value = unsafe { global::load_if::<16>(exists, address) };
+                }
+                from += stride;
+            }
+            for (row, &[low, high]) in (first_row..).zip(&pairs) {
+                // SAFETY: the place lies in the tile.
+                unsafe { shared::store(tile.swizzled(row, byte), low | (high << 16)) };
+            }
+            first_row += IN_FLIGHT;
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! From K, V and Q in global memory to tiles in shared memory.
+
+pub mod format;
+mod gather;
+pub mod load;
+pub mod paging;
+pub mod query;
+pub mod sage;
+pub mod tiles;
+pub mod top_k;

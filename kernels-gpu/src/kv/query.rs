@@ -1,0 +1,60 @@
+//! Loads Q, whose rows run through the heads of a group and then through tokens.
+//!
+//! TMA takes a tile that is a box of whole groups, or that lies within one. The rest are gathered, and so
+//! is a row block's last, short tile: the rows past it may hold anything, and would sway their warp's votes.
+
+use fmha_abi::PANEL_BYTES;
+
+use super::load::gather;
+use super::tiles::{QTile, Queries};
+use crate::arch::tma::CachePolicy;
+use crate::arch::{global, math, warp};
+use crate::attention::pack_gqa::RowBlock;
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::pipeline::Producer;
+use crate::tile::Shape;
+
+/// Loads a tile of `rows` from `first` on, and zeros below them; again and again if the tile is
+/// taller than a row block.
+pub fn load<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    rows: RowBlock,
+    first: u32,
+    pipe: &mut Producer<QTile<K>>,
+) {
+    let stage = pipe.acquire();
+    let is_whole = first + K::CONFIG.q_tile_rows <= rows.count();
+    if K::CONFIG.q_by_tma && params.q_box_heads != 0 && is_whole {
+        let [head, token, sequence] = rows.get(params, first).coordinates(params);
+        if head + params.q_box_heads <= (rows.kv_head() + 1) * params.group.get() {
+            stage.commit_tma(Queries::<K>::BYTES, |tile, full| {
+                for byte in (0..Queries::<K>::ROW_BYTES).step_by(PANEL_BYTES as usize) {
+                    let (to, corner) =
+                        (tile.address() + tile.offset(0, byte), [byte / 2, head, token, sequence]);
+                    // SAFETY: Q has a map, whose box is one panel.
+                    unsafe { maps.q.load(to, corner, full, CachePolicy::evict_first()) };
+                }
+            });
+            return warp::sync();
+        }
+    }
+    let source = |row| {
+        let row = first + row % K::CONFIG.rows;
+        if row < rows.count() { rows.get(params, row).address(&params.q) } else { 0 }
+    };
+    // SAFETY: every source is a row of Q.
+    unsafe { gather::<K, _>(stage, params.q_format, params.q_row_bytes, source) };
+}
+
+/// Has L2 fetch `rows`, while there is no stage for them yet.
+pub fn prefetch<K: Kernel>(params: &Params, rows: RowBlock) {
+    for batch in 0..math::opaque(K::CONFIG.rows / warp::LANES) {
+        let row = rows.get(params, batch * warp::LANES + warp::lane()).address(&params.q);
+        for panel in 0..Queries::<K>::PANELS {
+            let byte = (panel * PANEL_BYTES).min(params.q_row_bytes - 2);
+            // SAFETY: the row has this byte.
+            unsafe { global::prefetch(row + u64::from(byte)) };
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Top-k lists, and the compressed pool. [`mask`](crate::attention::mask) explains how they make columns of S.
+
+use fmha_abi::List;
+
+use crate::arch::{global, warp};
+use crate::attention::mask::{ColumnKeys, KeySet, NO_KEY, WORD_KEYS, complete_entries};
+use crate::attention::pack_gqa::ThreadRows;
+use crate::kernel::{Kernel, Params};
+
+/// The cache or the compressed pool, as the source of some columns.
+#[derive(Clone, Copy)]
+pub struct Pool {
+    /// Whether it is the compressed pool.
+    pub is_compressed: bool,
+    /// Its first column.
+    pub origin: u32,
+    list: List,
+}
+
+impl Pool {
+    /// The one that has `column`.
+    pub fn of<K: Kernel>(params: &Params, column: u32) -> Self {
+        let (origin, list) = (params.compressed_columns, params.list);
+        match K::CONFIG.sparse {
+            true if column < origin => {
+                Self { is_compressed: true, origin: 0, list: params.compressed.list }
+            }
+            true => Self { is_compressed: false, origin, list },
+            false => {
+                Self { is_compressed: false, origin: 0, list: List { given: 0, len: 0, ..list } }
+            }
+        }
+    }
+
+    /// Whether it has a list.
+    pub fn is_listed(self) -> bool {
+        self.list.given != 0
+    }
+
+    /// What the list has for `N` times 32 columns from `first_column` on, a lane for each column. The list
+    /// is not trusted.
+    pub fn read_list<K: Kernel, const N: usize>(
+        self,
+        rows: ThreadRows<K>,
+        first_column: u32,
+    ) -> [u32; N] {
+        let (params, keys) = (rows.params(), rows.keys());
+        let row = rows.block().get(params, 0);
+        let seen = match self.is_compressed {
+            true => KeySet::first(complete_entries(params, rows.position(row), keys)),
+            false => KeySet::seen_from(&params.rules, rows.position(row), keys),
+        };
+        let (list, first) =
+            (row.address(&self.list.tensor), first_column - self.origin + warp::lane());
+        core::array::from_fn(|word| {
+            let nth = first + word as u32 * WORD_KEYS;
+            let exists = nth < self.list.len;
+            // SAFETY: each query has a list of this length.
+            let key = unsafe { global::load_if::<32>(exists, list + u64::from(nth) * 4) };
+            if exists & seen.contains(key) { key } else { NO_KEY }
+        })
+    }
+}
+
+/// In a sparse kernel, the keys behind the columns from `first_column` on.
+pub fn column_keys<K: Kernel>(rows: ThreadRows<K>, first_column: u32) -> Option<ColumnKeys> {
+    if !K::CONFIG.sparse {
+        return None;
+    }
+    let pool = Pool::of::<K>(rows.params(), first_column);
+    if pool.is_listed() {
+        // SAFETY: entries are checked against the mask rules, and a pool excludes a bias and a mask.
+        return Some(unsafe { ColumnKeys::new(pool.read_list(rows, first_column), true) });
+    }
+    let columns = [0, WORD_KEYS].map(|first| first_column + first + warp::lane());
+    let keys = columns.map(|column| if column < rows.keys() { column } else { NO_KEY });
+    // SAFETY: just checked.
+    Some(unsafe { ColumnKeys::new(keys, false) })
+}

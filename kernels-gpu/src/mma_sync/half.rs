@@ -1,0 +1,61 @@
+//! The MMAs over a 16-bit cache.
+
+use super::{AfterLoads, Order, WarpMma, ldmatrix};
+use crate::arch::mma_sync::mma;
+use crate::kernel::Kernel;
+use crate::kv::tiles::{KTile, QTile, VTile};
+use crate::pipeline::Full;
+use crate::tile::{Fragment, STEP, STEP_BYTES};
+
+/// Q stays in its stage, and is read again for each tile.
+pub struct HalfMma<K>(Full<QTile<K>, AfterLoads>);
+
+impl<K: Kernel> WarpMma<K> for HalfMma<K> {
+    fn new(q: Full<QTile<K>, AfterLoads>) -> Self {
+        Self(q)
+    }
+
+    fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, first: u32) -> Fragment<S> {
+        // Two accumulators halve the chain of MMAs that wait for each other.
+        let (mut even, mut odd) = (Fragment::<S>::ZERO, Fragment::<S>::ZERO);
+        for depth in 0..K::CONFIG.head_dim / STEP {
+            let q = ldmatrix(&self.0, lane, [0, depth * STEP_BYTES], Order::DownFirst, false);
+            let s = if depth % 2 == 0 { &mut even } else { &mut odd };
+            for step in 0..S {
+                let corner = [first + step as u32 * STEP, depth * STEP_BYTES];
+                mma(
+                    K::CONFIG.element,
+                    &mut s.0[step],
+                    q,
+                    ldmatrix(k, lane, corner, Order::AcrossFirst, false),
+                );
+            }
+        }
+        even.plus(&odd)
+    }
+
+    fn pv<const O: usize, const S: usize>(
+        o: &mut Fragment<O>,
+        p: &Fragment<S>,
+        v: &VTile<K>,
+        lane: u32,
+        first: u32,
+    ) {
+        let p = p.pack::<K::Element>();
+        for depth in 0..S {
+            for step in 0..O {
+                let (key, column) = (first + depth as u32 * STEP, step as u32 * STEP);
+                let v = if K::CONFIG.v_transposed {
+                    ldmatrix(v, lane, [column, 2 * key], Order::AcrossFirst, false)
+                } else {
+                    ldmatrix(v, lane, [key, 2 * column], Order::DownFirst, true)
+                };
+                mma(K::CONFIG.element, &mut o.0[step], p.0[depth], v);
+            }
+        }
+    }
+
+    fn in_order<const O: usize>(o: Fragment<O>) -> Fragment<O> {
+        o
+    }
+}

@@ -1,0 +1,46 @@
+//! Ping-pong: warpgroups take turns at the unit that bounds them. Left alone they fall into step, so that
+//! all want the tensor cores at once, and then all want exponentials.
+//!
+//! ```text
+//! warpgroup 0   │ QK 1  PV 0 │  softmax 1  │ QK 2  PV 1 │  softmax 2  │
+//! warpgroup 1   │  softmax 0 │ QK 1  PV 0  │  softmax 1 │ QK 2  PV 1  │
+//! ```
+
+use fmha_abi::WARPGROUP_WARPS;
+
+use crate::arch::{cta, warp};
+
+/// A warpgroup's part in it. All take equally many turns.
+pub struct PingPong {
+    group: u32,
+    next: u32,
+}
+
+impl PingPong {
+    /// For consumer warpgroup number `group` of `groups`. The first has the first turn.
+    pub fn new(group: u32, groups: u32) -> Self {
+        let next = (group + 1) % groups;
+        if next == 0 {
+            cta::give_turn(next);
+        }
+        Self { group, next }
+    }
+
+    /// Waits for this one's turn, does `work`, and passes the turn on.
+    pub fn turn<R>(&self, work: impl FnOnce() -> R) -> R {
+        cta::wait_turn(self.group);
+        let result = work();
+        cta::give_turn(self.next);
+        result
+    }
+}
+
+impl Drop for PingPong {
+    /// The last turn comes back to the first warpgroup, so that no barrier is left half full.
+    fn drop(&mut self) {
+        // It follows the producer warpgroup. Finding that anew spares a register.
+        if warp::index() / WARPGROUP_WARPS == 1 {
+            cta::wait_turn(0);
+        }
+    }
+}

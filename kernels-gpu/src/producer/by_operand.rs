@@ -1,0 +1,133 @@
+//! The persistent scheduler's warp, and the loading of Q, K and V into a pipeline each.
+//!
+//! A family that needs one of the four warps for something else has another do two jobs.
+
+use fmha_abi::{LOAD_WARPS, WARPGROUP_WARPS};
+
+use super::storage::SharedStorage;
+use crate::arch::tma::CachePolicy;
+use crate::arch::{cta, math, mbarrier, pdl};
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::tiles::{KTile, QTile, VTile};
+use crate::kv::{load, query};
+use crate::pipeline::Producer;
+use crate::scheduler::{Persistent, WorkReceiver, WorkSender, WorkTile};
+
+/// The next work tile is chosen when so many K tiles are left to load: soon enough to hide the wait for
+/// it, and late enough that it goes to the CTA that will really be free first.
+const LEAD_TILES: u32 = 2;
+
+/// How many warps release a stage of each pipeline.
+pub struct Readers {
+    pub q: u32,
+    pub k: u32,
+    pub v: u32,
+}
+
+/// Sets up the pipelines, and waits until memory may be used.
+///
+/// # Safety
+/// Every warp calls this once, and first.
+pub unsafe fn init<K: Kernel>(params: &Params, warp: u32, readers: Readers) {
+    let storage = SharedStorage::<K>::new(params);
+    // SAFETY: one warp has each pipeline, and the CTA synchronises below.
+    unsafe {
+        match warp {
+            0 => storage.work().init(1, LOAD_WARPS + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
+            1 => storage.q().init(1, readers.q),
+            2 => storage.k().init(1, readers.k),
+            3 => storage.v().init(1, readers.v),
+            _ => {}
+        }
+    }
+    mbarrier::publish_init();
+    cta::sync();
+    // Beside decode, nothing here depends on that kernel, which itself was launched without PDL.
+    if params.side_by_side == 0 {
+        pdl::wait();
+    }
+}
+
+/// Runs the scheduler warp.
+///
+/// # Safety
+/// One warp calls this, once.
+pub unsafe fn schedule<K: Kernel>(params: &Params) {
+    let storage = SharedStorage::<K>::new(params);
+    // SAFETY: the caller's promise.
+    let (mut sender, validator) =
+        unsafe { (WorkSender::new(storage.work().producer()), storage.validator()) };
+    let mut scheduler = Persistent::<K>::new(params);
+    loop {
+        sender.wait_for_demand();
+        let (verdict, work) = (validator.verdict(), scheduler.next());
+        sender.send(work, verdict);
+        if work.is_none() {
+            break;
+        }
+        validator.check::<K>(&sender.last().0);
+    }
+    scheduler.finish();
+    validator.zero_padding();
+    // What follows waits only for this kernel, which so must outlast a decode beside it.
+    pdl::wait();
+    pdl::launch_dependents();
+}
+
+/// Runs the warp that loads K, which does `then` after each tile of a work tile.
+pub fn load_k<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    mut work_tiles: WorkReceiver,
+    mut pipe: Producer<KTile<K>>,
+    mut then: impl FnMut(&WorkTile, u32),
+) {
+    load::prefetch_maps(params, maps);
+    while let (work, true) = work_tiles.peek() {
+        for n in 0..work.kv_tiles() {
+            if n == work.kv_tiles().saturating_sub(LEAD_TILES) {
+                work_tiles.skip();
+            }
+            work.load::<K>(params, maps, n).start(&mut pipe, CachePolicy::evict_normal());
+            then(&work, n);
+        }
+    }
+}
+
+/// Runs a warp that loads only V.
+pub fn load_v<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    mut work_tiles: WorkReceiver,
+    mut pipe: Producer<VTile<K>>,
+) {
+    while let (work, true) = work_tiles.receive() {
+        for n in 0..work.kv_tiles() {
+            load_v_tile(params, maps, &work, n, &mut pipe);
+        }
+    }
+}
+
+/// Loads tile `n` of a work tile's V.
+pub fn load_v_tile<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    work: &WorkTile,
+    n: u32,
+    pipe: &mut Producer<VTile<K>>,
+) {
+    work.load::<K>(params, maps, n).values(maps).start(pipe, CachePolicy::evict_normal());
+}
+
+/// Loads a work tile's Q. Each tile has stages of its own, so that one's need not wait for the others.
+pub fn load_q_tiles<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    work: &WorkTile,
+    pipe: &mut Producer<QTile<K>>,
+) {
+    query::prefetch::<K>(params, work.rows());
+    for tile in 0..math::opaque(K::CONFIG.q_tiles()) {
+        query::load(params, maps, work.rows(), tile * K::CONFIG.q_tile_rows, pipe);
+    }
+}

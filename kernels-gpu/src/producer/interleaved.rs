@@ -1,0 +1,246 @@
+//! Three load warps and a scheduler warp, for a kernel whose K and V alternate in one pipeline.
+//!
+//! The load warps take turns at that pipeline, and the scheduler warp loads Q. Where a tile has two slabs,
+//! two warps load one each, and the third loads Q.
+//!
+//! Finding the first work tile takes a microsecond or two. So it is done while the kernel before this one
+//! may still be running (PDL), and sent out *speculatively*: the load warps only have L2 prefetch its first
+//! tiles. That kernel may yet change the lengths, and the work tile is then found anew.
+
+use core::mem;
+
+use fmha_abi::{LOAD_WARPS, SLAB_COLUMNS};
+
+use super::storage::SharedStorage;
+use crate::arch::tma::CachePolicy;
+use crate::arch::{math, pdl, shared};
+use crate::combine::kernel::record;
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::tiles::{Keys, KvTile, QTile};
+use crate::kv::{load, query};
+use crate::pipeline::Producer;
+use crate::scheduler::{Persistent, StreamK, Validator, WorkReceiver, WorkSender, WorkTile};
+
+/// Sets up the pipelines, for so many warps beside the producers that read work tiles, and for so many
+/// that release a stage.
+///
+/// # Safety
+/// Every warp calls this once, and then the CTA synchronises.
+pub unsafe fn init<K: Kernel>(
+    storage: SharedStorage<K>,
+    warp: u32,
+    work_readers: u32,
+    readers: u32,
+) {
+    // SAFETY: one warp has each pipeline.
+    unsafe {
+        match warp {
+            0 => storage.work().init(1, LOAD_WARPS + work_readers),
+            1 => storage.q().init(1, readers),
+            2 => storage.kv::<0>().init(1, readers),
+            3 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(1, readers),
+            _ => {}
+        }
+    }
+}
+
+/// Runs one of the four warps, for tiles of one slab.
+///
+/// # Safety
+/// Each calls this once, after [`init`].
+pub unsafe fn run<K: Kernel>(params: &Params, maps: TensorMaps, warp: u32) {
+    let storage = SharedStorage::<K>::new(params);
+    // SAFETY: each warp takes the ends that `init` counted it for.
+    unsafe {
+        if warp == LOAD_WARPS {
+            return Scheduler::new(storage, maps, Some(storage.q().producer())).run(params);
+        }
+        let spacing = if K::CONFIG.reads_v_in_k { 1 + params.values_in_keys } else { 1 };
+        let pipe = storage.kv::<0>().in_turns(warp, LOAD_WARPS).producer();
+        load_kv(
+            params,
+            maps,
+            storage.work_receiver(),
+            pipe,
+            [warp * spacing, LOAD_WARPS * spacing],
+        );
+    }
+}
+
+/// Likewise for tiles of two slabs.
+///
+/// # Safety
+/// The same.
+pub unsafe fn run_by_slab<K: Kernel>(params: &Params, maps: TensorMaps, warp: u32) {
+    let (storage, loads) = (SharedStorage::<K>::new(params), [0, 1 + params.values_in_keys]);
+    // SAFETY: as in `run`.
+    unsafe {
+        match warp {
+            LOAD_WARPS => Scheduler::new(storage, maps, None).run(params),
+            0 => {
+                load_kv(params, maps, storage.work_receiver(), storage.kv::<0>().producer(), loads)
+            }
+            1 => {
+                load_kv(params, maps, storage.work_receiver(), storage.kv::<1>().producer(), loads)
+            }
+            _ => load_q(params, maps, storage.work_receiver(), storage.q().producer()),
+        }
+    }
+}
+
+/// Makes every `step`th load from `first` on. They are numbered through all work tiles, with K before V.
+fn load_kv<K: Kernel, const SLAB: u32>(
+    params: &Params,
+    maps: TensorMaps,
+    mut work_tiles: WorkReceiver,
+    mut pipe: Producer<KvTile<K, SLAB>>,
+    [first, step]: [u32; 2],
+) {
+    // About what memory can deliver in the few microseconds between two kernels' loads.
+    let prefetched_tiles = if K::CONFIG.head_dim > SLAB_COLUMNS { 2 } else { 4 };
+    let is_v = |number: u32| number % 2 == 1;
+    let is_transposed = |number| K::CONFIG.v_transposed && is_v(number);
+    load::prefetch_maps(params, maps);
+    if let (work, true) = work_tiles.receive() {
+        let mut number = first;
+        while number < 2 * work.kv_tiles().min(prefetched_tiles) {
+            let keys = work.load::<K>(params, maps, number / 2).slab(SLAB);
+            if !is_transposed(number) {
+                if is_v(number) { keys.values(maps) } else { keys }.prefetch::<Keys<K, SLAB>>();
+            }
+            number += step;
+        }
+    }
+    pdl::wait();
+    if params.side_by_side != 0 {
+        pdl::launch_dependents();
+    }
+
+    // Even where two CTAs read a tile, keeping it costs more: it pushes out code and page tables.
+    let is_read_again = K::CONFIG.sparse && params.persistent != 0;
+    let policy =
+        if is_read_again { CachePolicy::evict_normal() } else { CachePolicy::evict_first() };
+    let mut number = first;
+    while let (work, true) = work_tiles.receive() {
+        while number < 2 * work.kv_tiles() {
+            let keys = work.load::<K>(params, maps, number / 2).slab(SLAB);
+            let load = if is_v(number) { keys.values(maps) } else { keys };
+            if is_transposed(number) {
+                load.start_transposed(&mut pipe, policy);
+            } else {
+                load.start(&mut pipe, policy);
+            }
+            number += step;
+        }
+        number -= 2 * work.kv_tiles();
+    }
+    // Any sooner, and the next kernel's prefetch would only compete with this one's loads.
+    pdl::launch_dependents();
+    shared::wait_copies();
+}
+
+/// Q's one stage is seldom free, so L2 fetches it first.
+fn load_q<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    mut work_tiles: WorkReceiver,
+    mut pipe: Producer<QTile<K>>,
+) {
+    if let (work, true) = work_tiles.receive() {
+        query::prefetch::<K>(params, work.rows());
+    }
+    pdl::wait();
+    let mut is_first = true;
+    while let (work, true) = work_tiles.receive() {
+        if !mem::take(&mut is_first) {
+            query::prefetch::<K>(params, work.rows());
+        }
+        query::load(params, maps, work.rows(), 0, &mut pipe);
+    }
+    shared::wait_copies();
+}
+
+/// The scheduler warp, which works one work tile ahead of the others.
+struct Scheduler<'a, K> {
+    sender: WorkSender,
+    validator: Validator<'a>,
+    maps: TensorMaps,
+    /// Set if it loads Q.
+    q_pipe: Option<Producer<QTile<K>>>,
+}
+
+impl<'a, K: Kernel> Scheduler<'a, K> {
+    /// # Safety
+    /// Only the scheduler warp calls this, and once.
+    unsafe fn new(
+        storage: SharedStorage<'a, K>,
+        maps: TensorMaps,
+        q_pipe: Option<Producer<QTile<K>>>,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        let (pipe, validator) = unsafe { (storage.work().producer(), storage.validator()) };
+        Self { sender: WorkSender::new(pipe), validator, maps, q_pipe }
+    }
+
+    fn run(self, params: &Params) {
+        if K::CONFIG.sparse && params.persistent != 0 {
+            self.run_persistent(params);
+        } else if params.is_packed() {
+            self.run_stream_k::<1>(params);
+        } else {
+            // Every instruction here delays the CTA's first load, and this copy sheds a third of them. It
+            // also has the registers to keep more lengths.
+            self.run_stream_k::<4>(&params.unpacked());
+        }
+    }
+
+    fn run_stream_k<const HELD: usize>(mut self, params: &Params) {
+        let (validator, mut is_speculating) = (self.validator.with(params), true);
+        'restart: loop {
+            let mut scheduler = StreamK::<K, HELD>::new(params);
+            loop {
+                let verdict = validator.verdict();
+                self.sender.send(scheduler.next(), verdict);
+                if math::opaque(u32::from(is_speculating)) != 0 {
+                    is_speculating = false;
+                    pdl::wait();
+                    if !scheduler.is_current() {
+                        continue 'restart;
+                    }
+                    self.sender.send_again();
+                }
+                let (work, true) = self.sender.last() else { break 'restart };
+                self.load_q(params, &work);
+                let (work, _) = self.sender.last();
+                record::<K>(params, &work);
+                validator.check::<K>(&work);
+            }
+        }
+        validator.zero_padding();
+        shared::wait_copies();
+    }
+
+    /// The queue is in the workspace, so this cannot speculate.
+    fn run_persistent(mut self, params: &Params) {
+        self.sender.send(None, true);
+        pdl::wait();
+        let mut scheduler = Persistent::<K>::new(params);
+        loop {
+            self.sender.wait_for_demand();
+            let (verdict, work) = (self.validator.verdict(), scheduler.next());
+            self.sender.send(work, verdict);
+            let Some(work) = work else { break };
+            self.load_q(params, &work);
+            self.validator.check::<K>(&self.sender.last().0);
+        }
+        scheduler.finish();
+        self.validator.zero_padding();
+        shared::wait_copies();
+    }
+
+    fn load_q(&mut self, params: &Params, work: &WorkTile) {
+        if let Some(pipe) = &mut self.q_pipe {
+            query::load(params, self.maps, work.rows(), 0, pipe);
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The first warpgroup of a CTA, whose warps schedule and load while the others compute.
+//!
+//! ```text
+//! scheduler warp ──work tiles──► load warps ──Q, K and V──► consumers
+//!       └───────────────────work tiles──────────────────────►┘
+//! ```
+//!
+//! A family of kernels picks [`interleaved`] or [`by_operand`], as its `Loaders` say.
+
+pub mod by_operand;
+#[cfg(any(feature = "mma_sync", feature = "wgmma"))]
+pub mod decode;
+pub mod interleaved;
+pub mod storage;
+
+/// Warps in the producer warpgroup.
+pub const WARPS: u32 = fmha_abi::WARPGROUP_WARPS;

@@ -1,0 +1,123 @@
+//! Reads where a sequence's queries and keys are. Nothing that is read here is trusted: it is clamped.
+
+use core::array;
+use core::hint::select_unpredictable;
+
+use fmha_abi::Lengths;
+
+use crate::arch::{global, warp};
+use crate::attention::pack_gqa::{self, Span};
+use crate::kernel::{Kernel, Params};
+use crate::kv::paging::SequenceKeys;
+
+/// One sequence's tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct SeqLens {
+    /// Its queries: none if this launch does not serve it.
+    pub queries: Span,
+    keys: Span,
+}
+
+/// The spans of `N` sequences from `first` on, `step` apart, within the tensor and the launch's limit.
+/// All loads are made before any is used.
+///
+/// # Safety
+/// `lengths` is among the kernel's parameters, for `batch` sequences.
+pub unsafe fn load_spans<const N: usize>(
+    lengths: &Lengths,
+    first: u32,
+    step: u32,
+    batch: u32,
+) -> [Span; N] {
+    let entries = |table: u64| -> [u32; N] {
+        array::from_fn(|index| {
+            let sequence = (first + index as u32 * step).min(batch - 1);
+            // SAFETY: there is a count for each sequence, and one more offset than that.
+            unsafe { global::load_u32(table + u64::from(sequence) * 4) }
+        })
+    };
+    if lengths.offsets != 0 {
+        let (starts, ends) = (entries(lengths.offsets), entries(lengths.offsets + 4));
+        return array::from_fn(|index| {
+            let (start, end) =
+                (clamp(starts[index], lengths.tokens), clamp(ends[index], lengths.tokens));
+            Span { start, count: end.saturating_sub(start).min(lengths.max) }
+        });
+    }
+    if lengths.counts == 0 {
+        return [Span { start: 0, count: lengths.tokens }; N];
+    }
+    entries(lengths.counts).map(|count| Span { start: 0, count: clamp(count, lengths.max) })
+}
+
+pub(super) fn clamp(entry: u32, limit: u32) -> u32 {
+    ((entry as i32).max(0) as u32).min(limit)
+}
+
+impl SeqLens {
+    /// Those of `sequence`. Past the batch, those of its last.
+    pub fn load(params: &Params, sequence: u32) -> Self {
+        Self::load_many::<1>(params, sequence, 1)[0]
+    }
+
+    /// Those of `N` sequences from `first` on, `step` apart.
+    pub fn load_many<const N: usize>(params: &Params, first: u32, step: u32) -> [Self; N] {
+        // SAFETY: both are among the parameters.
+        let load = |lengths| unsafe { load_spans::<N>(lengths, first, step, params.batch) };
+        let packing = Lengths { counts: 0, ..params.queries };
+        let (queries, keys, [least, most]) =
+            (load(&packing), load(&params.keys), params.served_queries);
+        array::from_fn(|index| {
+            let Span { start, count } = queries[index];
+            let is_served = params.queries.offsets == 0 || (least <= count) & (count <= most);
+            Self {
+                queries: Span { start, count: if is_served { count } else { 0 } },
+                keys: keys[index],
+            }
+        })
+    }
+
+    /// These, or `other` if `chosen`. Picking from an array would put that in local memory.
+    pub fn or_if(self, chosen: bool, other: Self) -> Self {
+        let pick = |own: Span, other: Span| Span {
+            start: select_unpredictable(chosen, other.start, own.start),
+            count: select_unpredictable(chosen, other.count, own.count),
+        };
+        Self { queries: pick(self.queries, other.queries), keys: pick(self.keys, other.keys) }
+    }
+
+    /// Those that another lane holds.
+    pub fn of_lane(self, params: &Params, lane: u32) -> Self {
+        let shuffle =
+            |value, is_same: bool| if is_same { value } else { warp::from_lane(value, lane) };
+        let (Self { queries, keys }, is_even) = (self, params.queries.offsets == 0);
+        Self {
+            queries: Span {
+                start: shuffle(queries.start, is_even),
+                count: shuffle(queries.count, is_even),
+            },
+            keys: Span {
+                start: shuffle(keys.start, params.keys.offsets == 0),
+                count: shuffle(keys.count, false),
+            },
+        }
+    }
+
+    /// The sequence's keys, and which of them its queries see.
+    pub fn keys<K: Kernel>(self, params: &Params) -> SequenceKeys {
+        // SAFETY: the span has been clamped.
+        unsafe { SequenceKeys::new::<K>(params, self.queries.count, self.keys) }
+    }
+
+    /// Row blocks for each KV head.
+    pub fn row_blocks<K: Kernel>(self, params: &Params) -> u32 {
+        if params.queries.offsets == 0 {
+            return params.row_blocks;
+        }
+        if pack_gqa::is_by_token::<K>(params) {
+            return self.queries.count * params.token_blocks.get();
+        }
+        let (whole, rest) = params.block_rows.div_rem(self.queries.count * params.group.get());
+        whole + rest.min(1)
+    }
+}

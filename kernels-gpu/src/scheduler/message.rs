@@ -1,0 +1,164 @@
+//! Passes work tiles from the scheduler warp to the others, through a pipeline.
+
+use core::hint::select_unpredictable;
+use core::mem::{offset_of, transmute, zeroed};
+
+use super::work_tile::WorkTile;
+use crate::arch::{math, pdl, shared, warp};
+use crate::attention::softmax::RowStats;
+use crate::pipeline::{Consumer, Payload, Producer};
+
+/// The size of a message.
+pub const MESSAGE_BYTES: u32 = size_of::<Contents>() as u32;
+const WORDS: usize = MESSAGE_BYTES as usize / 4;
+
+/// A work tile, or word that there are no more.
+struct Contents {
+    work: WorkTile,
+    is_present: u32,
+    /// 1 when the input of the work tile before this one was found valid.
+    last_was_valid: u32,
+}
+
+impl Contents {
+    /// The word at this lane's [`own_offset`]. Had one lane to store them all, the scheduler would need
+    /// a register for each at once.
+    fn own_word(self) -> u32 {
+        // SAFETY: it is all `u32`s.
+        let mut words = unsafe { transmute::<Self, [u32; WORDS]>(self) };
+        let own = own_offset() / 4;
+        for bit in 0..5 {
+            for low in 0..WORDS {
+                let high = low + (1 << bit);
+                if low % (2 << bit) == 0 && high < WORDS {
+                    words[low] = select_unpredictable(own >> bit & 1 != 0, words[high], words[low]);
+                }
+            }
+        }
+        math::opaque(words[0])
+    }
+}
+
+/// The place of this lane's word in a message.
+fn own_offset() -> u32 {
+    warp::lane().min(WORDS as u32 - 1) * 4
+}
+
+/// A stage of the pipeline.
+pub struct Message(u32);
+
+impl Payload for Message {
+    unsafe fn at(address: u32) -> Self {
+        Self(address)
+    }
+}
+
+impl Message {
+    /// The work tile, and whether there is one. As an `Option` it would be copied under a condition, and
+    /// ptxas would keep the last one's registers for the other case.
+    fn read(&self) -> (WorkTile, bool) {
+        // SAFETY: the stage is held, and holds contents.
+        let contents = unsafe {
+            let vectors =
+                core::array::from_fn(|index| shared::load_f32x4(self.0 + index as u32 * 16));
+            transmute::<[[f32; 4]; WORDS / 4], Contents>(vectors)
+        };
+        warp::sync();
+        (contents.work, contents.is_present != 0)
+    }
+}
+
+/// The scheduler's end.
+pub struct WorkSender {
+    pipe: Producer<Message>,
+    /// Only this warp writes the stages, so it can read its last message back, which spares registers.
+    last: Message,
+}
+
+impl WorkSender {
+    /// Before the first message.
+    pub fn new(pipe: Producer<Message>) -> Self {
+        Self { pipe, last: Message(shared::base()) }
+    }
+
+    /// Waits until there is room to send.
+    pub fn wait_for_demand(&mut self) {
+        self.pipe.peek(|_| ());
+    }
+
+    /// Sends a work tile, or word that there are no more, with the verdict on the one before.
+    pub fn send(&mut self, work: Option<WorkTile>, last_was_valid: bool) {
+        let own_word = |work, is_present| {
+            Contents { work, is_present, last_was_valid: last_was_valid.into() }.own_word()
+        };
+        self.send_words(match work {
+            Some(work) => own_word(work, 1),
+            // SAFETY: it is all `u32`s, and is marked as absent.
+            None => own_word(unsafe { zeroed() }, 0),
+        });
+    }
+
+    /// Sends the last message once more.
+    pub fn send_again(&mut self) {
+        // SAFETY: see `last`.
+        self.send_words(unsafe { shared::load(self.last.0 + own_offset()) });
+    }
+
+    /// What was last sent.
+    pub fn last(&self) -> (WorkTile, bool) {
+        self.last.read()
+    }
+
+    fn send_words(&mut self, word: u32) {
+        let stage = self.pipe.acquire();
+        self.last = Message(stage.0);
+        // SAFETY: the stage is empty, and lanes that share a word give it the same value.
+        unsafe { shared::store(stage.0 + own_offset(), word) };
+        stage.commit();
+    }
+}
+
+/// Any other warp's end.
+pub struct WorkReceiver(Consumer<Message>);
+
+impl WorkReceiver {
+    /// Before the first message.
+    pub fn new(pipe: Consumer<Message>) -> Self {
+        Self(pipe)
+    }
+
+    /// Passes over a speculative first message, and waits for the previous kernel.
+    pub fn after_speculation(mut self) -> Self {
+        self.skip();
+        pdl::wait();
+        self
+    }
+
+    /// The next work tile, and whether there is one.
+    pub fn receive(&mut self) -> (WorkTile, bool) {
+        self.0.wait().read()
+    }
+
+    /// The same, but the scheduler does not go on until it has been [skipped](Self::skip).
+    pub fn peek(&self) -> (WorkTile, bool) {
+        self.0.peek(Message::read)
+    }
+
+    /// Passes over the next message.
+    pub fn skip(&mut self) {
+        drop(self.0.wait());
+    }
+
+    /// Whether the input of the work tile last received was valid. That comes with the next message.
+    pub fn last_was_valid(&self) -> bool {
+        let offset = offset_of!(Contents, last_was_valid) as u32;
+        // SAFETY: the stage is held.
+        self.0.peek(|message| unsafe { shared::load(message.0 + offset) } != 0)
+    }
+
+    /// Its `stats`, or NaN if it was not.
+    pub fn validated(&self, stats: [RowStats; 2]) -> [RowStats; 2] {
+        let is_valid = self.last_was_valid();
+        stats.map(|row| row.or_nan(is_valid))
+    }
+}

@@ -1,0 +1,22 @@
+//! Divides the work among the CTAs, from the lengths on the device, so that a replayed graph stays balanced.
+//!
+//! One warp of each CTA runs a scheduler, [`StreamK`] or [`Persistent`], and sends its [`WorkTile`]s to the
+//! other warps.
+
+mod grid;
+mod lengths;
+mod message;
+mod offsets;
+mod persistent;
+mod stream_k;
+mod validate;
+mod work_tile;
+
+pub use self::grid::GridPlace;
+#[cfg(feature = "sm90")]
+pub use self::lengths::load_spans;
+pub use self::message::{MESSAGE_BYTES, Message, WorkReceiver, WorkSender};
+pub use self::persistent::Persistent;
+pub use self::stream_k::StreamK;
+pub use self::validate::Validator;
+pub use self::work_tile::{Split, WorkTile};

@@ -1,0 +1,232 @@
+//! Finds device input that cannot be honoured, so that its sequence gets NaN and no plausible number.
+//!
+//! The rest of a kernel only clamps what it reads, which keeps every access in bounds. The scheduler
+//! warp checks a work tile after it has sent it out, while the other warps are at work, and the consumers
+//! hear of the result before their epilogue. A split checks only its own keys, since NaN survives combining.
+
+use core::array;
+use core::ops::Range;
+
+use fmha_abi::{Lengths, Scores};
+
+use super::offsets::QueryOffsets;
+use super::work_tile::WorkTile;
+use crate::arch::shared::WarpVariable;
+use crate::arch::{cta, global, math, warp};
+use crate::attention::epilogue::{self, Filler};
+use crate::attention::mask::NO_KEY;
+use crate::attention::pack_gqa::{self, Span};
+use crate::kernel::{Kernel, Params};
+use crate::kv::format::{self, Operand};
+use crate::kv::paging::entry_address;
+use crate::kv::sage;
+use crate::kv::top_k::Pool;
+
+/// Loads that each lane has in flight.
+const IN_FLIGHT: usize = 4;
+
+/// The checks of one CTA. The whole warp makes each call together. Its state lies in shared memory,
+/// since the scheduler has no register to spare.
+#[derive(Clone, Copy)]
+pub struct Validator<'a> {
+    params: &'a Params,
+    offsets: QueryOffsets<'a>,
+    /// The last sequence that was found valid as a whole. Prefill has many work tiles of each.
+    known_valid: WarpVariable,
+    verdict: WarpVariable,
+}
+
+impl<'a> Validator<'a> {
+    /// Before the first work tile.
+    pub fn new(params: &'a Params, [order, known_valid, verdict]: [WarpVariable; 3]) -> Self {
+        known_valid.set(u32::MAX);
+        verdict.set(1);
+        Self { params, offsets: QueryOffsets::new(params, order), known_valid, verdict }
+    }
+
+    /// The same, reading another form of the parameters.
+    pub fn with(self, params: &Params) -> Validator<'_> {
+        let Self { offsets, known_valid, verdict, .. } = self;
+        Validator {
+            params,
+            offsets: QueryOffsets { params, order: offsets.order },
+            known_valid,
+            verdict,
+        }
+    }
+
+    /// Whether the last work tile that was checked is valid.
+    pub fn verdict(self) -> bool {
+        self.verdict.get() != 0
+    }
+
+    /// Checks that all that a work tile's result depends on is in range.
+    pub fn check<K: Kernel>(self, work: &WorkTile) {
+        let (params, sequence) = (self.params, work.rows.sequence());
+        let mut is_valid = has_valid_scales::<K>(params, work);
+        if sequence != self.known_valid.get() {
+            let columns = columns_to_check::<K>(work);
+            is_valid &= is_as_given(work.keys.span(), &params.keys, sequence);
+            is_valid &= has_valid_pages::<K>(params, work, columns);
+            is_valid = !warp::any(!is_valid) & self.has_valid_queries(work);
+            if is_valid & (columns == [0, u32::MAX]) & !pack_gqa::is_by_token::<K>(params) {
+                self.known_valid.set(sequence);
+            }
+        }
+        self.verdict.set(u32::from(!warp::any(!is_valid)));
+    }
+
+    /// Also writes the rows past the most that the launch serves, which belong to no work tile.
+    fn has_valid_queries(self, work: &WorkTile) -> bool {
+        let (params, sequence, queries) = (self.params, work.rows.sequence(), work.rows.queries());
+        if params.queries.offsets == 0 {
+            return true;
+        }
+        let tokens = self.offsets.tokens_of(sequence..sequence + 1);
+        if work.rows.is_first() {
+            // SAFETY: the tokens are clamped to the tensor.
+            unsafe {
+                epilogue::fill(params, tokens.start + queries.count..tokens.end, Filler::Nan)
+            };
+        }
+        is_as_given(queries, &params.queries, sequence) & !self.offsets.is_shared(tokens, 1)
+    }
+
+    /// Zeroes this CTA's part of the packed rows that belong to no sequence, if that is asked for.
+    pub fn zero_padding(self) {
+        let params = self.params;
+        if params.zeroes_padding == 0 {
+            return;
+        }
+        // Between the first offset and the last, some sequence has each token.
+        let inner = self.offsets.tokens_of(0..params.batch);
+        let (count, mut nth) = (inner.end - inner.start, math::opaque(cta::index()));
+        while nth < params.queries.tokens - count {
+            math::keep_rolled();
+            let token = if nth < inner.start { nth } else { nth + count };
+            if !self.offsets.is_shared(token..token + 1, 0) {
+                // SAFETY: the token is below their number.
+                unsafe { epilogue::fill(params, token..token + 1, Filler::Zero) };
+            }
+            nth += cta::count();
+        }
+    }
+}
+
+/// Whether this `span` of a sequence is what the caller gave, with nothing clamped.
+fn is_as_given(span: Span, lengths: &Lengths, sequence: u32) -> bool {
+    // SAFETY: both callers pass parameters, with a count for each sequence or one more offset than that.
+    let entry =
+        |table: u64, index: u32| unsafe { global::load_u32_cached(table + u64::from(index) * 4) };
+    if lengths.offsets != 0 {
+        let [start, end] = [sequence, sequence + 1].map(|index| entry(lengths.offsets, index));
+        return (start == span.start) & (end == span.start + span.count);
+    }
+    lengths.counts == 0 || entry(lengths.counts, sequence) == span.count
+}
+
+/// The columns from this work tile's first to the next split's. The splits of a row block cover all so.
+fn columns_to_check<K: Kernel>(work: &WorkTile) -> [u32; 2] {
+    let (is_first, is_last) = (work.tiles[0] == 0, work.tiles[1] >= work.keys.tiles.count);
+    [
+        if is_first { 0 } else { work.first_key::<K>(0) },
+        if is_last { u32::MAX } else { work.first_key::<K>(work.kv_tiles()) },
+    ]
+}
+
+/// Whether this lane's part of the pages that hold visible keys among `columns` is in the pool. With a
+/// list, those are the keys of the work tile's own query.
+fn has_valid_pages<K: Kernel>(params: &Params, work: &WorkTile, columns: [u32; 2]) -> bool {
+    let mut is_valid = true;
+    for index in 0..math::opaque(2) {
+        math::keep_rolled();
+        let Range { start, end } = work.keys.visible().range_within(index, columns);
+        let pool = Pool::of::<K>(params, start);
+        let paging = match pool.is_compressed {
+            true => params.compressed.paging,
+            false if K::CONFIG.sage => params.source_paging,
+            false => params.paging,
+        };
+        if (paging.table == 0) | (start >= end) {
+            continue;
+        }
+        let entry_of = |key| paging.page_size.div_rem(key).0;
+        // A list is walked place by place, and other keys page by page.
+        let (mut first, last) = match pool.is_listed() {
+            true => (start, end - 1),
+            false => (entry_of(start - pool.origin), entry_of(end - 1 - pool.origin)),
+        };
+        while first <= last {
+            math::keep_rolled();
+            let entries: [u32; IN_FLIGHT] = match pool.is_listed() {
+                true => pool
+                    .read_list(work.thread_rows::<K>(params), first)
+                    .map(|key| if key == NO_KEY { NO_KEY } else { entry_of(key) }),
+                false => array::from_fn(|index| {
+                    let entry = first + index as u32 * warp::LANES + warp::lane();
+                    if entry <= last { entry } else { NO_KEY }
+                }),
+            };
+            for entry in entries {
+                let (exists, address) =
+                    (entry != NO_KEY, entry_address(&paging, work.rows.sequence(), entry));
+                // SAFETY: lengths are clamped to what a row of the table can hold.
+                is_valid &=
+                    !exists | (unsafe { global::load_if::<32>(exists, address) } < paging.pages);
+            }
+            first += IN_FLIGHT as u32 * warp::LANES;
+        }
+    }
+    is_valid
+}
+
+/// Whether this lane's part of the scales that a work tile uses is finite, and positive if it is a tensor's.
+fn has_valid_scales<K: Kernel>(params: &Params, work: &WorkTile) -> bool {
+    let mut is_valid = true;
+    if K::CONFIG.scores == Scores::Full && params.device_scale != 0 {
+        // SAFETY: the host checked that it is one f32.
+        is_valid =
+            f32::from_bits(unsafe { global::load_u32_cached(params.device_scale) }).is_finite();
+    }
+    if K::CONFIG.sage {
+        is_valid &= has_valid_sage_scales::<K>(params, work);
+    } else if format::has_scales::<K>() {
+        for operand in [Operand::Q, Operand::K, Operand::V] {
+            is_valid &= is_positive_and_finite(operand.scale::<K>(params, work.rows));
+        }
+    }
+    is_valid
+}
+
+fn has_valid_sage_scales<K: Kernel>(params: &Params, work: &WorkTile) -> bool {
+    let (tiles, mut is_valid) = (work.keys.tiles, true);
+    let read =
+        [work.first_key::<K>(0), (tiles.position(tiles.count.max(1) - 1) + 1) * K::CONFIG.keys];
+    for index in 0..math::opaque(4) {
+        math::keep_rolled();
+        let scale = if index < 2 { params.k_scale } else { params.v_scale };
+        let keys = work.keys.visible().range_within(index % 2, read);
+        let block_keys = math::shift_left(1, scale.block_log2);
+        let mut first = keys.start & !(block_keys - 1);
+        while first < keys.end && !keys.is_empty() {
+            math::keep_rolled();
+            let key = first + warp::lane() * block_keys;
+            let place = [work.rows.sequence(), key, work.rows.kv_head()];
+            // SAFETY: the key is visible.
+            is_valid &=
+                is_positive_and_finite(unsafe { sage::load_scale(&scale, key < keys.end, place) });
+            first += warp::LANES * block_keys;
+        }
+    }
+    for batch in 0..math::opaque(K::CONFIG.rows / warp::LANES) {
+        math::keep_rolled();
+        let row = work.rows.get(params, batch * warp::LANES + warp::lane());
+        is_valid &= is_positive_and_finite(sage::query_scale(params, row));
+        is_valid &= sage::score_offset(params, row).is_finite();
+    }
+    is_valid
+}
+
+fn is_positive_and_finite(scale: f32) -> bool {
+    (scale > 0.0) & (scale <= f32::MAX)
+}

@@ -1,0 +1,115 @@
+//! Decode and MLA: one warpgroup schedules and loads, one runs the softmax, and a warp of a third issues the MMAs.
+
+use fmha_abi::WARPGROUP_WARPS;
+
+use super::mma::{MmaWarp, Operands};
+use super::softmax::SoftmaxWarp;
+use super::tmem::{AfterMmas, Tmem};
+use crate::arch::{cta, shared, warp};
+use crate::combine::Combiner;
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::tiles::{KvTile, QTile};
+use crate::pipeline::Full;
+use crate::producer::storage::SharedStorage;
+use crate::producer::{self, interleaved};
+use crate::scheduler::{WorkReceiver, WorkTile};
+
+const MMA_WARP: u32 = producer::WARPS + WARPGROUP_WARPS;
+
+/// The three warpgroups start with 168 registers a thread, and the softmax needs more.
+const OTHER_REGISTERS: u32 = 128;
+const SOFTMAX_REGISTERS: u32 = 3 * 168 - 2 * OTHER_REGISTERS;
+
+/// The kernel for heads up to 256 columns.
+///
+/// # Safety
+/// It is the whole of a launch that follows its `KernelSpec`.
+pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
+    params: &Params,
+    maps: TensorMaps,
+) {
+    // SAFETY: the caller's promise, and each closure runs in the warps that it is for. Decode's P has no
+    // room for a lazy row max.
+    unsafe {
+        let produce = |warp| interleaved::run::<K>(params, maps, warp);
+        let pipes = |storage: SharedStorage<K>| -> Operands<KvTile<K>> { storage.kv().consumer() };
+        frame::<K, S, _>(params, false, produce, pipes, |mma, work, q, pipes| {
+            mma.qk_a_tile_ahead(work, [q], pipes)
+        });
+    }
+}
+
+/// The kernel for wider ones.
+///
+/// # Safety
+/// The same.
+pub unsafe fn run_mla<K: Kernel, const Q: usize, const S: usize, const O: usize>(
+    params: &Params,
+    maps: TensorMaps,
+) {
+    // SAFETY: as in `run`.
+    unsafe {
+        let produce = |warp| interleaved::run_by_slab::<K>(params, maps, warp);
+        let pipes = |storage: SharedStorage<K>| (storage.kv().consumer(), storage.kv().consumer());
+        frame::<K, S, _>(params, params.lazy_max != 0, produce, pipes, |mma, work, q, pipes| {
+            mma.one_tile_at_a_time(work, q, pipes)
+        });
+    }
+}
+
+/// # Safety
+/// As for [`run`].
+unsafe fn frame<K: Kernel, const S: usize, P>(
+    params: &Params,
+    is_lazy: bool,
+    produce: impl FnOnce(u32),
+    kv_pipes: impl FnOnce(SharedStorage<K>) -> P,
+    multiply: impl Fn(&mut MmaWarp<K>, &WorkTile, Full<QTile<K>, AfterMmas>, &mut P),
+) {
+    let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
+    // SAFETY: the combiner synchronises the CTA, and each warp then takes the ends that it was counted for.
+    unsafe {
+        interleaved::init(storage, warp, WARPGROUP_WARPS + 1, 1);
+        Tmem::allocate(storage, warp);
+        let combiner = Combiner::<K>::new(params, storage.combine());
+        if (producer::WARPS..MMA_WARP).contains(&warp) {
+            cta::claim_registers::<SOFTMAX_REGISTERS>();
+            let softmax = SoftmaxWarp::new(Tmem::new(storage), warp);
+            attend::<K, S>(params, storage.work_receiver(), softmax, combiner, is_lazy);
+            return Tmem::free(storage, warp);
+        }
+        cta::release_registers::<OTHER_REGISTERS>();
+        if warp < producer::WARPS {
+            produce(warp);
+        } else if warp == MMA_WARP {
+            let (mut q_pipe, mut pipes) = (storage.q().consumer(), kv_pipes(storage));
+            let mut mma = MmaWarp::new(params, Tmem::new(storage));
+            let mut work_tiles = storage.work_receiver().after_speculation();
+            while let (work, true) = work_tiles.receive() {
+                let q = q_pipe.wait();
+                // Q may have come by ordinary writes.
+                shared::fence_async_proxy();
+                match work.kv_tiles() {
+                    0 => q.release_unread(),
+                    _ => multiply(&mut mma, &work, q, &mut pipes),
+                }
+            }
+        }
+    }
+}
+
+fn attend<K: Kernel, const S: usize>(
+    params: &Params,
+    work_tiles: WorkReceiver,
+    mut softmax: SoftmaxWarp<K>,
+    mut combiner: Combiner<K>,
+    is_lazy: bool,
+) {
+    let mut work_tiles = work_tiles.after_speculation();
+    while let (work, true) = work_tiles.receive() {
+        combiner.begin(&work);
+        let stats = work_tiles.validated(softmax.attend::<S>(params, &work, is_lazy));
+        softmax.for_each_part(&work, |column, o| combiner.add(&work, column, o, stats));
+        combiner.finish(&work);
+    }
+}

@@ -1,0 +1,103 @@
+//! A warpgroup that computes 64 rows of each work tile.
+//!
+//! In its turn it starts two MMAs: QK for one tile, and PV for the tile before. It then runs the softmax
+//! while the others have their turns, so the tensor cores seldom wait for one. The chain runs on from one
+//! work tile to the next, whose first QK hides the epilogue.
+
+use super::bias::Prefetched;
+use super::vote::Voter;
+use crate::arch::wgmma::Accumulator;
+use crate::attention::epilogue::write_rows;
+use crate::attention::skip::{self, Skipper};
+use crate::attention::softmax::Softmax;
+use crate::kernel::{Kernel, Params};
+use crate::kv::format::descale;
+use crate::kv::tiles::{KTile, QTile, VTile};
+use crate::pipeline::{Consumer, PingPong};
+use crate::scheduler::WorkReceiver;
+use crate::tile::Fragment;
+use crate::wgmma::mma::Mma;
+
+/// A consumer's ends of the pipelines.
+pub struct Pipes<K> {
+    pub work_tiles: WorkReceiver,
+    pub q: Consumer<QTile<K>>,
+    pub k: Consumer<KTile<K>>,
+    pub v: Consumer<VTile<K>>,
+}
+
+/// Runs consumer warpgroup number `group`.
+pub fn run<K: Kernel, const S: usize, const O: usize>(
+    params: &Params,
+    mut pipes: Pipes<K>,
+    group: u32,
+) where
+    [[f32; 8]; S]: Accumulator,
+    [[f32; 8]; O]: Accumulator,
+{
+    // Prologue: the first QK.
+    let (mut work, true) = pipes.work_tiles.receive() else { return };
+    let (ping_pong, voter) =
+        (PingPong::new(group, K::CONFIG.consumer_groups), Voter::<K>::new(params, group));
+    let (mut mma, mut s, mut o) = (Mma::default(), Fragment::<S>::ZERO, Fragment::<O>::ZERO);
+    let mut inputs = Prefetched::<K>::new(params, &work);
+    let (mut q, k) = (pipes.q.wait(), pipes.k.wait());
+    let qk = ping_pong.turn(|| mma.qk(&mut s, &q, k));
+    mma.wait(qk);
+
+    loop {
+        let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
+        let (scale, mut skipper) =
+            (score_mod.pending_scale(), Skipper::new(work.thread_rows::<K>(params)));
+        inputs.expect(&work, 0);
+        score_mod.apply(&mut s, work.first_key::<K>(0), &mut inputs);
+        let mut p = softmax.step(&s, scale).0.pack::<K::Element>();
+        let mut is_kept = true;
+
+        // The main loop.
+        for n in 1..work.kv_tiles() {
+            inputs.expect(&work, n);
+            let k = pipes.k.wait();
+            let (qk, pv) = ping_pong.turn(|| {
+                let qk = mma.qk(&mut s, &q, k);
+                if skip::is_on::<K>(params) && is_kept {
+                    // Here it is free: the next MMA would wait for this one anyway.
+                    skipper.follow(params, softmax.max_scores(&p));
+                }
+                (qk, mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, pipes.v.wait()))
+            });
+            mma.wait(qk);
+            score_mod.apply(&mut s, work.first_key::<K>(n), &mut inputs);
+            is_kept = voter.keeps(params, &mut skipper, &s, scale);
+            mma.wait(pv);
+            if is_kept {
+                let rescale;
+                (p, rescale) = softmax.lazy_step(params, &s, scale);
+                rescale.apply(&mut o);
+            }
+        }
+        drop(q);
+        skipper.report(params, work.rows(), work.kv_tiles());
+
+        // Epilogue: the last PV and the output, beside the first QK of the next work tile.
+        let (rows, v) = (work.rows(), pipes.v.wait());
+        let softmax = softmax.or_nan(pipes.work_tiles.last_was_valid());
+        let epilogue = |o: &mut Fragment<O>| {
+            descale::<K, _>(params, rows, o);
+            write_rows::<K, _>(params, rows, 0, o, softmax.finish());
+        };
+        // A branch round the QK alone would make ptxas serialise the MMAs.
+        let (next, true) = pipes.work_tiles.receive() else {
+            drop(ping_pong.turn(|| mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, v)));
+            return epilogue(&mut o);
+        };
+        (work, inputs, q) = (next, Prefetched::new(params, &next), pipes.q.wait());
+        let k = pipes.k.wait();
+        let (pv, qk) = ping_pong
+            .turn(|| (mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, v), mma.qk(&mut s, &q, k)));
+        mma.wait(pv);
+        epilogue(&mut o);
+        mma.wait(qk);
+        o = Fragment::ZERO;
+    }
+}

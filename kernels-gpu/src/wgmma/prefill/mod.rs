@@ -1,0 +1,96 @@
+//! Prefill: one warpgroup schedules and loads, and two or three play ping-pong at the tensor cores.
+
+mod bias;
+mod consumer;
+mod vote;
+
+use fmha_abi::WARPGROUP_WARPS;
+
+use self::consumer::Pipes;
+use crate::arch::wgmma::Accumulator;
+use crate::arch::{cta, warp};
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::tiles::QTile;
+use crate::pipeline::Producer;
+use crate::producer;
+use crate::producer::by_operand::{self, Readers};
+use crate::producer::storage::SharedStorage;
+use crate::scheduler::WorkReceiver;
+
+/// The kernel.
+///
+/// # Safety
+/// It is the whole of a launch that follows its `KernelSpec`.
+pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
+    params: &Params,
+    maps: TensorMaps,
+) where
+    [[f32; 8]; S]: Accumulator,
+    [[f32; 8]; O]: Accumulator,
+{
+    let (warp, storage, groups) =
+        (warp::index(), SharedStorage::<K>::new(params), K::CONFIG.consumer_groups);
+    let readers =
+        Readers { q: WARPGROUP_WARPS, k: groups * WARPGROUP_WARPS, v: groups * WARPGROUP_WARPS };
+    // SAFETY: each warp takes the ends that it is counted for, and an MMA holds its stage until it has ended.
+    unsafe {
+        by_operand::init::<K>(params, warp, readers);
+        if warp < producer::WARPS {
+            release_registers::<K>();
+            match warp {
+                0 => by_operand::schedule::<K>(params),
+                1 => by_operand::load_k(
+                    params,
+                    maps,
+                    storage.work_receiver(),
+                    storage.k().producer(),
+                    |_, _| {},
+                ),
+                2 => by_operand::load_v(
+                    params,
+                    maps,
+                    storage.work_receiver(),
+                    storage.v().producer(),
+                ),
+                _ => load_q(params, maps, storage.work_receiver(), storage.q().producer()),
+            }
+        } else {
+            claim_registers::<K>();
+            let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
+            let pipes = Pipes {
+                work_tiles: storage.work_receiver(),
+                q: storage.q().in_turns(group, groups).consumer(),
+                k: storage.k().consumer(),
+                v: storage.v().consumer(),
+            };
+            consumer::run::<K, S, O>(params, pipes, group);
+        }
+    }
+}
+
+fn load_q<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    mut work_tiles: WorkReceiver,
+    mut pipe: Producer<QTile<K>>,
+) {
+    while let (work, true) = work_tiles.receive() {
+        by_operand::load_q_tiles(params, maps, &work, &mut pipe);
+    }
+}
+
+/// For the producers. A CTA starts with 168 registers a thread if it has two consumers, and 128 if three.
+pub fn release_registers<K: Kernel>() {
+    match K::CONFIG.consumer_groups {
+        2 => cta::release_registers::<40>(),
+        _ => cta::release_registers::<32>(),
+    }
+}
+
+/// For the consumers.
+pub fn claim_registers<K: Kernel>() {
+    match K::CONFIG.consumer_groups {
+        2 => cta::claim_registers::<232>(),
+        _ => cta::claim_registers::<160>(),
+    }
+}
