@@ -50,23 +50,38 @@ pub struct PackMaskParams {
     pub keys: u64,
 }
 
-/// What the kernel that bounds the rows of a mask is told. A broadcast axis has one entry.
+/// What the kernel that lists the tiles of a mask is told. An axis that the mask broadcasts counts as one.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct BoundMaskParams {
+pub struct ListTilesParams {
     /// The mask.
     pub mask: Tensor,
-    /// For each of its rows, the start and the end of a range that holds its keys.
-    pub bounds: Tensor,
-    /// Its sequences.
-    pub batch: u32,
-    /// Its heads.
+    /// Where the lists go, one after another.
+    pub lists: u64,
+    /// The KV heads that have lists of their own.
+    pub kv_heads: Divisor,
+    /// The mask's heads for each of those.
     pub heads: Divisor,
-    /// Its queries.
-    pub queries: Divisor,
-    /// Words in a row.
+    /// Lists for each sequence and such KV head.
+    pub blocks: Divisor,
+    /// Query heads for each KV head.
+    pub group: Divisor,
+    /// The rows, of tokens and heads, that one list serves.
+    pub rows: u32,
+    /// The mask's queries.
+    pub queries: u32,
+    /// Words in one of its rows.
     pub words: u32,
+    /// Words in a KV tile.
+    pub tile_words: u32,
+    /// Tiles in a row.
+    pub tiles: u32,
+    /// Aligns the end.
+    pub padding: u32,
 }
+
+/// Threads in a CTA of that kernel.
+pub const LIST_TILES_THREADS: u32 = 1024;
 
 /// New rows of K or of V, and where they go.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

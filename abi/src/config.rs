@@ -71,6 +71,8 @@ pub enum CacheFormat {
 pub enum Scores {
     /// Only `scale * q.k`, with a positive scale. That spares two instructions for each score.
     Plain,
+    /// Those under a soft cap for which there is a [`CapSeries`](crate::CapSeries).
+    Capped,
     /// Any, with every score modifier.
     Full,
 }
@@ -154,6 +156,8 @@ pub struct Config {
     pub scores: Scores,
     /// Whether it can do Skip-Softmax. With plain scores it then always does.
     pub skips: bool,
+    /// Whether it can split keys under the persistent scheduler.
+    pub splits_in_queue: bool,
     /// Whether it reads top-k lists and a compressed pool.
     pub sparse: bool,
     /// Whether V is stored with keys along its rows.
@@ -212,6 +216,7 @@ impl Config {
             keys: 64,
             scores: Scores::Full,
             skips: false,
+            splits_in_queue: false,
             sparse: false,
             v_transposed: false,
             reads_v_in_k: false,
@@ -271,7 +276,7 @@ impl Config {
             loaders: Loaders::ByOperand,
             gather: Gather { row_lanes: 4, batch_rows: 32, fences: true },
             q_by_tma: true,
-            work_stages: 1,
+            splits_in_queue: true,
             min_stages: Stages { q: rows / q_tile_rows, k: 2, v: 2 },
             ..Self::decode(mma, element, 0, rows)
         }

@@ -1,6 +1,9 @@
 //! What describes a kernel, and the macros that read a chip's list of them.
 
-use crate::{AUXILIARY_THREADS, Chip, Config, Element, QUANTISE_THREADS};
+use crate::{
+    AUXILIARY_THREADS, Chip, Config, Element, LIST_TILES_THREADS, QUANTISE_THREADS,
+    QUEUE_COMBINE_THREADS,
+};
 
 /// What a kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,6 +12,8 @@ pub enum Job {
     Attend(Config),
     /// Combines the partial results that a stream-K kernel left.
     Combine(Element),
+    /// Combines those that a prefill kernel left.
+    CombineQueue(Element),
     /// Merges finished results over different keys.
     Merge(Element),
     /// Quantises Q, K and V for Sage, with rows up to this wide.
@@ -17,8 +22,8 @@ pub enum Job {
     Append,
     /// Packs a mask of bytes into bits.
     PackMask,
-    /// Finds the first and the last key of each row of a mask.
-    BoundMask,
+    /// Lists the KV tiles that a mask does not hide.
+    ListTiles,
 }
 
 /// A kernel and its launch bounds.
@@ -51,6 +56,8 @@ impl KernelSpec {
                 let ctas_per_sm = if dim <= 64 { 3 } else { 256 / dim };
                 (QUANTISE_THREADS, ctas_per_sm, QUANTISE_THREADS / 32 * dim * 4)
             }
+            Job::ListTiles => (LIST_TILES_THREADS, 1, LIST_TILES_THREADS / 32 * 4),
+            Job::CombineQueue(_) => (QUEUE_COMBINE_THREADS, 1, 0),
             _ => (AUXILIARY_THREADS, 1, 0),
         };
         Self { name, chip, threads, ctas_per_sm, shared_bytes, job }
@@ -94,6 +101,7 @@ macro_rules! expand_kernels {
 #[macro_export]
 macro_rules! job {
     ($element:ident, Combine {}) => { $crate::Job::Combine($crate::Element::$element) };
+    ($element:ident, CombineQueue {}) => { $crate::Job::CombineQueue($crate::Element::$element) };
     ($element:ident, Merge {}) => { $crate::Job::Merge($crate::Element::$element) };
     ($element:ident, Quantise { dim: $dim:literal }) => {
         $crate::Job::Quantise($crate::Element::$element, $dim)

@@ -12,6 +12,7 @@ mod kernel;
 mod params;
 mod sm100;
 mod sm90;
+mod softcap;
 mod workspace;
 
 pub use auxiliary::*;
@@ -22,4 +23,5 @@ pub use kernel::*;
 pub use params::*;
 pub use sm90::*;
 pub use sm100::*;
+pub use softcap::*;
 pub use workspace::*;

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Divisor, Stages};
+use crate::{CapSeries, Divisor, Stages};
 
 /// A window edge or chunk size that hides nothing. Every length is below it.
 pub const UNBOUNDED: u32 = 1 << 30;
@@ -168,14 +168,34 @@ pub struct StreamK {
     pub has_partials_for_all: u32,
 }
 
-/// The order of the persistent scheduler's work. The kernels' `scheduler::persistent` explains it.
+/// The persistent scheduler's queue. The kernels' `scheduler::persistent` explains it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct L2Swizzle {
+pub struct Queue {
     /// KV heads, of any sequences, that are worked on together.
-    pub heads: u32,
+    pub swizzled_heads: u32,
     /// 1 when those should be one head of many sequences, 0 for the reverse.
     pub by_head: u32,
+    /// The partial results that the workspace has room for. With none, keys are never split.
+    pub partials: u32,
+    /// 1 when L2 should keep K and V for later work tiles.
+    pub keeps_kv: u32,
+}
+
+/// For each row block, the u32 numbers of the KV tiles in which the mask shows it any key.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct TileLists {
+    /// The first list.
+    pub address: u64,
+    /// Tiles in a row of the mask, or zero when there are no lists. A list has one entry more.
+    pub tiles: u32,
+    /// Lists from one sequence to the next.
+    pub per_sequence: u32,
+    /// From one KV head to the next.
+    pub per_head: u32,
+    /// 2 to this power row blocks share a list.
+    pub blocks_log2: u32,
 }
 
 /// The layout of shared memory. Places are offsets from its start.
@@ -188,8 +208,6 @@ pub struct SharedLayout {
     pub scratch: u32,
     /// Where the CTAs of a cluster leave their partial rows.
     pub cluster_partials: u32,
-    /// Aligns the next field.
-    pub padding: u32,
 }
 
 /// Everything that an attention kernel is told, beside its tensor maps. Fields stand
@@ -220,13 +238,17 @@ pub struct Params {
     /// For the stream-K scheduler.
     pub stream_k: StreamK,
     /// For the persistent scheduler.
-    pub swizzle: L2Swizzle,
+    pub queue: Queue,
     /// The layout of shared memory.
     pub shared: SharedLayout,
     /// The factor on q.k.
     pub scale: f32,
     /// The soft cap, or zero for none.
     pub softcap: f32,
+    /// For a kernel with capped scores, whose `scale` is then what the series leaves over.
+    pub cap_series: CapSeries,
+    /// The keys on the token axis of K's and V's tensor maps, or `u32::MAX` if they are paged.
+    pub tensor_keys: u32,
     /// 1 when a row max may be kept until P shows that it is far too low.
     pub lazy_max: u32,
     /// 1 when there is a device scale, a soft cap, a bias, ALiBi or a mask.
@@ -267,12 +289,14 @@ pub struct Params {
     pub row_sum: u64,
     /// Sink logits.
     pub sinks: PerHead,
-    /// The workspace.
-    pub workspace: u64,
+    /// The workspace's counters.
+    pub header: u64,
+    /// Its partial results.
+    pub partials: u64,
     /// Where in the workspace to describe each row block's splits to a combine kernel, if one follows.
     pub split_table: u64,
-    /// For each row of the mask, two u32s between which its keys lie.
-    pub mask_bounds: Tensor,
+    /// The KV tiles that the mask does not hide.
+    pub tile_lists: TileLists,
     /// 1 when V is the first columns of K, which an MLA kernel then loads once.
     pub values_in_keys: u32,
     /// With a list, the row blocks that a token has for each KV head. Otherwise zero.

@@ -34,12 +34,13 @@ macro_rules! sm100_kernels {
                 "mla_sm100" "_d576": Tcgen05Mla { dim: 576 };
                 "mla_sm100" "_d512_vt": Tcgen05Mla { dim: 512, v_transposed: true };
                 "combine_sm100" "": Combine {};
+                "combine_sm100" "_prefill": CombineQueue {};
                 "merge_sm100" "": Merge {};
             }
             once {
                 "append_sm100": Append {};
                 "pack_mask_sm100": PackMask {};
-                "bound_mask_sm100": BoundMask {};
+                "list_tiles_sm100": ListTiles {};
             }
         }
     };
@@ -87,6 +88,8 @@ family! {
         scores,
         format: if matches!(scores, Scores::Full) { None } else { Some(CacheFormat::Half) },
         warp_layout: WarpLayout::TmemQuarters,
+        // The softmax warps have no register for a stage's number.
+        work_stages: 1,
         ..Config::prefill(Mma::Tcgen05, element, rows, TMEM_ROWS)
     }
 }

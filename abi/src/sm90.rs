@@ -32,11 +32,21 @@ macro_rules! sm90_kernels {
                 "decode_sm90" "_d256_r16_e4m3": MmaSyncDecode { dim: 256, e4m3: true };
                 "decode_sm90" "_d512_r16_e4m3": MmaSyncMla { dim: 512 };
                 "decode_sm90" "_d576_r16_e4m3": MmaSyncMla { dim: 576 };
+                "prefill_sm90" "_d32": WgmmaPrefill { dim: 32, rows: 192 };
+                "prefill_sm90" "_d48": WgmmaPrefill { dim: 48, rows: 192 };
                 "prefill_sm90" "_d64": WgmmaPrefill { dim: 64, rows: 192 };
+                "prefill_sm90" "_d80": WgmmaPrefill { dim: 80, rows: 192, keys: 112 };
+                "prefill_sm90" "_d96": WgmmaPrefill { dim: 96, rows: 192, keys: 96 };
+                "prefill_sm90" "_d112": WgmmaPrefill { dim: 112, rows: 192, keys: 96 };
                 "prefill_sm90" "_d128": WgmmaPrefill { dim: 128 };
                 "prefill_sm90" "_d192v128": WgmmaPrefill { dim: 192, value_dim: Some(128) };
                 "prefill_sm90" "_d192": WgmmaPrefill { dim: 192, keys: 112 };
                 "prefill_sm90" "_d256": WgmmaPrefill { dim: 256, keys: 80 };
+                "prefill_sm90" "_d128_capped": WgmmaPrefill { dim: 128, scores: Capped };
+                "prefill_sm90" "_d256_capped": WgmmaPrefill { dim: 256, keys: 80, scores: Capped };
+                "prefill_sm90" "_d32_r64": WgmmaPrefill { dim: 32, rows: 64, keys: 64, ctas_per_sm: 3 };
+                "prefill_sm90" "_d64_r64": WgmmaPrefill { dim: 64, rows: 64, keys: 80, ctas_per_sm: 3 };
+                "prefill_sm90" "_d128_r64": WgmmaPrefill { dim: 128, rows: 64, keys: 64, ctas_per_sm: 2 };
                 "prefill_sm90" "_d64_full": WgmmaPrefill { dim: 64, scores: Full };
                 "prefill_sm90" "_d128_full": WgmmaPrefill { dim: 128, keys: 96, scores: Full };
                 "prefill_sm90" "_d192_full": WgmmaPrefill { dim: 192, keys: 64, scores: Full };
@@ -54,6 +64,7 @@ macro_rules! sm90_kernels {
                 "mla_sm90" "_d576": WgmmaMla { dim: 576 };
                 "mla_sm90" "_d512_vt": WgmmaMla { dim: 512, v_transposed: true };
                 "combine_sm90" "": Combine {};
+                "combine_sm90" "_prefill": CombineQueue {};
                 "merge_sm90" "": Merge {};
                 "quantise_sm90" "_d64": Quantise { dim: 64 };
                 "quantise_sm90" "_d128": Quantise { dim: 128 };
@@ -64,7 +75,7 @@ macro_rules! sm90_kernels {
                 "prefill_sm90_e4m3_d256": WgmmaFp8 { dim: 256 };
                 "append_sm90": Append {};
                 "pack_mask_sm90": PackMask {};
-                "bound_mask_sm90": BoundMask {};
+                "list_tiles_sm90": ListTiles {};
             }
         }
     };
@@ -133,10 +144,11 @@ family! {
 family! {
     /// 16-bit prefill.
     WgmmaPrefill {
-        dim: u32 = 0, value_dim: Option<u32> = None, rows: u32 = 128, keys: u32 = 128,
+        dim: u32 = 0, value_dim: Option<u32> = None, rows: u32 = 128, keys: u32 = 128, ctas_per_sm: u32 = 1,
         scores: Scores = Scores::Plain, skips: bool = false, dequantises: bool = false
     }
-    |Self { dim, value_dim, rows, keys, scores, skips, dequantises }, element| Config {
+    |Self { dim, value_dim, rows, keys, ctas_per_sm, scores, skips, dequantises }, element| Config {
+        ctas_per_sm,
         head_dim: dim,
         value_dim: if let Some(value_dim) = value_dim { value_dim } else { dim },
         keys,
@@ -144,6 +156,8 @@ family! {
         skips,
         format: if dequantises { None } else { Some(CacheFormat::Half) },
         stages_bias: true,
+        // Skip-Softmax follows a row through all its keys, and a small CTA is for few keys.
+        splits_in_queue: (!skips || dequantises) && ctas_per_sm == 1,
         ..Config::prefill(Mma::Wgmma, element, rows, WARPGROUP_ROWS)
     }
 }
@@ -165,6 +179,7 @@ family! {
         // One warp serves three pipelines, and has registers for only half a batch.
         gather: Gather { row_lanes: 4, batch_rows: 16, fences: true },
         q_by_tma: false,
+        splits_in_queue: false,
         v_scratch_bytes: dim * PANEL_BYTES,
         ..Config::prefill(Mma::Wgmma, element, rows, WARPGROUP_ROWS)
     }

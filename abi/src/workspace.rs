@@ -1,5 +1,5 @@
-//! The workspace: a header of counters, then the partial results of split-KV and their split table, or
-//! the bounds of a mask's rows.
+//! The workspace: a header of counters, the lists of the tiles that a mask shows, and the partial results of
+//! split-KV with their split table.
 
 /// The size of the header. It is zeroed once, and every run leaves it zero.
 pub const WORKSPACE_HEADER_BYTES: usize = 16384;
@@ -21,5 +21,24 @@ pub const fn workspace_row_bytes(dim: u32) -> u32 {
     partial_row_bytes(dim).next_multiple_of(32)
 }
 
+/// Under the persistent scheduler, a partial row has 16-bit values, for an even number of steps of 16 columns.
+pub const fn queue_row_bytes(dim: u32) -> u32 {
+    2 * dim.next_multiple_of(32)
+}
+
+/// A whole partial result there, with the stats of all its `rows` at the end.
+pub const fn queue_partial_bytes(rows: u32, dim: u32) -> u32 {
+    rows * (queue_row_bytes(dim) + 8)
+}
+
 /// The size of an entry of the split table, which tells the combine kernel how a row block was split.
 pub const SPLIT_ENTRY_BYTES: u32 = 8;
+
+/// The same under the persistent scheduler, whose table has an entry for each split.
+pub const QUEUE_ENTRY_BYTES: u32 = 16;
+
+/// The persistent scheduler cuts a step into at most so many work tiles for each CTA.
+pub const MAX_WAVES: u32 = 8;
+
+/// Threads in a CTA of the kernel that combines its splits.
+pub const QUEUE_COMBINE_THREADS: u32 = 512;

@@ -164,6 +164,13 @@ pub trait Driver: Send + Sync {
     /// `stream` is a live stream of this context.
     unsafe fn stream_id(&self, stream: Stream) -> Result<Option<u64>>;
 
+    /// Zeroed memory for the graph that `stream` is being captured into, or `None` if it is not. The same
+    /// capture and stream get the same memory each time, and it lasts as long as the graph and this driver.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this context, and every replay leaves the memory zero.
+    unsafe fn graph_memory(&self, stream: Stream, bytes: usize) -> Result<Option<DevicePtr>>;
+
     /// Makes what is queued on `later` from now on wait for what has been on `earlier`. The host does not wait.
     ///
     /// # Safety

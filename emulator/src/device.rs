@@ -36,6 +36,9 @@ struct State {
     /// The streams that were created, each with what it has captured if it is capturing.
     streams: HashMap<Stream, Option<Vec<Job>>>,
     graphs: HashMap<Graph, Vec<Job>>,
+    /// The memory of each capture, by its stream and size, and then of its graph.
+    capture_memory: HashMap<(Stream, usize), DevicePtr>,
+    graph_memory: Vec<(Graph, DevicePtr)>,
     /// How the last kernel of each stream was launched.
     last_pdl: HashMap<Stream, Pdl>,
     last_handle: usize,
@@ -206,6 +209,18 @@ impl Driver for Emulator {
         Ok(self.state().capture("cuStreamGetId", stream)?.is_none().then_some(stream.0 as u64))
     }
 
+    unsafe fn graph_memory(&self, stream: Stream, bytes: usize) -> Result<Option<DevicePtr>> {
+        let mut state = self.state();
+        if state.capture("cuStreamGetCaptureInfo", stream)?.is_none() {
+            return Ok(None);
+        }
+        if !state.capture_memory.contains_key(&(stream, bytes)) {
+            let address = state.memory.allocate(bytes).ok_or(DriverError::OutOfMemory { bytes })?;
+            state.capture_memory.insert((stream, bytes), address);
+        }
+        Ok(state.capture_memory.get(&(stream, bytes)).copied())
+    }
+
     unsafe fn order_streams(&self, earlier: Stream, later: Stream) -> Result<()> {
         let mut state = self.state();
         [earlier, later]
@@ -231,6 +246,9 @@ impl Driver for Emulator {
             jobs.ok_or_else(|| refused("cuStreamEndCapture", "the stream is not capturing"))?;
         let graph = Graph(state.new_handle());
         state.graphs.insert(graph, jobs);
+        let State { capture_memory, graph_memory, .. } = &mut *state;
+        let own = capture_memory.extract_if(|&(of, _), _| of == stream);
+        graph_memory.extend(own.map(|(_, address)| (graph, address)));
         Ok(graph)
     }
 
@@ -244,7 +262,11 @@ impl Driver for Emulator {
     }
 
     unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        let removed = self.state().graphs.remove(&graph).map(drop);
+        let State { graphs, graph_memory, memory, .. } = &mut *self.state();
+        for (_, address) in graph_memory.extract_if(.., |&mut (of, _)| of == graph) {
+            memory.free(address).map_err(|why| refused("cuGraphExecDestroy", why))?;
+        }
+        let removed = graphs.remove(&graph).map(drop);
         removed.ok_or_else(|| refused("cuGraphExecDestroy", format!("{graph:?} does not exist")))
     }
 

@@ -7,6 +7,8 @@
     ("decode_sm90_r16_sparse", include_bytes!("decode_sm90_r16_sparse.lz")),
     ("decode_sm90_r16_e4m3", include_bytes!("decode_sm90_r16_e4m3.lz")),
     ("prefill_sm90", include_bytes!("prefill_sm90.lz")),
+    ("prefill_sm90_capped", include_bytes!("prefill_sm90_capped.lz")),
+    ("prefill_sm90_r64", include_bytes!("prefill_sm90_r64.lz")),
     ("prefill_sm90_full", include_bytes!("prefill_sm90_full.lz")),
     ("prefill_sm90_skip", include_bytes!("prefill_sm90_skip.lz")),
     ("prefill_sm90_general", include_bytes!("prefill_sm90_general.lz")),

@@ -1,6 +1,6 @@
 //! The entry points, one for each line of the chip's list of kernels.
 
-use fmha_abi::{AppendParams, BoundMaskParams, Config, Job, MergeParams, PackMaskParams};
+use fmha_abi::{AppendParams, Config, Job, ListTilesParams, MergeParams, PackMaskParams};
 
 use crate::arch::element::{Bf16, F16};
 use crate::arch::tma::{TensorMapParam as Map, tensor_map};
@@ -54,6 +54,11 @@ macro_rules! entry {
             combine::kernel::run::<$element>(&Params::new(params), dim, vectors)
         });
     };
+    ($name:tt $element:ident CombineQueue {}) => {
+        export!($name, (params: fmha_abi::Params, dim: u32), {
+            combine::queue::run::<$element>(&Params::new(params), dim)
+        });
+    };
     ($name:tt $element:ident Merge {}) => {
         export!($name, (params: MergeParams), auxiliary::merge::run::<$element>(&params));
     };
@@ -68,8 +73,8 @@ macro_rules! entry {
     ($name:tt $element:ident PackMask {}) => {
         export!($name, (params: PackMaskParams), auxiliary::pack_mask::run(&params));
     };
-    ($name:tt $element:ident BoundMask {}) => {
-        export!($name, (params: BoundMaskParams), auxiliary::bound_mask::run(&params));
+    ($name:tt $element:ident ListTiles {}) => {
+        export!($name, (params: ListTilesParams), auxiliary::list_tiles::run(&params));
     };
     ($name:tt $element:ident $family:ident $fields:tt) => {
         export!($name, (_: Map, _: Map, _: Map, _: Map, params: fmha_abi::Params), {

@@ -129,6 +129,7 @@ impl Driver for Spy {
         unsafe fn destroy_stream(stream: Stream) -> ();
         unsafe fn synchronize(stream: Stream) -> ();
         unsafe fn stream_id(stream: Stream) -> Option<u64>;
+        unsafe fn graph_memory(stream: Stream, bytes: usize) -> Option<DevicePtr>;
         unsafe fn order_streams(earlier: Stream, later: Stream) -> ();
         unsafe fn begin_capture(stream: Stream) -> ();
         unsafe fn end_capture(stream: Stream) -> Graph;

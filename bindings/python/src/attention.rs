@@ -1,6 +1,7 @@
 //! Plans and launches attention.
 
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use crate::arguments::Arguments;
 use crate::error::{Error, Result};
@@ -12,8 +13,8 @@ use crate::tensor::{Kind, Tensor};
 
 /// Queues a `fmha._launch.Call` on `stream`, writing to `out` and `lse` and adding to `skip_counts`.
 ///
-/// `new_workspace(bytes, header_bytes)` makes a workspace with a zeroed header for this run alone.
-/// Without it, the run uses the stream's.
+/// A run uses the stream's workspace. One that is being captured gets its own from the graph's pool, like
+/// `out`, so that the graph may replay beside any other work.
 #[pyfunction]
 pub(crate) fn attention<'py>(
     gpu: &Gpu,
@@ -22,9 +23,9 @@ pub(crate) fn attention<'py>(
     out: &Bound<'py, PyAny>,
     lse: Option<&Bound<'py, PyAny>>,
     skip_counts: Option<&Bound<'py, PyAny>>,
-    new_workspace: Option<&Bound<'py, PyAny>>,
 ) -> Result<()> {
     let arguments = Arguments::read(gpu, call)?;
+    let like = out;
     let out =
         Tensor::read(gpu, "out", out, &[arguments.q.kind.of_output()], &arguments.out_axes())?;
     let lse_axes = arguments.lse_axes();
@@ -50,20 +51,27 @@ pub(crate) fn attention<'py>(
     pointers.lse = memory.address(&lse)?;
     pointers.skip_counts = memory.address(&skip_counts)?;
     let bytes = plan.workspace_bytes();
-    let mut run = |workspace| {
+    let mut run = |workspace, header| {
         (pointers.workspace, pointers.workspace_bytes) = (workspace, bytes);
+        pointers.workspace_header = header;
         // SAFETY: the stream and the tensors are PyTorch's, on the plan's device, and the problem
         // has the tensors' own extents and strides. The outputs are new. PyTorch reuses memory in
-        // stream order. The workspace has a zeroed header, and serves only this stream.
+        // stream order. The header is zero, and it and the workspace serve only this stream.
         unsafe { plan.run_raw(pointer(stream), &pointers) }
     };
-    if let Some(new_workspace) = new_workspace {
-        let workspace = new_workspace.call1((bytes, fmha::Workspace::HEADER_BYTES))?;
+    // CUDA cannot capture the default stream.
+    // SAFETY: the stream is PyTorch's, and a `Gpu` lives as long as the process.
+    if stream != 0
+        && let Some(header) = unsafe { gpu.device.graph_header(pointer(stream)) }?
+    {
+        let as_bytes =
+            [("dtype", like.py().import("torch")?.getattr("uint8")?)].into_py_dict(like.py())?;
+        let workspace = like.call_method("new_empty", (bytes,), Some(&as_bytes))?;
         let axes = [("bytes", Some(bytes))];
         let workspace = Tensor::read_contiguous(gpu, "workspace", &workspace, Kind::U8, &axes)?;
-        run(memory.address(&workspace)?)?;
+        run(memory.address(&workspace)?, header)?;
     } else {
-        gpu.with_workspace(stream, bytes, |workspace| run(workspace.address()))?;
+        gpu.with_workspace(stream, bytes, |workspace| run(workspace.address(), 0))?;
     }
     memory.publish([&out].into_iter().chain(&lse).chain(&skip_counts))
 }

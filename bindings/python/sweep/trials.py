@@ -93,6 +93,9 @@ def _padded(model: Any, padding: slice) -> Tensor:
         canvas = torch.ones_like(given["decoder_input_ids"])
         given["decoder_attention_mask"] = torch.cat([kept, canvas], dim=1)
     out = _output(model(**given, attention_mask=kept))
+    if out.shape[:2] == (len(kept), kept.shape[1] + 1):  # It adds a token, at one end or the other.
+        one = torch.ones_like(kept[:, :1])
+        kept = torch.cat([kept, one], dim=1) & torch.cat([one, kept], dim=1)
     return out[kept.bool()] if out.shape[:2] == kept.shape else out
 
 

@@ -3,7 +3,6 @@
 import torch
 
 import fmha
-from fmha import _launch
 from plain import assert_batch_matches, ints, needs_gpu, random
 
 
@@ -12,19 +11,34 @@ def inputs(keys, dim=64, dtype=torch.bfloat16):
     return [random(1, n, heads, dim, dtype=dtype) for n, heads in [(1, 4), (keys, 1), (keys, 1)]]
 
 
-def test_a_captured_run_zeroes_a_workspace_of_its_own(monkeypatch):
+@needs_gpu
+def test_a_captured_call_launches_only_attention():
     q, k, v = inputs(1200)
     wanted = fmha.flash_attn_with_kvcache(q, k, v, num_splits=17)
-    new_empty, types = torch.Tensor.new_empty, []
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = fmha.flash_attn_with_kvcache(q, k, v, num_splits=17)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert [name.split("_")[0] for name in on_gpu] == ["decode"]
+    assert torch.equal(out, wanted)
 
-    def new_dirty(*args, **kwargs):
-        types.append(kwargs.get("dtype"))
-        return new_empty(*args, **kwargs).fill_(77)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_dirty)
-    monkeypatch.setattr(_launch, "is_capturing", lambda *_: True)
-    assert torch.equal(fmha.flash_attn_with_kvcache(q, k, v, num_splits=17), wanted)
-    assert torch.uint8 in types
+@needs_gpu
+def test_the_graph_pool_may_dirty_a_workspace_between_calls():
+    q, k, v = inputs(1200)
+    wanted = fmha.flash_attn_with_kvcache(q, k, v, num_splits=17)
+    for _ in range(3):  # Later graphs get the counters of those that are gone.
+        graph, outs = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph):
+            for _ in range(2):
+                torch.full((1 << 19,), 77, dtype=torch.uint8, device=q.device)
+                outs.append(fmha.flash_attn_with_kvcache(q, k, v, num_splits=17))
+        for _ in range(2):
+            graph.replay()
+            assert all(torch.equal(out, wanted) for out in outs)
 
 
 @needs_gpu

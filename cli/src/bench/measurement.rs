@@ -69,7 +69,7 @@ impl Measurement {
         Ok((workload, measurement))
     }
 
-    /// Takes again, from a few replays, the time that other libraries are compared with.
+    /// Takes again, from a few replays, the time of calls that overlap.
     pub fn time_round(&mut self, workload: &mut Workload) -> Result<()> {
         self.time = workload.time_one_round()?;
         Ok(())

@@ -162,7 +162,7 @@ mod tests {
     }
 
     #[test]
-    fn json_lines_start_with_the_keys_that_the_peers_write() {
+    fn json_lines_start_with_the_shape_and_the_time() {
         let start = r#"{"shape":"s","peer":"fmha","us":6.25,"TFLOP/s":639.6"#;
         let end =
             r#""error":0.0032,"workspace_bytes":1024,"host_us":3.1,"load_s":0.75,"kernel":"a+b"}"#;

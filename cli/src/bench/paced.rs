@@ -1,4 +1,4 @@
-//! `fmha bench --paced`: one round for each name read, so that a script can alternate libraries.
+//! `fmha bench --paced`: one round for each name read, so that a script can alternate builds.
 
 use std::io::{BufRead, Write};
 

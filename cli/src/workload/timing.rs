@@ -61,7 +61,7 @@ impl Workload {
         Ok(time)
     }
 
-    /// The same from a few replays and with no check, to take turns with other libraries.
+    /// The same from a few replays and with no check, to take turns with other builds.
     pub fn time_one_round(&mut self) -> Result<Duration> {
         Ok(self.time_replays(REPLAYS_PER_ROUND)?)
     }

@@ -2,14 +2,15 @@
 
 mod api;
 mod context;
+mod graph_memory;
 mod kernel;
 mod sys;
 mod turns;
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
+use std::{mem, ptr};
 
 use crate::{
     DeviceInfo, DevicePtr, Driver, DriverError, Graph, Kernel, Launch, OpenError, Result, Stream,
@@ -17,6 +18,7 @@ use crate::{
 };
 use api::{Api, call};
 use context::Context;
+use graph_memory::GraphMemory;
 use kernel::Module;
 use sys::*;
 use turns::Activity;
@@ -26,6 +28,7 @@ pub struct Cuda {
     context: Context,
     info: DeviceInfo,
     modules: Mutex<Vec<Module>>,
+    graph_memory: Mutex<GraphMemory>,
 }
 
 impl Cuda {
@@ -82,7 +85,12 @@ impl Cuda {
     }
 
     fn new(context: Context) -> Result<Self> {
-        Ok(Self { info: context.describe()?, context, modules: Mutex::default() })
+        Ok(Self {
+            info: context.describe()?,
+            context,
+            modules: Mutex::default(),
+            graph_memory: Mutex::default(),
+        })
     }
 
     fn api(&self) -> &'static Api {
@@ -204,6 +212,12 @@ impl Driver for Cuda {
         Ok(Some(id))
     }
 
+    unsafe fn graph_memory(&self, stream: Stream, bytes: usize) -> Result<Option<DevicePtr>> {
+        let mut memory = self.graph_memory.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's promise.
+        unsafe { memory.lend(&self.context, stream, bytes) }
+    }
+
     unsafe fn order_streams(&self, earlier: Stream, later: Stream) -> Result<()> {
         let _current = self.context.enter()?;
         let event = Event::new(self.api())?;
@@ -279,6 +293,11 @@ impl Drop for Cuda {
             // SAFETY: only this driver launches its kernels. If unloading fails the context is
             // broken, and the module goes with it.
             let _ = unsafe { self.context.unload(module) };
+        }
+        let lent = mem::take(self.graph_memory.get_mut().unwrap_or_else(PoisonError::into_inner));
+        for address in lent.addresses() {
+            // SAFETY: the graphs that used it ran this driver's kernels, which are gone.
+            let _ = unsafe { self.free(address) };
         }
     }
 }

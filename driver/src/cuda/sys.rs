@@ -12,6 +12,8 @@ pub type CUevent = *mut c_void;
 pub type CUfunction = *mut c_void;
 pub type CUgraph = *mut c_void;
 pub type CUgraphExec = *mut c_void;
+pub type CUuserObject = *mut c_void;
+pub type CUhostFn = unsafe extern "system" fn(*mut c_void);
 pub type CUmodule = *mut c_void;
 pub type CUstream = *mut c_void;
 
@@ -45,7 +47,11 @@ pub const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_uint = 9;
 pub const CU_EVENT_DEFAULT: c_uint = 0;
 pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
+pub const CU_STREAM_CAPTURE_STATUS_ACTIVE: c_uint = 1;
 pub const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_uint = 1;
+pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
+pub const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
+pub const CU_GRAPH_USER_OBJECT_MOVE: c_uint = 1;
 
 pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_uint = 4;
 pub const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;

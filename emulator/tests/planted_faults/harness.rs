@@ -25,11 +25,14 @@ pub struct Victim {
 /// What goes wrong, seed by seed, in a run that goes round the ring and ends in a partial tile.
 pub fn failures(Victim { chip, heads, queries }: Victim, edit: Edit) -> Vec<String> {
     const KEYS: usize = 1000;
-    let problem = Problem::new(DType::Bf16, heads, 128, Cache::dense(KEYS))
+    // Keys that end before their tensor does are gathered. Batch invariance takes the prefill kernel that
+    // plays ping-pong.
+    let problem = Problem::new(DType::Bf16, heads, 128, Cache::dense(KEYS + 8))
+        .with_max_kv_len(KEYS)
         .with_q_len(queries)
         .with_kv_heads(1)
         .with_scale(0.5)
-        .with_splits(Splits::Fixed(1));
+        .with_splits(if queries > 64 { Splits::BatchInvariant } else { Splits::Fixed(1) });
     let sizes = problem.sizes().unwrap();
     let noise = |length: usize, salt: usize| -> Vec<bf16> {
         (0..length).map(|at| bf16::from_f64(((at * at + salt) as f64).sin())).collect()

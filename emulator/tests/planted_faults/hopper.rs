@@ -85,13 +85,14 @@ fn a_copy_that_is_announced_and_never_made() {
     assert_caught(NARROW, remove("cp.async.bulk.tensor"), "deadlock");
 }
 
-/// The kernel gathers the query in each of two schedulers, and between them a tile at the keys' edge.
+/// The kernel gathers a tile at the keys' edge, and the query in each of two schedulers, of which one runs.
 #[test]
 fn a_query_or_a_tile_that_is_announced_before_its_copies_land() {
-    let unannounced = |gather| remove_nth("cp.async.mbarrier.arrive", gather);
-    let (first, last) = (unannounced(0), unannounced(2));
-    assert_caught(NARROW, Box::new(move |ptx| first(&last(ptx))), WRONG_ANSWER);
-    assert_caught(NARROW, unannounced(1), WRONG_ANSWER);
+    let is_caught = |&gather: &usize| {
+        let found = failures(NARROW, remove_nth("cp.async.mbarrier.arrive", gather));
+        found.iter().any(|failure| failure == WRONG_ANSWER)
+    };
+    assert_eq!((0..3).filter(is_caught).count(), 2);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Scratch memory, and keeping its runs apart.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::stream::OwnedStream;
@@ -100,6 +101,21 @@ impl Workspace {
         self.last_user =
             Some(stream.owner.map_or(User::Foreign(id), |own| User::Own(Arc::clone(own))));
         Ok(())
+    }
+}
+
+impl Device {
+    /// A [`workspace_header`](crate::Pointers::workspace_header) for the runs that are being captured on
+    /// this `CUstream`, or `None` if it is not capturing. It belongs to the graph. So the workspace can come
+    /// from a graph's memory pool, and no replay has to zero it.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this context, and only runs on it use the header. The device outlives
+    /// the graph's replays.
+    pub unsafe fn graph_header(&self, stream: *mut c_void) -> Result<Option<u64>> {
+        let stream = fmha_driver::Stream(stream.expose_provenance());
+        // SAFETY: the caller's promise, and every run leaves its header zero.
+        Ok(unsafe { self.driver().graph_memory(stream, Workspace::HEADER_BYTES) }?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! How the kernel reads Q, K and V: by TMA where a tensor map can describe them, else by gathering.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Config, MIN_BOX_KEYS, PANEL_BYTES, Params};
+use fmha_abi::{Config, Loaders, MIN_BOX_KEYS, PANEL_BYTES, Params};
 use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
 
 use super::layout::tensor;
@@ -13,6 +13,9 @@ const ALIGNMENT: u64 = 16;
 
 /// A tensor map counts 16-bit columns, whatever they hold.
 const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
+
+/// The unit in which L2 is read.
+const SECTOR_BYTES: usize = 32;
 
 /// TMA's strides are below this.
 const STRIDE_LIMIT: u64 = 1 << 40;
@@ -145,6 +148,12 @@ impl CacheAccess {
         // A box crosses neither a page nor a tile.
         let box_keys = match cache {
             _ if is_listed || is_dequantised => 1,
+            // TMA takes twice as long over rows that end within a sector, which decode cannot hide.
+            _ if config.loaders == Loaders::Interleaved
+                && !row_bytes.is_multiple_of(SECTOR_BYTES) =>
+            {
+                1
+            }
             Cache::Dense { .. } | Cache::Packed { .. } => config.keys,
             Cache::Paged { page_size, .. } => {
                 1 << (page_size | config.keys as usize).trailing_zeros()

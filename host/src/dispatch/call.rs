@@ -1,7 +1,7 @@
-//! One launch of an attention kernel, and of the auxiliary kernel that may go with it.
+//! One launch of an attention kernel, and of the auxiliary kernels that may go with it.
 
 use bytemuck::bytes_of;
-use fmha_abi::{BoundMaskParams, Params, WORKSPACE_HEADER_BYTES};
+use fmha_abi::{ListTilesParams, Params, WORKSPACE_HEADER_BYTES};
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
 use super::access::Access;
@@ -16,7 +16,8 @@ pub(super) struct Call {
     pub(super) params: Params,
     pub(super) access: Access,
     pub(super) workspace_bytes: usize,
-    pub(super) helper: Option<Helper>,
+    /// At most one for each task.
+    pub(super) helpers: Vec<Helper>,
 }
 
 pub(super) struct Helper {
@@ -26,11 +27,12 @@ pub(super) struct Helper {
 }
 
 pub(super) enum Task {
-    /// Before prefill: bounds the rows of the mask, behind the workspace's header.
-    BoundMask(BoundMaskParams),
-    /// After stream-K: combines partial rows `dim` wide, so many `vectors` to a thread, by the table at this
-    /// offset in the workspace.
-    Combine { dim: u32, vectors: u32, split_table: usize },
+    /// Before prefill: lists the tiles that the mask shows, behind the workspace's header.
+    ListTiles(ListTilesParams),
+    /// After stream-K: combines partial rows `dim` wide, so many `vectors` to a thread.
+    Combine { dim: u32, vectors: u32 },
+    /// After prefill: likewise.
+    CombineQueue { dim: u32 },
 }
 
 impl Call {
@@ -41,7 +43,7 @@ impl Call {
     pub(super) unsafe fn launch(
         &self,
         driver: &dyn Driver,
-        (kernel, helper_kernel): (Kernel, Option<Kernel>),
+        (kernel, helper_kernels): &(Kernel, Vec<Kernel>),
         stream: Stream,
         pointers: &Pointers,
         source_pages: u64,
@@ -49,32 +51,30 @@ impl Call {
         let mut params = params::with_addresses(self.params, pointers);
         params.source_paging.table = source_pages;
         let maps = self.access.tensor_maps(driver, &mut params)?;
-        let attend = |params: &Params| {
-            let [k, v, pool, q] = maps.each_ref().map(bytes_of);
-            let arguments = [k, v, pool, q, bytes_of(params)];
-            // SAFETY: every attention kernel takes these, and the caller vouches for memory.
-            unsafe { driver.launch(kernel, &self.launch, stream, &arguments) }
+        let helpers = || self.helpers.iter().zip(helper_kernels);
+        // SAFETY: each kernel gets its own arguments below, and the caller vouches for memory.
+        let run = |kernel: &Kernel, launch, arguments: &[&[u8]]| unsafe {
+            driver.launch(*kernel, launch, stream, arguments)
         };
-        let Some((helper_kernel, helper)) = helper_kernel.zip(self.helper.as_ref()) else {
-            return Ok(attend(&params)?);
-        };
-        // SAFETY: each task below gives its kernel's arguments, over the same memory.
-        let help = |arguments: &[&[u8]]| unsafe {
-            driver.launch(helper_kernel, &helper.launch, stream, arguments)
-        };
-        match helper.task {
-            Task::BoundMask(mut task) => {
+        for (Helper { launch, task, .. }, kernel) in helpers() {
+            if let Task::ListTiles(mut task) = *task {
                 task.mask.address = pointers.mask;
-                task.bounds.address = pointers.workspace + WORKSPACE_HEADER_BYTES as u64;
-                params.mask_bounds = task.bounds;
-                help(&[bytes_of(&task)])?;
-                Ok(attend(&params)?)
-            }
-            Task::Combine { dim, vectors, split_table } => {
-                params.split_table = pointers.workspace + split_table as u64;
-                attend(&params)?;
-                Ok(help(&[bytes_of(&params), bytes_of(&dim), bytes_of(&vectors)])?)
+                task.lists = pointers.workspace + WORKSPACE_HEADER_BYTES as u64;
+                params.tile_lists.address = task.lists;
+                run(kernel, launch, &[bytes_of(&task)])?;
             }
         }
+        let ([k, v, pool, q], params) = (maps.each_ref().map(bytes_of), bytes_of(&params));
+        run(kernel, &self.launch, &[k, v, pool, q, params])?;
+        for (Helper { launch, task, .. }, kernel) in helpers() {
+            match task {
+                Task::ListTiles(_) => {}
+                Task::Combine { dim, vectors } => {
+                    run(kernel, launch, &[params, bytes_of(dim), bytes_of(vectors)])?
+                }
+                Task::CombineQueue { dim } => run(kernel, launch, &[params, bytes_of(dim)])?,
+            }
+        }
+        Ok(())
     }
 }

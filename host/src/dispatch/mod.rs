@@ -14,6 +14,7 @@ mod sparse;
 mod stream_k;
 #[cfg(test)]
 mod tests;
+mod tile_lists;
 mod tuning;
 
 use fmha_driver::{DeviceInfo, Driver, Kernel, Pdl, Stream};
@@ -36,8 +37,8 @@ pub(crate) struct Dispatch {
     is_empty: bool,
 }
 
-/// The kernels of a [`Dispatch`] on a device: each call's own, and its helper's; and the one that quantises.
-pub(crate) struct Loaded(Vec<(Kernel, Option<Kernel>)>, Option<Kernel>);
+/// The kernels of a [`Dispatch`] on a device: each call's own, and its helpers'; and the one that quantises.
+pub(crate) struct Loaded(Vec<(Kernel, Vec<Kernel>)>, Option<Kernel>);
 
 impl Loaded {
     /// The largest cluster that all its attention kernels may have.
@@ -86,9 +87,10 @@ impl Dispatch {
         }
         let routes = route::choose(target, problem)?;
         let decode_sms = cost::decode_sms_beside_prefill(target, problem, &routes).filter(|_| pdl);
+        let mut taken = 0;
         let call = |route: Route| {
             let mut call = if route.scheduler == Scheduler::Persistent {
-                persistent::call(target, problem, route)?
+                persistent::call(target, problem, route, taken)?
             } else {
                 let sms = decode_sms.unwrap_or(device.sm_count);
                 stream_k::call(target, sms, problem, route)?
@@ -99,7 +101,9 @@ impl Dispatch {
                 (Some(_), Scheduler::StreamK) => Pdl::Off,
                 (Some(_), Scheduler::Persistent) => Pdl::Independent,
             };
-            call.helper.iter_mut().for_each(|helper| helper.launch.pdl = Pdl::dependent_if(pdl));
+            // The next launch may run beside this one.
+            taken = if decode_sms.is_some() { call.workspace_bytes } else { 0 };
+            call.helpers.iter_mut().for_each(|helper| helper.launch.pdl = Pdl::dependent_if(pdl));
             Ok(call)
         };
         let calls = routes.into_iter().map(call).collect::<Result<_>>()?;
@@ -124,7 +128,7 @@ impl Dispatch {
         let both = |call: &Call| {
             Ok((
                 load(call.kernel)?,
-                call.helper.as_ref().map(|helper| load(helper.kernel)).transpose()?,
+                call.helpers.iter().map(|helper| load(helper.kernel)).collect::<Result<_>>()?,
             ))
         };
         let quantiser = self.quantising.as_ref().map(|it| load(it.kernel)).transpose()?;
@@ -151,7 +155,7 @@ impl Dispatch {
             }
             None => pointers,
         };
-        self.calls.iter().zip(&kernels.0).try_for_each(|(call, &kernels)| {
+        self.calls.iter().zip(&kernels.0).try_for_each(|(call, kernels)| {
             // SAFETY: the caller's promises.
             unsafe { call.launch(driver, kernels, stream, pointers, page_table) }
         })

@@ -1,14 +1,16 @@
 //! From a problem to the kernel's parameters. Validation has made every count fit in a `u32`.
 
 use bytemuck::Zeroable;
-use fmha_abi::{CacheFormat, Config, DECODE_TOKENS, Divisor, Params, PerHead, Tensor, UNBOUNDED};
+use fmha_abi::{
+    CacheFormat, Config, DECODE_TOKENS, Divisor, Params, PerHead, Scores, Tensor, UNBOUNDED,
+};
 
 use super::access::Access;
 use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
 use super::route::{Route, Scheduler};
 use super::sparse;
 use crate::problem::{BlockScales, Checked, ScaleLayout};
-use crate::{Error, HeadValues, Pointers, Result};
+use crate::{Cache, Error, HeadValues, Pointers, Result};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -114,6 +116,9 @@ pub(super) fn without_addresses(
     let v_scales = if problem.values_in_keys() { k_scales } else { v_scales };
     let is_last = route.serves_the_longest(problem);
     let config = route.config;
+    let (cap_series, score_scale) =
+        (problem.cap_series().filter(|_| config.scores == Scores::Capped))
+            .unwrap_or((Zeroable::zeroed(), problem.scale));
     Params {
         q: tensor(problem.strides.q, problem.dtype.bytes()),
         q_row_bytes: (problem.shape.head_dim * problem.dtype.bytes()) as u32,
@@ -152,13 +157,19 @@ pub(super) fn without_addresses(
         row_blocks: blocks.per_head,
         rules: rules(problem),
         window_tiles: window_tiles(problem, config),
-        scale: problem.scale,
+        scale: score_scale,
         softcap: problem.scores.softcap.unwrap_or(0.0),
+        cap_series,
+        tensor_keys: match problem.cache {
+            Cache::Paged { .. } => u32::MAX,
+            cache => cache.extents(problem.shape.batch).1 as u32,
+        },
         has_score_mods: (!problem.scores.are_plain()).into(),
         ..Params::zeroed()
     }
 }
 
+/// Places in the workspace come as offsets.
 pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params {
     params.q.address = pointers.q;
     params.k.tensor.address = pointers.k;
@@ -187,7 +198,14 @@ pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params 
     params.compressed.cache.tensor.address = pointers.compressed_k;
     params.compressed.paging.table = pointers.compressed_page_table;
     params.compressed.list.tensor.address = pointers.compressed_indices;
-    params.workspace = pointers.workspace;
+    params.header = match pointers.workspace_header {
+        0 => pointers.workspace,
+        header => header,
+    };
+    params.partials += pointers.workspace;
+    if params.split_table != 0 {
+        params.split_table += pointers.workspace;
+    }
 
     let Tensor { address, outer, row, head } = params.bias.tensor;
     params.bias.aligned = (address | outer | row | head).is_multiple_of(16).into();

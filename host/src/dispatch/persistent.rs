@@ -1,38 +1,65 @@
 //! The launch of a kernel with the persistent scheduler: one CTA for each SM, or fewer if there is less work.
 
-use fmha_abi::{BoundMaskParams, Divisor, Job, L2Swizzle, Params, Tensor, WORKSPACE_HEADER_BYTES};
+use fmha_abi::{
+    Job, MAX_WAVES, Params, QUEUE_ENTRY_BYTES, Queue, WORKSPACE_HEADER_BYTES, queue_partial_bytes,
+};
 use fmha_driver::{DeviceInfo, Launch, Pdl};
 
-use super::Target;
 use super::access::Access;
-use super::auxiliary::auxiliary_launch;
 use super::call::{Call, Helper, Task};
 use super::params::{self, RowBlocks};
 use super::route::Route;
 use super::shared_memory::SharedMemory;
-use crate::problem::{Checked, INDEX_BITS, below};
+use super::tile_lists::Listing;
+use super::{Target, cost};
+use crate::problem::Checked;
 use crate::{Result, kernels};
 
 /// L2 is two halves, each of which keeps its own copy of what its SMs read, and Q and the output
 /// pass through it too. So K and V get this fraction of it.
 const L2_SHARE: usize = 6;
 
-pub(super) fn call(target: Target<'_>, problem: &Checked, route: Route) -> Result<Call> {
+/// From so many keys for each SM on, a call is long.
+const KEYS_TO_KEEP: usize = 1 << 14;
+
+/// The most that partial results may take of the workspace.
+const MAX_PARTIAL_BYTES: usize = 40 << 20;
+
+/// A call that leaves the first `taken` bytes of the workspace to another.
+pub(super) fn call(
+    target: Target<'_>,
+    problem: &Checked,
+    route: Route,
+    taken: usize,
+) -> Result<Call> {
     let (device, config) = (target.device, route.config);
     params::check_scale_counts(problem)?;
     let blocks = RowBlocks::new(problem, route, config.rows)?;
     let access = Access::new(problem, config);
     let common = params::without_addresses(problem, route, blocks, &access);
+    let most_splits = cost::most_splits(target, problem, config);
     let memory = if route.has_prefill_kernel() {
         SharedMemory::for_prefill(target, config, common.bias.element_bytes)
     } else {
         SharedMemory::for_decode(target, config, blocks.rows, 1, true)
     };
-    let (helper, bounds_bytes) = bound_mask(target, problem, common.mask)?.unzip();
+    let listing = Listing::new(target, problem, config, blocks);
+
+    // The workspace has the header, the lists of tiles, the partial results and their table.
+    let start = (WORKSPACE_HEADER_BYTES + listing.bytes).max(taken).next_multiple_of(256);
+    let partial_bytes = queue_partial_bytes(config.rows, config.value_dim) as usize;
+    let combiner = combiner(target, route).filter(|_| most_splits > 1);
+    let partials = match combiner {
+        Some(_) => ((MAX_PARTIAL_BYTES / partial_bytes) as u32)
+            .min(MAX_WAVES * device.sm_count)
+            .min(blocks.in_batch.saturating_mul(most_splits)),
+        None => 0,
+    };
+    let split_table = start + partials as usize * partial_bytes;
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
-            blocks: blocks.in_batch.min(device.sm_count),
+            blocks: blocks.in_batch.max(partials).min(device.sm_count * config.ctas_per_sm),
             cluster: 1,
             threads: config.threads,
             shared_bytes: memory.bytes,
@@ -41,61 +68,48 @@ pub(super) fn call(target: Target<'_>, problem: &Checked, route: Route) -> Resul
         params: Params {
             shared: memory.layout,
             persistent: 1,
-            swizzle: swizzle(device, problem, blocks),
+            queue: queue(device, problem, blocks, partials),
+            tile_lists: listing.lists,
+            partials: start as u64,
+            split_table: if combiner.is_some() { split_table as u64 } else { 0 },
             lazy_max: problem.allows_lazy_rescale().into(),
             ..common
         },
         access,
-        workspace_bytes: WORKSPACE_HEADER_BYTES + bounds_bytes.unwrap_or(0),
-        helper,
+        workspace_bytes: match partials {
+            0 => start,
+            _ => split_table + ((1 + partials) * QUEUE_ENTRY_BYTES) as usize,
+        },
+        helpers: listing.helper.into_iter().chain(combiner).collect(),
     })
 }
 
-/// The kernel that bounds each row of the mask, if there is one, and the size of what it writes.
-fn bound_mask(
-    target: Target<'_>,
-    problem: &Checked,
-    mask: Tensor,
-) -> Result<Option<(Helper, usize)>> {
-    const ENTRY_BYTES: u64 = 8;
-    // The tiles of a list are not in the order of the keys.
-    if problem.scores.mask.is_none() || problem.is_empty() || problem.indices.is_some() {
-        return Ok(None);
-    }
-    // Each axis follows the last in the table. One that the mask broadcasts has a single entry.
-    let mut rows = 1;
-    let mut axis = |stride: u64, extent: usize| {
-        let (extent, step) = if stride == 0 { (1, 0) } else { (extent as u32, rows * ENTRY_BYTES) };
-        rows *= u64::from(extent);
-        (extent, step)
-    };
-    let (queries, row) = axis(mask.row, problem.q_len);
-    let (heads, head) = axis(mask.head, problem.shape.heads);
-    let (batch, outer) = axis(mask.outer, problem.shape.batch);
-    below("the mask's count of rows", rows as usize, INDEX_BITS)?;
-    let task = Task::BoundMask(BoundMaskParams {
-        mask,
-        bounds: Tensor { address: 0, outer, row, head },
-        batch,
-        heads: Divisor::new(heads),
-        queries: Divisor::new(queries),
-        words: problem.max_len.div_ceil(32) as u32,
-    });
-    let kernel = kernels::find(target.chip, Job::BoundMask);
-    let helper = |kernel| Helper { kernel, launch: auxiliary_launch(rows * 32), task };
-    Ok(kernel.map(|kernel| (helper(kernel), (rows * ENTRY_BYTES) as usize)))
+/// The kernel that combines the route's splits.
+fn combiner(target: Target<'_>, Route { config, .. }: Route) -> Option<Helper> {
+    let kernel = kernels::find(target.chip, Job::CombineQueue(config.element))?;
+    let (blocks, threads) = (target.device.sm_count, kernel.threads);
+    let launch = Launch { blocks, cluster: 1, threads, shared_bytes: 0, pdl: Pdl::Off };
+    Some(Helper { kernel, launch, task: Task::CombineQueue { dim: config.value_dim } })
 }
 
-fn swizzle(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks) -> L2Swizzle {
+fn queue(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks, partials: u32) -> Queue {
     let head_bytes = problem.max_len
         * (problem.shape.head_dim + problem.shape.value_dim)
         * problem.format.element_bytes();
     let fitting = (device.l2_bytes / L2_SHARE / head_bytes.max(1)) as u32;
     // Where work tiles differ in length, the last run of heads needs enough short ones to even out the long.
-    let is_uneven = problem.rules.right_edge().is_some();
+    let is_uneven = problem.rules.right_edge().is_some() && 4 * problem.q_len > problem.max_len;
     let least = if is_uneven { (2 * device.sm_count).div_ceil(blocks.per_head) } else { 1 };
+    // Keeping K and V in L2 pushes code out, which only a long call over whole prompts makes up for.
+    let keys_per_sm = blocks.in_batch as usize * problem.max_len / device.sm_count as usize;
+    let keeps_kv = 2 * problem.q_len > problem.max_len && keys_per_sm >= KEYS_TO_KEEP;
     // Sequences that share a head's bias then read it from L2.
     let by_head =
         problem.scores.bias.is_some_and(|(_, strides)| strides.batch == 0 && strides.head != 0);
-    L2Swizzle { heads: fitting.max(least), by_head: by_head.into() }
+    Queue {
+        swizzled_heads: fitting.max(least),
+        by_head: by_head.into(),
+        partials,
+        keeps_kv: keeps_kv.into(),
+    }
 }

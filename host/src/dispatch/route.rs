@@ -5,9 +5,9 @@ use fmha_abi::{
 };
 
 use super::Target;
-use super::cost::persistent_pays;
+use super::cost::{persistent_pays, small_ctas_pay};
 use crate::problem::Checked;
-use crate::{DType, Error, Result, Splits};
+use crate::{Cache, DType, Error, Result, Splits};
 
 /// How a launch divides its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +74,7 @@ pub(super) fn choose(target: Target<'_>, problem: &Checked) -> Result<Vec<Route>
     let most_short = match problem.shape.packed_queries {
         // For the same bits, a decode step goes to a decode kernel whatever else is in the batch.
         _ if is_invariant || long.config.sparse => DECODE_TOKENS,
+        Some(_) if long.has_prefill_kernel() && has_few_keys(problem) => 0,
         Some(_) => (WARP_ROWS / group).max(1).min(q_len - 1),
         None => 0,
     };
@@ -90,20 +91,28 @@ pub(super) fn choose(target: Target<'_>, problem: &Checked) -> Result<Vec<Route>
     })
 }
 
+/// Whether a packed batch's short sequences have too few keys to be worth a launch of their own.
+fn has_few_keys(problem: &Checked) -> bool {
+    match (problem.cache, problem.shape.packed_queries) {
+        (Cache::Packed { tokens }, Some(queries)) => tokens <= 2 * queries,
+        _ => false,
+    }
+}
+
 /// The attention kernels that run on the device and can compute the problem.
 struct Candidates<'a> {
+    target: Target<'a>,
     problem: &'a Checked,
-    kernels: &'static [KernelSpec],
 }
 
 impl<'a> Candidates<'a> {
-    fn new(target: Target<'_>, problem: &'a Checked) -> Self {
-        Self { problem, kernels: target.chip.spec().kernels }
+    fn new(target: Target<'a>, problem: &'a Checked) -> Self {
+        Self { target, problem }
     }
 
     /// Each with the scheduler that it is made for.
     fn all(&self) -> impl Iterator<Item = Route> {
-        self.kernels.iter().filter_map(|kernel| {
+        self.target.chip.spec().kernels.iter().filter_map(|kernel| {
             let Job::Attend(config) = &kernel.job else { return None };
             let scheduler = match config.loaders {
                 Loaders::ByOperand => Scheduler::Persistent,
@@ -130,12 +139,21 @@ impl<'a> Candidates<'a> {
         self.all().filter(|route| !route.has_prefill_kernel()).min_by_key(rank).ok_or_else(refusal)
     }
 
-    /// The narrowest prefill kernel, and the one with the fewest options that it does not need.
+    /// The narrowest prefill kernel, and the one with the fewest options that it does not need; or one with
+    /// small CTAs, where that is quicker.
     fn prefill(&self) -> Option<Route> {
         let rank = |Route { config, .. }: &Route| {
             (config.head_dim, config.value_dim, config.scores == Scores::Full, config.skips)
         };
-        self.all().filter(Route::has_prefill_kernel).min_by_key(rank)
+        let best = |is_small: bool| {
+            let fits =
+                |it: &Route| it.has_prefill_kernel() && (it.config.ctas_per_sm > 1) == is_small;
+            self.all().filter(fits).min_by_key(rank)
+        };
+        let large = best(false)?;
+        let pays =
+            |small: &Route| small_ctas_pay(self.target, self.problem, small.config, large.config);
+        best(true).filter(pays).or(Some(large))
     }
 
     /// That kernel, or else a sparse one as wide as `decode`, which can run either scheduler.
@@ -159,6 +177,7 @@ fn serves(config: &Config, problem: &Checked) -> bool {
     };
     let has_scores = match config.scores {
         Scores::Plain => problem.scale_folds_into_exp() && problem.scores.are_plain(),
+        Scores::Capped => problem.scores.are_at_most_capped() && problem.cap_series().is_some(),
         Scores::Full => true,
     };
     let has_skipping = match problem.skip_factor() {

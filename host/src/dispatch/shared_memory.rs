@@ -25,7 +25,7 @@ impl SharedMemory {
     /// With so many `stages`, and behind them the family's scratch and then `more` bytes.
     fn new(config: Config, stages: Stages, more: u32) -> Self {
         let scratch = config.shared_bytes(stages);
-        let layout = SharedLayout { stages, scratch, cluster_partials: 0, padding: 0 };
+        let layout = SharedLayout { stages, scratch, cluster_partials: 0 };
         Self { layout, bytes: scratch + config.scratch_bytes + more }
     }
 
@@ -65,9 +65,9 @@ impl SharedMemory {
         let with = |stages| {
             Self::new(config, stages, config.rows * config.bias_row_bytes(bias_element_bytes))
         };
-        let or_more = |stages, more| {
-            if with(more).bytes <= target.device.max_shared_bytes { more } else { stages }
-        };
+        let room =
+            (target.device.max_shared_bytes + RESERVED_BYTES) / config.ctas_per_sm - RESERVED_BYTES;
+        let or_more = |stages, more| if with(more).bytes <= room { more } else { stages };
         let mut stages = config.min_stages;
         stages = or_more(stages, Stages { q: (2 * stages.q).min(MAX_Q_STAGES), ..stages });
         for count in 3..=PREFILL_STAGES {

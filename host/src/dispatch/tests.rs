@@ -81,17 +81,42 @@ fn every_launch_fits_the_gpu_and_the_workspace_header() {
 }
 
 #[test]
-fn prefill_is_chosen_unless_it_would_leave_the_gpu_idle_over_long_keys() {
+fn prefill_is_chosen_for_more_rows_than_a_warpgroup_has() {
     assert_eq!(phases(&problem(1, 8, 4, 128, 100_000).with_q_len(2048)), ["prefill"]);
     assert_eq!(phases(&problem(1, 8, 4, 128, 100).with_q_len(100)), ["prefill"]);
-    assert_eq!(phases(&problem(1, 8, 4, 128, 100_000).with_q_len(100)), ["decode"]);
+    assert_eq!(phases(&problem(1, 8, 4, 128, 100_000).with_q_len(16)), ["decode"]);
+    assert_eq!(phases(&problem(1, 8, 4, 128, 100_000).with_q_len(17)), ["prefill"]);
     let mixed = problem(64, 8, 4, 128, 4096).with_q_len(2048).with_packed_queries(2111);
     assert_eq!(phases(&mixed), ["decode", "prefill"]);
 }
 
 #[test]
+fn prefill_has_room_to_split_only_where_that_could_pay() {
+    let splits = |problem: &Problem| {
+        let calls = choose(HOPPER, 132, problem).calls;
+        calls.iter().any(|call| call.params.queue.partials > 0)
+    };
+    let chunk = problem(1, 8, 4, 128, 30_000).with_q_len(200);
+    assert!(splits(&chunk));
+    assert!(splits(&problem(64, 8, 4, 128, 8192).with_q_len(8192).with_packed_queries(8192)));
+    assert!(!splits(&chunk.clone().with_splits(Splits::BatchInvariant)));
+    assert!(!splits(&chunk.clone().with_skip_softmax(1.0)));
+    assert!(!splits(&problem(1, 8, 4, 128, 4096).with_q_len(4096)));
+    assert!(!splits(&problem(1, 8, 4, 128, 500).with_q_len(200)));
+}
+
+#[test]
+fn short_sequences_take_small_ctas_unless_bits_must_not_follow_the_batch() {
+    let threads = |problem: &Problem| choose(HOPPER, 132, problem).calls[0].launch.threads;
+    let short = problem(500, 12, 1, 64, 70).with_q_len(70);
+    assert_eq!(threads(&short), 256);
+    assert_eq!(threads(&short.with_splits(Splits::BatchInvariant)), 512);
+    assert_eq!(threads(&problem(8, 12, 1, 64, 3000).with_q_len(3000)), 512);
+}
+
+#[test]
 fn a_balanced_workspace_stays_under_64_mib() {
-    for problem in many_problems() {
+    for problem in many_problems().chain(long_problems()) {
         assert!(choose(HOPPER, 132, &problem).workspace_bytes() < 64 << 20, "{problem:?}");
     }
 }

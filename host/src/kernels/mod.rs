@@ -39,6 +39,7 @@ pub(crate) fn summary(kernel: &KernelSpec) -> String {
                 (config.has_8_bit_mma, if config.sage { ", Sage" } else { ", e4m3 input" }),
                 (config.skips && !v_transposed, ", Skip-Softmax"),
                 (config.scores == Scores::Plain, ", plain scores"),
+                (config.scores == Scores::Capped, ", a soft cap"),
             ];
             let details: String =
                 details.iter().filter(|(holds, _)| *holds).map(|&(_, text)| text).collect();
@@ -48,11 +49,12 @@ pub(crate) fn summary(kernel: &KernelSpec) -> String {
             )
         }
         Job::Combine(element) => format!("combines split keys, {}", name(element)),
+        Job::CombineQueue(element) => format!("combines prefill's split keys, {}", name(element)),
         Job::Merge(element) => format!("merges partial results, {}", name(element)),
         Job::Quantise(element, dim) => {
             format!("quantises for Sage, {}, dims to {dim}", name(element))
         }
-        Job::BoundMask => "finds the tiles that a mask hides".to_owned(),
+        Job::ListTiles => "finds the tiles that a mask hides".to_owned(),
         Job::Append => "appends to the cache".to_owned(),
         Job::PackMask => "packs a mask into bits".to_owned(),
     }

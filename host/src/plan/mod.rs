@@ -104,7 +104,8 @@ impl Plan {
     ///   [`Problem::sizes`] gives, and stays allocated until the work is done.
     /// - The outputs and the workspace overlap neither each other nor any input.
     /// - The workspace's first [`Workspace::HEADER_BYTES`] were zeroed before its first run, and
-    ///   nothing but runs, one at a time, has written to it since.
+    ///   nothing but runs, one at a time, has written to it since. With a
+    ///   [`workspace_header`](Pointers::workspace_header), that holds for the header instead.
     pub unsafe fn run_raw(&self, stream: *mut c_void, pointers: &Pointers) -> Result<()> {
         // SAFETY: the caller's promises.
         unsafe { self.launch(fmha_driver::Stream(stream.expose_provenance()), pointers) }

@@ -26,6 +26,10 @@ macro_rules! pointers {
             pub workspace: u64,
             /// The size of the workspace.
             pub workspace_bytes: usize,
+            /// [`Workspace::HEADER_BYTES`](crate::Workspace::HEADER_BYTES) to use in place of the
+            /// workspace's first, and aligned likewise. The workspace itself then needs no zeroing, and may
+            /// serve for other things between runs. See [`Device::graph_header`](crate::Device::graph_header).
+            pub workspace_header: u64,
         }
 
         impl Pointers {
@@ -62,6 +66,7 @@ impl Pointers {
             let bytes = self.workspace_bytes;
             return Err(Error::TooSmall { argument: "workspace", bytes, needed });
         }
+        check_alignment("workspace_header", self.workspace_header, WORKSPACE_ALIGNMENT)?;
         check_alignment("workspace", self.workspace, WORKSPACE_ALIGNMENT)
     }
 }

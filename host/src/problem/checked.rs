@@ -169,6 +169,11 @@ impl Checked {
         (1e-30..1e30).contains(&self.scale)
     }
 
+    /// The polynomial for its soft cap, if there is one, and the scale that goes with that.
+    pub(crate) fn cap_series(&self) -> Option<(fmha_abi::CapSeries, f32)> {
+        fmha_abi::CapSeries::new(self.scale, self.scores.softcap?)
+    }
+
     /// Whether a row max may be kept until it proves too low. ALiBi raises it with every tile.
     pub(crate) fn allows_lazy_rescale(&self) -> bool {
         self.scores.alibi_slopes.is_none() && self.scale_folds_into_exp()

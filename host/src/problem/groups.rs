@@ -81,12 +81,13 @@ impl ScoreMods {
     /// Whether none is set. Kernels for plain scores ignore them all, so this names every field: a new
     /// one does not compile until it is accounted for.
     pub(crate) fn are_plain(&self) -> bool {
-        let Self { device_scale, softcap, bias, mask, alibi_slopes } = self;
-        !device_scale
-            && softcap.is_none()
-            && bias.is_none()
-            && mask.is_none()
-            && alibi_slopes.is_none()
+        self.softcap.is_none() && self.are_at_most_capped()
+    }
+
+    /// Whether nothing but a soft cap changes them.
+    pub(crate) fn are_at_most_capped(&self) -> bool {
+        let Self { device_scale, softcap: _, bias, mask, alibi_slopes } = self;
+        !device_scale && bias.is_none() && mask.is_none() && alibi_slopes.is_none()
     }
 
     /// Whether a tensor has an entry for each score.

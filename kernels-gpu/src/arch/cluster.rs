@@ -5,16 +5,12 @@ use core::arch::asm;
 use super::mbarrier::Barrier;
 
 unsafe extern "unadjusted" {
+    /// Counts this warp at the cluster's barrier. It orders no memory accesses.
     #[link_name = "llvm.nvvm.barrier.cluster.arrive.relaxed.aligned"]
-    safe fn arrive_relaxed();
+    pub safe fn arrive();
+    /// Waits until every warp of the cluster has arrived, as this one has.
     #[link_name = "llvm.nvvm.barrier.cluster.wait.aligned"]
-    safe fn wait();
-}
-
-/// Waits for every thread of the cluster. It orders no memory accesses.
-pub fn sync() {
-    arrive_relaxed();
-    wait();
+    pub safe fn wait();
 }
 
 /// A CTA of this cluster, by its rank.

@@ -48,6 +48,17 @@ pub fn sync() {
     barrier_all(0);
 }
 
+/// [`sync`] for all but one warp, the `late` one, of a CTA with so many `threads`. That warp goes straight
+/// on, and catches up by [`wait_for_prompt`].
+pub fn sync_but_for(late: u32, warp: u32, threads: u32) {
+    if warp != late {
+        barrier(0, threads - super::warp::LANES);
+    }
+    if warp == late ^ 1 {
+        prompt();
+    }
+}
+
 /// Waits for every thread of so many warpgroups. Only one such set in a CTA may call this.
 pub fn sync_warpgroups(groups: u32) {
     barrier(1, groups * WARPGROUP);
@@ -63,6 +74,19 @@ const TURN_BARRIERS: u32 = 3;
 
 /// The first of the barriers at which a warpgroup votes by itself.
 const VOTE_BARRIERS: u32 = TURN_BARRIERS + 3;
+
+/// The barrier at which one warp prompts another.
+const PROMPT_BARRIER: u32 = VOTE_BARRIERS + 3;
+
+/// Lets the one warp that calls [`wait_for_prompt`] go on. No second prompt may come before it has.
+pub fn prompt() {
+    barrier_arrive(PROMPT_BARRIER, 2 * super::warp::LANES);
+}
+
+/// Waits for another warp's [`prompt`].
+pub fn wait_for_prompt() {
+    barrier(PROMPT_BARRIER, 2 * super::warp::LANES);
+}
 
 /// Whether any thread votes yes in this warpgroup, which must be the only one in its CTA to vote.
 pub fn any_in_own_warpgroup(vote: bool) -> bool {

@@ -75,11 +75,6 @@ pub unsafe fn store_u32x4_if(chosen: bool, address: u64, [a, b, c, d]: [u32; 4])
     );
 }
 
-/// Stores two floats.
-pub unsafe fn store_f32x2(address: u64, [a, b]: [f32; 2]) {
-    asm!("st.global.v2.f32 [{}], {{{}, {}}};", in(reg64) address, in(reg32) a, in(reg32) b);
-}
-
 /// Stores four floats.
 pub unsafe fn store_f32x4(address: u64, [a, b, c, d]: [f32; 4]) {
     asm!(

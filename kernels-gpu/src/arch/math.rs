@@ -40,12 +40,21 @@ instruction! {
     max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};"
 }
 instruction! {
+    /// The larger magnitude, likewise. LLVM would spend an instruction on clearing each sign.
+    max_magnitude(a: f32, b: f32) -> f32 =
+        "{{ .reg .f32 a, b; abs.f32 a, {1}; abs.f32 b, {2}; max.f32 {0}, a, b; }}"
+}
+instruction! {
     /// The larger, or NaN if either is.
     max_or_nan(a: f32, b: f32) -> f32 = "max.NaN.f32 {}, {}, {};"
 }
 instruction! {
     /// The smaller, or the one that is not NaN.
     min(a: f32, b: f32) -> f32 = "min.f32 {}, {}, {};"
+}
+instruction! {
+    /// `x as u32`, for which LLVM would check the range that the instruction checks.
+    truncate(x: f32) -> u32 = "cvt.rzi.u32.f32 {}, {};"
 }
 instruction! {
     /// Rounds two values to bf16, side by side.
@@ -96,4 +105,14 @@ pub fn opaque_address(mut address: u64) -> u64 {
     // SAFETY: assembles to nothing.
     unsafe { asm!("/* {} */", inout(reg64) address, options(nomem)) };
     address
+}
+
+/// Quotient and remainder. Division is slow, and stands before a CTA's first load, so the usual cases go
+/// without. A divisor of zero counts as one.
+pub fn div_rem(dividend: u32, divisor: u32) -> (u32, u32) {
+    match divisor {
+        0 | 1 => (dividend, 0),
+        _ if dividend < divisor => (0, dividend),
+        _ => (dividend / divisor, dividend % divisor),
+    }
 }

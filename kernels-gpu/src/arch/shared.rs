@@ -55,6 +55,11 @@ impl WarpVariable {
         unsafe { store(self.0, value) };
         super::warp::sync();
     }
+
+    /// Likewise.
+    pub fn add(self, amount: u32) {
+        self.set(self.get() + amount);
+    }
 }
 
 /// Starts filling 16 bytes: the first `bytes` from global memory, and the rest with zeros.

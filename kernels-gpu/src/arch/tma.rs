@@ -53,12 +53,12 @@ macro_rules! policy {
 }
 
 impl CachePolicy {
-    /// For data that is read once, so that it pushes nothing else out.
+    /// For data that is read once, or by many at about the same time, so that it pushes nothing else out.
     pub fn evict_first() -> Self {
         policy!("evict_first")
     }
 
-    /// For data that other CTAs read too.
+    /// For data that is read again later.
     pub fn evict_normal() -> Self {
         policy!("evict_normal")
     }
@@ -71,17 +71,6 @@ impl TensorMap {
     /// The host encoded this map.
     pub unsafe fn prefetch(self) {
         asm!("prefetch.tensormap [{}];", in(reg64) self.0);
-    }
-
-    /// Asks L2 to fetch the box whose corner is `at`.
-    ///
-    /// # Safety
-    /// The host encoded this map.
-    pub unsafe fn prefetch_box(self, at: [u32; 4]) {
-        asm!(
-            "cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
-            in(reg64) self.0, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3],
-        );
     }
 
     /// Starts copying the box whose corner is `at`, innermost axis first. What lies outside the

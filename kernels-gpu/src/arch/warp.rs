@@ -23,10 +23,10 @@ unsafe extern "unadjusted" {
     safe fn vote_ballot(members: u32, vote: bool) -> u32;
     #[link_name = "llvm.nvvm.vote.any.sync"]
     safe fn vote_any(members: u32, vote: bool) -> bool;
-    #[link_name = "llvm.nvvm.redux.sync.umin"]
-    safe fn reduce_min(value: u32, members: u32) -> u32;
     #[link_name = "llvm.nvvm.redux.sync.umax"]
     safe fn reduce_max(value: u32, members: u32) -> u32;
+    #[link_name = "llvm.nvvm.redux.sync.add"]
+    safe fn reduce_add(value: u32, members: u32) -> u32;
     #[link_name = "llvm.nvvm.redux.sync.or"]
     safe fn reduce_or(value: u32, members: u32) -> u32;
     #[link_name = "llvm.nvvm.elect.sync"]
@@ -80,9 +80,9 @@ pub fn running_sum(mut value: u32) -> u32 {
     value
 }
 
-/// The least `value` of any lane.
-pub fn min(value: u32) -> u32 {
-    reduce_min(value, EVERY_LANE)
+/// The sum of `value` over all lanes.
+pub fn sum(value: u32) -> u32 {
+    reduce_add(value, EVERY_LANE)
 }
 
 /// The largest `value` of any lane.

@@ -119,6 +119,8 @@ macro_rules! accumulator {
     };
 }
 
+accumulator!(32, [1]);
+accumulator!(48, [1 2]);
 accumulator!(64, [1 2 3]);
 accumulator!(80, [1 2 3 4]);
 accumulator!(96, [1 2 3 4 5]);

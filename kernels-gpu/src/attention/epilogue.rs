@@ -1,4 +1,4 @@
-//! From O and the row stats to the output and the LSE.
+//! From O and the row stats to the output and the LSE. This is the only place where the sink comes in.
 
 use core::hint::select_unpredictable;
 use core::ops::Range;
@@ -28,15 +28,14 @@ pub fn write_rows<K: Kernel, const STEPS: usize>(
         let (index, column) = (ThreadLayout::<K>::row(r), first_column + tile::quad_lane() * 8);
         let (row, exists) = (rows.get(params, index), index < rows.count());
         let room = math::opaque(if exists { params.value_dim.saturating_sub(column) } else { 0 });
-        let factor = finish::<K::Element>(params, row, stats[r], exists & (column == 0));
-        // Several chains would take more registers than are free beside O.
-        let largest = (0..STEPS).fold(0.0, |top, step| largest_magnitude(top, &o.get(r, step)));
-        let rounding = if K::CONFIG.has_8_bit_mma { E4M3_ROUNDING } else { HALF_ROUNDING };
-        let factor = without_overshoot::<K::Element>(factor, largest, rounding);
+        let (factor, stats) = stats[r].finish::<K::Element>(row.sink(params));
+        let factor = normaliser::<K, _>(o, r, factor);
         let address = row.address(&params.out) + u64::from(column) * 2;
         let pack = |low: f32, high: f32| K::Element::pack(low * factor, high * factor);
         for step in (0..STEPS).step_by(2) {
-            let ([a, b, c, d], [e, f, g, h]) = (o.get(r, step), o.get(r, step + 1));
+            // Columns past the last step are not stored.
+            let ([a, b, c, d], [e, f, g, h]) =
+                (o.get(r, step), o.get(r, (step + 1).min(STEPS - 1)));
             let vector = tile::quad_transpose([pack(a, b), pack(c, d), pack(e, f), pack(g, h)]);
             let offset = step as u32 * STEP;
             // SAFETY: the row exists and has these columns.
@@ -44,7 +43,20 @@ pub fn write_rows<K: Kernel, const STEPS: usize>(
                 global::store_u32x4_if(offset < room, address + u64::from(offset) * 2, vector)
             };
         }
+        write_stats(params, row, stats, exists & (column == 0));
     }
+}
+
+/// What takes row `r` of O to the output's type: `factor`, or a little less [if need be](without_overshoot).
+pub fn normaliser<K: Kernel, const STEPS: usize>(
+    o: &Fragment<STEPS>,
+    r: usize,
+    factor: f32,
+) -> f32 {
+    // Several chains would take more registers than are free beside O.
+    let largest = (0..STEPS).fold(0.0, |top, step| largest_magnitude(top, &o.get(r, step)));
+    let rounding = if K::CONFIG.has_8_bit_mma { E4M3_ROUNDING } else { HALF_ROUNDING };
+    without_overshoot::<K::Element>(factor, largest, rounding)
 }
 
 /// Writes a part of one row that has seen all its keys: what lane `first % 4` of a quad holds, in the
@@ -57,7 +69,8 @@ pub fn write_part<E: Element, const STEPS: usize>(
     stats: RowStats,
 ) {
     let largest = largest_magnitude(0.0, o.as_flattened());
-    let factor = finish::<E>(params, row, stats, first == 0);
+    let (factor, stats) = stats.finish::<E>(row.sink(params));
+    write_stats(params, row, stats, first == 0);
     let factor = without_overshoot::<E>(factor, largest, HALF_ROUNDING);
     let column = first / QUAD * STEP + first % QUAD * 2;
     let address = row.address(&params.out) + u64::from(column) * 2;
@@ -74,29 +87,21 @@ pub fn write_part<E: Element, const STEPS: usize>(
 }
 
 fn largest_magnitude(least: f32, values: &[f32]) -> f32 {
-    values.iter().fold(least, |top, value| math::max(top, value.abs()))
+    values.iter().fold(least, |top, &value| math::max_magnitude(top, value))
 }
 
-/// Ends a row's softmax, and gives the factor from O to its output. One of its threads, the `leader`,
-/// writes the LSE. This is the only place where the sink comes in.
-fn finish<E: Element>(params: &Params, row: Row, stats: RowStats, leader: bool) -> f32 {
-    let (factor, stats) = stats.finish::<E>(row.sink(params));
-    write_stats(params, row, stats, leader);
-    factor
-}
-
+/// One of a row's threads, the `leader`, writes its LSE.
 fn write_stats(params: &Params, row: Row, stats: RowStats, leader: bool) {
-    if leader & (params.has_statistics != 0) {
+    if params.has_statistics != 0 {
         let offset = row.address(&Tensor { address: 0, ..params.lse });
         // With no keys the logarithm is -inf, and with bad input NaN.
         let max = if stats.sum > 0.0 { stats.max } else { stats.lse() };
         for (address, value) in
             [(params.lse.address, stats.lse()), (params.row_max, max), (params.row_sum, stats.sum)]
         {
-            if math::opaque_address(address) != 0 {
-                // SAFETY: the row exists.
-                unsafe { global::store_u32(address + offset, value.to_bits()) };
-            }
+            let is_wanted = math::opaque_address(address) != 0;
+            // SAFETY: the leader's row exists.
+            unsafe { global::store_f32_if(leader & is_wanted, address + offset, value) };
         }
     }
 }

@@ -11,7 +11,7 @@ use fmha_abi::MaskRules;
 use super::pack_gqa::position;
 use crate::arch::{math, warp};
 use crate::kernel::{Kernel, Params};
-use crate::tile::{self, Fragment};
+use crate::tile::{self, Fragment, own_columns_before};
 
 /// Columns in a word of mask bits.
 pub const WORD_KEYS: u32 = 32;
@@ -99,16 +99,6 @@ impl KeySet {
         self.prefix_end + self.end.saturating_sub(self.start.max(self.prefix_end))
     }
 
-    /// A smaller set that still has all of these keys that lie in `start..end`.
-    pub fn within(self, [start, end]: [u32; 2]) -> Self {
-        Self {
-            prefix_end: self.prefix_end.min(end),
-            // An empty range may start anywhere, and a tile there would be out of bounds.
-            start: self.start.max(start).min(self.end),
-            end: self.end.min(end),
-        }
-    }
-
     /// What lies in `start..end` of the set's first range, the prefix, or of its second.
     pub fn range_within(self, index: u32, [start, end]: [u32; 2]) -> Range<u32> {
         let whole = if index == 0 { 0..self.prefix_end } else { self.start..self.end };
@@ -153,6 +143,14 @@ impl KvTiles {
     /// How many there are, if no more than `most` are counted behind the prefix.
     pub fn count_with_at_most(self, most: u32) -> u32 {
         self.count.min(self.leading + most)
+    }
+
+    /// Those of them that are in a list, which `rank` looks tiles up in. Positions are then places in it.
+    pub fn listed(self, rank: impl Fn(u32) -> u32) -> Self {
+        let resume = self.leading + self.skipped;
+        let [leading, resume, end] = [self.leading, resume, self.count + self.skipped].map(rank);
+        let (trailing, skipped) = (end.saturating_sub(resume), resume.saturating_sub(leading));
+        Self { count: leading + trailing, leading, skipped }
     }
 
     /// The position of tile `index` among all the tiles of the sequence.
@@ -214,6 +212,27 @@ pub fn mask<const STEPS: usize>(s: &mut Fragment<STEPS>, bits: impl Fn(usize, us
         s.update(r, |score, offset| {
             let seen = words[(offset / WORD_KEYS) as usize] & (1 << (offset % WORD_KEYS)) != 0;
             if seen { score } else { f32::NEG_INFINITY }
+        });
+    }
+}
+
+/// Sets to -inf the scores of the tile at `first_key` that lie outside what each row has `seen`.
+///
+/// The bits stand for this thread's own columns only, so one instruction makes predicates of many.
+pub fn mask_outside<const STEPS: usize>(
+    s: &mut Fragment<STEPS>,
+    first_key: u32,
+    seen: [KeySet; 2],
+) {
+    const { assert!(4 * STEPS <= u32::BITS as usize) };
+    let own_key = (first_key + tile::first_column()) as i32;
+    let from = |key: u32| {
+        math::shift_left(u32::MAX, own_columns_before((key as i32 - own_key).max(0) as u32))
+    };
+    for (r, KeySet { prefix_end, start, end }) in seen.into_iter().enumerate() {
+        let bits = math::opaque(!from(prefix_end) | (from(start) & !from(end)));
+        s.update(r, |score, offset| {
+            if bits & (1 << own_columns_before(offset)) != 0 { score } else { f32::NEG_INFINITY }
         });
     }
 }

@@ -9,4 +9,5 @@ pub mod mask;
 pub mod pack_gqa;
 pub mod score_mod;
 pub mod skip;
+mod softcap;
 pub mod softmax;

@@ -65,6 +65,24 @@ impl RowBlock {
         Self { sequence, kv_head, queries, first, count: (end - first).min(block_rows) }
     }
 
+    /// [`Self::new`] where no row block lies within a token, if that row block exists.
+    ///
+    /// # Safety
+    /// If the sequence exists, its `queries` do.
+    pub unsafe fn checked(
+        params: &Params,
+        sequence: u32,
+        queries: Span,
+        [kv_head, index]: [u32; 2],
+    ) -> Option<Self> {
+        let first = u64::from(index) * u64::from(params.block_rows.get());
+        let exists = (sequence < params.batch)
+            & (kv_head < params.kv_heads)
+            & (first < u64::from(queries.count * params.group.get()));
+        // SAFETY: it is used only if it exists.
+        exists.then_some(unsafe { Self::new(params, false, sequence, queries, [kv_head, index]) })
+    }
+
     /// The row block with this [`Self::number`], if there is one, in a batch that is not packed.
     pub fn from_number(params: &Params, number: u32) -> Option<Self> {
         let (blocks, per_head) = (params.blocks_per_sequence().max(1), params.row_blocks.max(1));
@@ -83,6 +101,11 @@ impl RowBlock {
             if by_token { params.group.div_rem(self.first) } else { (0, self.first) };
         let index = token * params.token_blocks.get() + params.block_rows.div_rem(row).0;
         self.sequence * params.blocks_per_sequence() + self.kv_head * params.row_blocks + index
+    }
+
+    /// Its number among those of its sequence and KV head, where none lies within a token.
+    pub fn index(self, params: &Params) -> u32 {
+        params.block_rows.div_rem(self.first).0
     }
 
     /// The sequence that the rows belong to.
@@ -116,6 +139,14 @@ impl RowBlock {
         let head = self.kv_head * params.group.get() + member;
         Row { sequence: self.sequence, token, start: self.queries.start, head }
     }
+
+    /// The head, token and sequence of row `index` in Q's tensor map, where a packed tensor is one sequence.
+    /// The row need not exist.
+    pub fn coordinates(self, params: &Params, index: u32) -> [u32; 3] {
+        let (token, member) = params.group.div_rem(self.first + index);
+        let sequence = if params.queries.offsets == 0 { self.sequence } else { 0 };
+        [self.kv_head * params.group.get() + member, self.queries.start + token, sequence]
+    }
 }
 
 impl Row {
@@ -145,12 +176,6 @@ impl Row {
     /// Its address in the bias or the mask, which are never packed.
     pub fn unpacked_address(self, tensor: &Tensor) -> u64 {
         tensor.at(self.sequence, self.token, self.head)
-    }
-
-    /// Its head, token and sequence in Q's tensor map, where a packed tensor is one sequence.
-    pub fn coordinates(self, params: &Params) -> [u32; 3] {
-        let sequence = if params.queries.offsets == 0 { self.sequence } else { 0 };
-        [self.head, self.start + self.token, sequence]
     }
 
     /// Its sink logit.

@@ -1,14 +1,14 @@
 //! From `q.k` to a score: the scale, the score modifiers and the mask.
 
-use core::f32::consts::LOG2_E;
-use core::hint::{cold_path, select_unpredictable};
+use core::hint::cold_path;
 
 use fmha_abi::Scores;
 
 use super::bias::BiasAndMask;
-use super::mask::{ColumnKeys, KeySet, WORD_KEYS, mask};
+use super::mask::{ColumnKeys, KeySet, mask, mask_outside};
 use super::pack_gqa::ThreadRows;
-use crate::arch::math::{exp2, fma, opaque, reciprocal};
+use super::softcap;
+use crate::arch::math::fma;
 use crate::arch::{global, warp};
 use crate::kernel::Kernel;
 use crate::tile::{self, Fragment, STEP};
@@ -63,6 +63,8 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
                 cold_path();
                 self.modify(s, first_key, inputs);
             }
+        } else if K::CONFIG.scores == Scores::Capped {
+            softcap::apply_unscaled(s, &self.rows.params().cap_series);
         }
         self.mask(s, first_key, inputs.column_keys());
     }
@@ -81,7 +83,7 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
             *s = s.map(|_, score| score * scale);
         }
         if params.softcap != 0.0 {
-            softcap(s, params.softcap);
+            softcap::apply(s, params.softcap);
         }
         if params.bias.tensor.address != 0 {
             inputs.add_bias(s);
@@ -110,8 +112,7 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
             let rows = self.rows;
             let seen =
                 |r| KeySet::columns::<K>(rows.params(), rows.position(rows.get(r)), rows.keys());
-            let seen = [seen(0), seen(1)];
-            mask(s, |r, word| seen[r].bits(first_key + word as u32 * WORD_KEYS));
+            mask_outside(s, first_key, [seen(0), seen(1)]);
         }
     }
 
@@ -138,29 +139,5 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
                 fma(-slope, distance.abs(), score)
             });
         }
-    }
-}
-
-/// Replaces each score by `cap * tanh(score / cap)`. The hardware's tanh keeps 11 bits, which a cap
-/// of 50 would turn into probabilities that are 2% off, so this builds its own from an exponential.
-fn softcap<const STEPS: usize>(s: &mut Fragment<STEPS>, cap: f32) {
-    // The exponential form is off by about 2e-7 of the cap. Up to this cap, that does not show.
-    const SMALL_CAP: f32 = 256.0;
-    let inverse = reciprocal(cap);
-    let capped =
-        |score: f32| fma(-2.0, reciprocal(1.0 + exp2(score * (inverse * 2.0 * LOG2_E))), 1.0) * cap;
-    // A branch for each row keeps ptxas from running out of registers with all scores at once.
-    for r in 0..2 {
-        if opaque(u32::from(cap <= SMALL_CAP)) != 0 {
-            s.update(r, |score, _| capped(score));
-            continue;
-        }
-        s.update(r, |score, _| {
-            // Near zero, the Taylor series has no such error.
-            let square = (score * inverse) * (score * inverse);
-            let series =
-                fma(square, fma(square, fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0);
-            select_unpredictable(square < 0.04, score * series, capped(score))
-        });
     }
 }

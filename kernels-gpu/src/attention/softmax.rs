@@ -10,7 +10,7 @@ use core::marker::PhantomData;
 use fmha_abi::{HEADROOM_EXPONENT, Scores};
 
 use crate::arch::element::Element;
-use crate::arch::math::{exp2, fma, log2, max, min, reciprocal};
+use crate::arch::math::{exp2, fma, log2, max, max_magnitude, min, reciprocal};
 use crate::arch::warp;
 use crate::kernel::{Kernel, Params};
 use crate::tile::{Fragment, Packed, quad_reduce};
@@ -138,23 +138,27 @@ impl<K: Kernel> Softmax<K> {
         (self.exponentiate(s, [scale; 2]), rescale)
     }
 
-    /// [`Self::step`], but it keeps the row max unless P might then be too large.
-    pub fn lazy_step<const N: usize>(
+    /// [`Self::step`], but it keeps the row max unless P might then be too large. It rescales `o` itself,
+    /// which spares the usual case a second branch.
+    pub fn lazy_step<const N: usize, const O: usize>(
         &mut self,
         params: &Params,
         s: &Fragment<N>,
         scale: f32,
-    ) -> (Packed<N>, Rescale) {
+        o: &mut Fragment<O>,
+    ) -> Packed<N> {
         if params.lazy_max != 0
             && let LazyP { p, sums, is_in_range: true } = self.lazy_p(s, scale, true)
         {
             // Added before the branch, the sums make ptxas bunch the exponentials up.
             self.add(sums);
-            return (p, Rescale(None));
+            return p;
         }
         cold_path();
         let (p, rescale) = self.step(s, scale);
-        (p.pack::<K::Element>(), rescale)
+        let p = p.pack::<K::Element>();
+        rescale.apply(o);
+        p
     }
 
     /// The first half of a lazy step, and whether that was all. If it was not, or is not `allowed` in
@@ -251,7 +255,7 @@ impl<K: Kernel> Softmax<K> {
 
     /// So is a row that has seen no key yet.
     fn is_past_fused_range(&self) -> bool {
-        max(self.0[0].max.abs(), self.0[1].max.abs()) > FUSED_RANGE
+        max_magnitude(self.0[0].max, self.0[1].max) > FUSED_RANGE
     }
 
     fn raise(&mut self, tile_max: [f32; 2], slack: f32) -> Rescale {

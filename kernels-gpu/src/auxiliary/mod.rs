@@ -6,7 +6,7 @@
 #![allow(clippy::missing_safety_doc, reason = "they share the contract above")]
 
 pub mod append;
-pub mod bound_mask;
+pub mod list_tiles;
 pub mod merge;
 pub mod pack_mask;
 #[cfg(feature = "sm90")]

@@ -6,7 +6,7 @@
 use fmha_abi::{AUXILIARY_THREADS, SPLIT_ENTRY_BYTES};
 
 use super::partial::Layout;
-use super::workspace;
+use super::workspace::{self, Partials};
 use crate::arch::element::Element;
 use crate::arch::{cta, global, pdl, warp};
 use crate::attention::pack_gqa::{self, RowBlock};
@@ -54,8 +54,10 @@ fn combine<E: Element, const N: usize, const BATCH: usize>(params: &Params, layo
         [0, 4].map(|offset| unsafe { global::load_u32(entry(params, block) + offset) });
     if count > 1 {
         let split = Split::clamped(&params.stream_k, count, counter);
+        let (partials, count) = (Partials::of_stream_k(&params.stream_k, split), split.count());
         // SAFETY: the row exists, and the split is clamped.
-        let whole = unsafe { workspace::combine::<N, BATCH>(params, layout, split, row, first) };
+        let whole =
+            unsafe { workspace::combine::<N, BATCH>(params, layout, partials, count, row, first) };
         whole.write_output::<E>(params, rows.get(params, row), first);
     }
 }

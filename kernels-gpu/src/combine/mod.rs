@@ -7,6 +7,7 @@
 mod cluster;
 pub mod kernel;
 mod partial;
+pub mod queue;
 mod workspace;
 
 use core::marker::PhantomData;
@@ -14,14 +15,14 @@ use core::marker::PhantomData;
 pub use self::cluster::CombineStorage;
 use self::cluster::{ClusterReduction, SharedRow};
 use self::partial::{Layout, Partial};
-use self::workspace::WorkspaceRow;
+use self::workspace::{Partials, WorkspaceRow};
 use crate::arch::{self, cta, mbarrier};
 use crate::attention::epilogue::write_rows;
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::softmax::RowStats;
 use crate::kernel::{Kernel, Params};
 use crate::kv::format::descale;
-use crate::scheduler::{GridPlace, WorkTile};
+use crate::scheduler::{GridPlace, SCHEDULER_WARP, WorkTile};
 use crate::tile::{self, Fragment, QUAD, STEP};
 
 /// The consumers' way from a work tile's O to the output. Their warpgroups make each call together.
@@ -38,15 +39,19 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     const GROUPS: u32 = K::CONFIG.consumer_groups;
     const KEY_SPLITS: u32 = K::CONFIG.key_splits();
 
-    /// Every thread calls this, and it returns when all barriers set up so far can be used.
-    pub fn new(params: &'a Params, storage: CombineStorage) -> Self {
+    /// Every `warp` calls this, and it returns when all barriers set up so far can be used. Only the
+    /// scheduler warp goes on at once, and catches up before its first message.
+    pub fn new(params: &'a Params, storage: CombineStorage, warp: u32) -> Self {
         let (place, warp_partials) = (GridPlace::new::<K>(params), storage.warp_partials());
         let cluster = ClusterReduction::new(storage, Self::LAYOUT, place);
         mbarrier::publish_init();
         if place.ranks() > 1 {
-            arch::cluster::sync();
+            arch::cluster::arrive();
         }
-        cta::sync();
+        cta::sync_but_for(SCHEDULER_WARP, warp, K::CONFIG.threads);
+        if place.ranks() > 1 && warp > SCHEDULER_WARP {
+            arch::cluster::wait();
+        }
         Self { params, place, warp_partials, cluster, kernel: PhantomData }
     }
 
@@ -86,19 +91,27 @@ impl<'a, K: Kernel> Combiner<'a, K> {
             return;
         }
         cta::sync_warpgroups(Self::GROUPS);
-        // Combining is bound by latency, so it keeps many loads in flight: few rows come in many
-        // splits, and many rows have more vectors than there are threads.
         if Self::KEY_SPLITS > 1 {
             self.combine_warps(work);
             if self.place.ranks() > 1 {
                 self.combine_cluster(work);
             }
-            self.combine_splits::<1, 16>(work);
-        } else if K::CONFIG.slabs() > 1 {
-            self.combine_splits::<8, 2>(work);
-        } else {
-            self.combine_splits::<4, 4>(work);
         }
+        let (params, split) = (self.params, work.split());
+        if split.count() <= 1
+            || params.split_table != 0
+            || !workspace::arrives_last(params, Self::GROUPS, self.place, split)
+        {
+            return;
+        }
+        // Combining is bound by latency, so it keeps 16 loads in flight, of few splits or of many.
+        match split.count() {
+            _ if K::CONFIG.slabs() > 1 => self.combine_splits::<8, 2>(work),
+            9.. if Self::KEY_SPLITS > 1 => self.combine_splits::<1, 16>(work),
+            _ => self.combine_splits::<4, 4>(work),
+        }
+        // The next work tile may reuse the partials.
+        cta::sync_warpgroups(Self::GROUPS);
     }
 
     /// Whether the warps have whole rows that no one else adds to.
@@ -139,23 +152,17 @@ impl<'a, K: Kernel> Combiner<'a, K> {
         cta::sync_warpgroups(Self::GROUPS);
     }
 
-    /// If this split is the last of its row block to end, combines them, `N` vectors of `BATCH` at a time.
+    /// Combines the splits of a row block, `N` vectors of `BATCH` at a time.
     fn combine_splits<const N: usize, const BATCH: usize>(&self, work: &WorkTile) {
         let (params, place, split) = (self.params, self.place, work.split());
-        if split.count() > 1
-            && params.split_table == 0
-            && workspace::arrives_last(params, Self::GROUPS, place, split)
-        {
-            for (nth, first) in Self::tasks::<N>(place.own_rows(work.rows().count())) {
-                let row = place.own_row(nth);
-                // SAFETY: the row is one of the work tile's.
-                let whole = unsafe {
-                    workspace::combine::<N, BATCH>(params, Self::LAYOUT, split, row, first)
-                };
-                whole.write_output::<K::Element>(params, work.rows().get(params, row), first);
-            }
-            // The next work tile may reuse the partials.
-            cta::sync_warpgroups(Self::GROUPS);
+        let (partials, count) = (Partials::of_stream_k(&params.stream_k, split), split.count());
+        for (nth, first) in Self::tasks::<N>(place.own_rows(work.rows().count())) {
+            let row = place.own_row(nth);
+            // SAFETY: the row is one of the work tile's.
+            let whole = unsafe {
+                workspace::combine::<N, BATCH>(params, Self::LAYOUT, partials, count, row, first)
+            };
+            whole.write_output::<K::Element>(params, work.rows().get(params, row), first);
         }
     }
 
@@ -163,9 +170,9 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     fn deliver<const N: usize>(&self, work: &WorkTile, row: u32, first: u32, partial: &Partial<N>) {
         let (params, split) = (self.params, work.split());
         if Self::KEY_SPLITS == 1 || split.count() > 1 {
+            let own = Partials::of_stream_k(&params.stream_k, split).get(split.index());
             // SAFETY: the row is one of the work tile's.
-            unsafe { WorkspaceRow::new(params, Self::LAYOUT, split, split.index(), row) }
-                .write(first, partial);
+            unsafe { WorkspaceRow::new(params, Self::LAYOUT, own, row) }.write(first, partial);
         } else {
             partial.write_output::<K::Element>(params, work.rows().get(params, row), first);
         }

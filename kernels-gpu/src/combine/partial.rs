@@ -63,6 +63,19 @@ impl<const N: usize> Partial<N> {
 
     /// Combines `count` parts, which `read` fetches by their number, `BATCH` at a time.
     pub fn combine<const BATCH: usize>(count: u32, read: impl Fn(u32) -> Self) -> Self {
+        Self::add_up::<BATCH>(count, read, |_| 1.0)
+    }
+
+    /// The same for parts whose O has been divided by their sum.
+    pub fn combine_normalised<const BATCH: usize>(count: u32, read: impl Fn(u32) -> Self) -> Self {
+        Self::add_up::<BATCH>(count, read, |stats| stats.sum)
+    }
+
+    fn add_up<const BATCH: usize>(
+        count: u32,
+        read: impl Fn(u32) -> Self,
+        weight: impl Fn(RowStats) -> f32,
+    ) -> Self {
         let (mut total, mut first) = (Self::EMPTY, 0);
         while first < count {
             // Reading the last part again is cheaper than a branch. It then gets no weight.
@@ -83,7 +96,7 @@ impl<const N: usize> Partial<N> {
                 for (value, &more) in
                     total.o.as_flattened_mut().iter_mut().zip(part.o.as_flattened())
                 {
-                    *value = fma(more, factor, *value);
+                    *value = fma(more, factor * weight(part.stats), *value);
                 }
             }
             first += BATCH as u32;

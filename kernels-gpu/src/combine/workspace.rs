@@ -2,13 +2,40 @@
 
 use core::array;
 
-use fmha_abi::{WORKSPACE_HEADER_BYTES, workspace_row_bytes};
+use fmha_abi::{StreamK, workspace_row_bytes};
 
 use super::partial::{Layout, Partial};
 use crate::arch::{cta, global, warp};
 use crate::attention::softmax::RowStats;
 use crate::kernel::Params;
 use crate::scheduler::{GridPlace, Split};
+
+/// Which partial results in the workspace belong to the splits of one row block.
+#[derive(Clone, Copy)]
+pub(super) struct Partials {
+    /// That of split 0.
+    pub first: u32,
+    /// Any other's is `later + index * stride`.
+    pub later: u32,
+    pub stride: u32,
+}
+
+impl Partials {
+    /// Those of the row block that stream-K has made this `split` of.
+    pub fn of_stream_k(stream_k: &StreamK, split: Split) -> Self {
+        let (counter, stride) = (split.counter(), stream_k.cohort_size.get());
+        match stream_k.max_splits {
+            // A cluster continues at most one row block and leaves at most one unfinished: two partials.
+            0 => Self { first: counter + stream_k.cohorts.get() * stride, later: counter, stride },
+            splits => Self { first: counter * splits, later: counter * splits, stride: 1 },
+        }
+    }
+
+    /// That of split `index`.
+    pub fn get(self, index: u32) -> u32 {
+        if index == 0 { self.first } else { self.later + index * self.stride }
+    }
+}
 
 /// One row of one partial result.
 #[derive(Clone, Copy)]
@@ -18,14 +45,14 @@ pub(super) struct WorkspaceRow {
 }
 
 impl WorkspaceRow {
-    /// A row of split `index`.
+    /// A row of partial result number `partial`.
     ///
     /// # Safety
-    /// The row block has that split and that row, and every vector that is asked for lies in the row.
-    pub unsafe fn new(params: &Params, layout: Layout, split: Split, index: u32, row: u32) -> Self {
-        let row = split.partial(&params.stream_k, index) * params.block_rows.get() + row;
+    /// The workspace has that result and that row, and every vector that is asked for lies in the row.
+    pub unsafe fn new(params: &Params, layout: Layout, partial: u32, row: u32) -> Self {
+        let row = partial * params.block_rows.get() + row;
         let offset = u64::from(row) * u64::from(workspace_row_bytes(layout.dim));
-        Self { layout, address: params.workspace + WORKSPACE_HEADER_BYTES as u64 + offset }
+        Self { layout, address: params.partials + offset }
     }
 
     /// Stores the vectors from `first` on. The stats go with vector 0.
@@ -35,9 +62,8 @@ impl WorkspaceRow {
             for step in 0..N {
                 global::store_f32x4(self.vector(first, step), partial.o[step]);
             }
-            if first == 0 {
-                global::store_f32x2(self.stats(), [partial.stats.max, partial.stats.sum]);
-            }
+            let stats = [partial.stats.max, partial.stats.sum].map(f32::to_bits);
+            global::store_u32x2_if(first == 0, self.stats(), stats);
         }
     }
 
@@ -60,26 +86,28 @@ impl WorkspaceRow {
     }
 }
 
-/// Combines the vectors from `first` on of a `row` over all splits, `BATCH` splits at a time.
+/// Combines the vectors from `first` on of a `row` over `count` splits, `BATCH` splits at a time.
 ///
 /// # Safety
 /// As for [`WorkspaceRow::new`].
 pub(super) unsafe fn combine<const N: usize, const BATCH: usize>(
     params: &Params,
     layout: Layout,
-    split: Split,
+    partials: Partials,
+    count: u32,
     row: u32,
     first: u32,
 ) -> Partial<N> {
     // SAFETY: the caller's promise.
-    let read = |index| unsafe { WorkspaceRow::new(params, layout, split, index, row) }.read(first);
-    Partial::combine::<BATCH>(split.count(), read)
+    let read =
+        |index| unsafe { WorkspaceRow::new(params, layout, partials.get(index), row) }.read(first);
+    Partial::combine::<BATCH>(count, read)
 }
 
 /// Publishes what `groups` warpgroups wrote before their last barrier, and tells whether all other splits
 /// have done so. Each rank counts for its own rows, and the last arrival leaves the counter zero.
 pub(super) fn arrives_last(params: &Params, groups: u32, place: GridPlace, split: Split) -> bool {
-    let counter = params.workspace + u64::from(split.counter() * place.ranks() + place.rank()) * 4;
+    let counter = params.header + u64::from(split.counter() * place.ranks() + place.rank()) * 4;
     let (is_leader, last) = (cta::thread() == cta::WARPGROUP, split.count() - 1);
     // SAFETY: the host keeps the grid small enough for the header's counters.
     let is_last = is_leader && unsafe { global::count_up_to(counter, last) } == last;

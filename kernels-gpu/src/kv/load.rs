@@ -1,12 +1,12 @@
 //! How a warp loads one tile of K or V.
 //!
-//! TMA loads a tile whose keys are all visible. It can only take whole boxes, and hidden keys may hold
+//! TMA loads a tile whose keys are all visible, or lie past the tensor. It can only take whole boxes, and hidden keys may hold
 //! NaN, so the tiles at the edges are gathered. So are listed keys, and a cache that TMA cannot describe.
 
 use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
-use fmha_abi::{Cache, PANEL_BYTES, Paging};
+use fmha_abi::{Cache, Loaders, PANEL_BYTES, Paging};
 
 use super::format::{CacheFormat, Half, with_format};
 use super::gather::copy_transposed;
@@ -77,8 +77,6 @@ pub struct TileLoad<'a, K> {
     first_column: u32,
     /// Where the slab starts in a row of the whole tile.
     first_byte: u32,
-    /// Whether the kernel before this one may still be writing the page table.
-    is_speculative: bool,
     kernel: PhantomData<K>,
 }
 
@@ -96,20 +94,8 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             true => (params.compressed.cache, params.compressed.paging, maps.compressed),
             false => (params.k, params.paging, maps.k),
         };
-        let (first_byte, is_speculative, kernel) = (0, false, PhantomData);
-        Self {
-            params,
-            rows,
-            keys,
-            pool,
-            cache,
-            paging,
-            map,
-            first_column,
-            first_byte,
-            is_speculative,
-            kernel,
-        }
+        let (first_byte, kernel) = (0, PhantomData);
+        Self { params, rows, keys, pool, cache, paging, map, first_column, first_byte, kernel }
     }
 
     /// Their values. A compressed entry is both.
@@ -167,22 +153,14 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         });
     }
 
-    /// Has L2 fetch the tile, as the page table stands before the previous kernel has ended.
-    pub fn prefetch<S: Shape>(mut self) {
-        self.is_speculative = true;
-        let lane = warp::lane();
-        let (row, byte) = (lane / S::PANELS * self.cache.box_keys, lane % S::PANELS * PANEL_BYTES);
-        let is_visible = self.keys.visible().contains(self.first_column + row);
-        if (self.cache.box_keys != 0) & (row < S::ROWS) & is_visible {
-            let (page, token) = self.locate(self.key(row));
-            // SAFETY: a cache with boxes has a map.
-            unsafe { self.map.prefetch_box(self.corner(byte, token, page)) };
-        }
-        warp::sync();
-    }
-
     fn suits_tma(&self) -> bool {
-        (self.cache.box_keys != 0) & self.keys.visible().covers(self.first_column, K::CONFIG.keys)
+        // TMA gives zeros for the rows past the tensor's last.
+        let first = self.keys.span().start + self.first_column;
+        let in_tensor = match K::CONFIG.loaders {
+            Loaders::ByOperand => self.params.tensor_keys.wrapping_sub(first).min(K::CONFIG.keys),
+            _ => K::CONFIG.keys,
+        };
+        (self.cache.box_keys != 0) & self.keys.visible().covers(self.first_column, in_tensor)
     }
 
     /// A place in the tensor map, which counts 16-bit columns whatever they hold.
@@ -227,14 +205,7 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         let (entry, row) = self.paging.page_size.div_rem(key);
         let address = entry_address(&self.paging, self.rows.sequence(), entry);
         // SAFETY: lengths are clamped to what a row of the table can hold.
-        let page = unsafe {
-            if self.is_speculative {
-                global::load_u32(address)
-            } else {
-                global::load_u32_cached(address)
-            }
-        };
-        (page, row)
+        (unsafe { global::load_u32_cached(address) }, row)
     }
 
     /// Where the slab of `key` lies, or zero if there is no such key or its page is outside the pool.

@@ -6,5 +6,6 @@ pub mod load;
 pub mod paging;
 pub mod query;
 pub mod sage;
+pub mod tile_list;
 pub mod tiles;
 pub mod top_k;

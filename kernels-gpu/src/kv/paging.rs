@@ -29,13 +29,8 @@ impl SequenceKeys {
         Self { span, visible, unmasked, tiles: visible.tiles(K::CONFIG.keys) }
     }
 
-    /// Narrowed to what a block of `rows` sees, which `trim` may narrow further.
-    pub fn narrowed<K: Kernel>(
-        self,
-        params: &Params,
-        rows: RowBlock,
-        trim: impl Fn(KeySet) -> KeySet,
-    ) -> Self {
+    /// Narrowed to what a block of `rows` sees.
+    pub fn narrowed<K: Kernel>(self, params: &Params, rows: RowBlock) -> Self {
         let tokens = [rows.get(params, 0).token(), rows.get(params, K::CONFIG.rows).token()];
         let [seen, unmasked] = KeySet::union_and_intersection::<K>(
             params,
@@ -43,7 +38,7 @@ impl SequenceKeys {
             rows.queries().count,
             self.span.count,
         );
-        Self { unmasked, tiles: trim(seen).tiles(K::CONFIG.keys), ..self }
+        Self { unmasked, tiles: seen.tiles(K::CONFIG.keys), ..self }
     }
 
     /// Where they are.

@@ -1,7 +1,7 @@
 //! Loads Q, whose rows run through the heads of a group and then through tokens.
 //!
 //! TMA takes a tile that is a box of whole groups, or that lies within one. The rest are gathered, and so
-//! is a row block's last, short tile: the rows past it may hold anything, and would sway their warp's votes.
+//! is a packed sequence's last, short tile: the rows past it may hold anything, and would sway their warp's votes.
 
 use fmha_abi::PANEL_BYTES;
 
@@ -24,9 +24,11 @@ pub fn load<K: Kernel>(
     pipe: &mut Producer<QTile<K>>,
 ) {
     let stage = pipe.acquire();
-    let is_whole = first + K::CONFIG.q_tile_rows <= rows.count();
+    // TMA gives zeros for the rows past the tensor's last token.
+    let ends_with_tensor = !K::CONFIG.sparse & (params.queries.offsets == 0);
+    let is_whole = (first + K::CONFIG.q_tile_rows <= rows.count()) | ends_with_tensor;
     if K::CONFIG.q_by_tma && params.q_box_heads != 0 && is_whole {
-        let [head, token, sequence] = rows.get(params, first).coordinates(params);
+        let [head, token, sequence] = rows.coordinates(params, first);
         if head + params.q_box_heads <= (rows.kv_head() + 1) * params.group.get() {
             stage.commit_tma(Queries::<K>::BYTES, |tile, full| {
                 for byte in (0..Queries::<K>::ROW_BYTES).step_by(PANEL_BYTES as usize) {
@@ -45,6 +47,15 @@ pub fn load<K: Kernel>(
     };
     // SAFETY: every source is a row of Q.
     unsafe { gather::<K, _>(stage, params.q_format, params.q_row_bytes, source) };
+}
+
+/// Fetches Q's tensor map ahead of its first use.
+#[cfg(feature = "wgmma")]
+pub fn prefetch_map(params: &Params, maps: TensorMaps) {
+    if params.q_box_heads != 0 {
+        // SAFETY: then Q has a map.
+        unsafe { maps.q.prefetch() };
+    }
 }
 
 /// Has L2 fetch `rows`, while there is no stage for them yet.

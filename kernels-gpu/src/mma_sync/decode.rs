@@ -46,7 +46,7 @@ fn attend<K: Kernel, M: WarpMma<K>, const S: usize, const O: usize>(
     let (mut softmax, mut o) = (Softmax::<K>::START, Fragment::ZERO);
     let mma = M::new(pipes.q.wait());
     for n in 0..work.kv_tiles() {
-        let first_key = work.first_key::<K>(n) + own_keys;
+        let first_key = work.first_key::<K>(params, n) + own_keys;
         let mut inputs = work.bias_and_mask::<K>(params, first_key);
         let mut s = mma.qk::<S>(pipes.kv.wait().as_ref(), lane(), own_keys);
         score_mod.apply(&mut s, first_key, &mut inputs);

@@ -53,7 +53,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         if warp == producer::WARPS {
             s_pipe().init(WARPGROUP_WARPS, WARPGROUP_WARPS);
         }
-        let combiner = Combiner::<K>::new(params, storage.combine());
+        let combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
         if warp < producer::WARPS {
             cta::release_registers::<PRODUCER_REGISTERS>();
@@ -88,11 +88,11 @@ fn qk<K: Kernel, M: WarpMma<K>>(
     mut s_pipe: Producer<SharedS>,
     step: u32,
 ) {
-    let (mut work_tiles, own_keys) = (work_tiles.after_speculation(), step * STEP);
+    let (mut work_tiles, own_keys) = (work_tiles.after_previous_kernel(), step * STEP);
     while let (work, true) = work_tiles.receive() {
         let (score_mod, mma) = (work.score_mod::<K>(params), M::new(pipes.q.wait()));
         for n in 0..work.kv_tiles() {
-            let first_key = work.first_key::<K>(n) + own_keys;
+            let first_key = work.first_key::<K>(params, n) + own_keys;
             let mut s = mma.qk::<1>(pipes.kv.wait().as_ref(), warp::lane(), own_keys);
             score_mod.apply(&mut s, first_key, &mut work.bias_and_mask::<K>(params, first_key));
             let mut stage = s_pipe.acquire();
@@ -111,7 +111,7 @@ fn pv<K: Kernel, M: WarpMma<K>>(
     mut s_pipe: Consumer<SharedS>,
     mut combiner: Combiner<K>,
 ) {
-    let (mut work_tiles, lane) = (work_tiles.after_speculation(), warp::lane());
+    let (mut work_tiles, lane) = (work_tiles.after_previous_kernel(), warp::lane());
     while let (work, true) = work_tiles.receive() {
         drop(pipes.q.wait());
         let (mut softmax, mut o) = (Softmax::<K>::START, Fragment::<O_STEPS>::ZERO);

@@ -14,20 +14,24 @@ use crate::arch::{cta, warp};
 pub struct PingPong {
     group: u32,
     next: u32,
+    is_alone: bool,
 }
 
 impl PingPong {
     /// For consumer warpgroup number `group` of `groups`. The first has the first turn.
     pub fn new(group: u32, groups: u32) -> Self {
-        let next = (group + 1) % groups;
-        if next == 0 {
+        let (next, is_alone) = ((group + 1) % groups, groups == 1);
+        if next == 0 && !is_alone {
             cta::give_turn(next);
         }
-        Self { group, next }
+        Self { group, next, is_alone }
     }
 
     /// Waits for this one's turn, does `work`, and passes the turn on.
     pub fn turn<R>(&self, work: impl FnOnce() -> R) -> R {
+        if self.is_alone {
+            return work();
+        }
         cta::wait_turn(self.group);
         let result = work();
         cta::give_turn(self.next);
@@ -39,7 +43,7 @@ impl Drop for PingPong {
     /// The last turn comes back to the first warpgroup, so that no barrier is left half full.
     fn drop(&mut self) {
         // It follows the producer warpgroup. Finding that anew spares a register.
-        if warp::index() / WARPGROUP_WARPS == 1 {
+        if !self.is_alone && warp::index() / WARPGROUP_WARPS == 1 {
             cta::wait_turn(0);
         }
     }

@@ -23,8 +23,8 @@ impl<T: Payload> Producer<T> {
     pub fn acquire(&mut self) -> Empty<T> {
         self.peek(|_| ());
         // SAFETY: as in `peek`.
-        let stage =
-            Empty { payload: unsafe { T::at(self.0.stage_address()) }, full: self.0.full() };
+        let payload = unsafe { T::at(self.0.stage_address()) };
+        let stage = Empty { payload, full: self.0.full() };
         self.0.advance(self.0.step);
         stage
     }

@@ -11,10 +11,11 @@ use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::tiles::{KTile, QTile, VTile};
 use crate::kv::{load, query};
 use crate::pipeline::Producer;
-use crate::scheduler::{Persistent, WorkReceiver, WorkSender, WorkTile};
+use crate::scheduler::{Persistent, SCHEDULER_WARP, WorkReceiver, WorkSender, WorkTile};
 
 /// The next work tile is chosen when so many K tiles are left to load: soon enough to hide the wait for
-/// it, and late enough that it goes to the CTA that will really be free first.
+/// it, and late enough that it goes to the CTA that will really be free first. Where work tiles are
+/// short, the scheduler is then as many ahead of the consumers as the pipeline of K holds.
 const LEAD_TILES: u32 = 2;
 
 /// How many warps release a stage of each pipeline.
@@ -24,7 +25,7 @@ pub struct Readers {
     pub v: u32,
 }
 
-/// Sets up the pipelines, and waits until memory may be used.
+/// Sets up the pipelines, and waits until memory may be used. The scheduler warp goes on at once.
 ///
 /// # Safety
 /// Every warp calls this once, and first.
@@ -33,16 +34,22 @@ pub unsafe fn init<K: Kernel>(params: &Params, warp: u32, readers: Readers) {
     // SAFETY: one warp has each pipeline, and the CTA synchronises below.
     unsafe {
         match warp {
-            0 => storage.work().init(1, LOAD_WARPS + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
-            1 => storage.q().init(1, readers.q),
-            2 => storage.k().init(1, readers.k),
-            3 => storage.v().init(1, readers.v),
+            4 => storage.work().init(1, LOAD_WARPS + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
+            5 => storage.q().init(1, readers.q),
+            6 => storage.k().init(1, readers.k),
+            7 => storage.v().init(1, readers.v),
             _ => {}
         }
     }
     mbarrier::publish_init();
-    cta::sync();
-    // Beside decode, nothing here depends on that kernel, which itself was launched without PDL.
+    cta::sync_but_for(SCHEDULER_WARP, warp, K::CONFIG.threads);
+    if warp != SCHEDULER_WARP {
+        wait_for_inputs(params);
+    }
+}
+
+/// Beside decode, nothing here depends on that kernel, which itself was launched without PDL.
+fn wait_for_inputs(params: &Params) {
     if params.side_by_side == 0 {
         pdl::wait();
     }
@@ -54,19 +61,19 @@ pub unsafe fn init<K: Kernel>(params: &Params, warp: u32, readers: Readers) {
 /// One warp calls this, once.
 pub unsafe fn schedule<K: Kernel>(params: &Params) {
     let storage = SharedStorage::<K>::new(params);
-    // SAFETY: the caller's promise.
-    let (mut sender, validator) =
-        unsafe { (WorkSender::new(storage.work().producer()), storage.validator()) };
-    let mut scheduler = Persistent::<K>::new(params);
-    loop {
-        sender.wait_for_demand();
-        let (verdict, work) = (validator.verdict(), scheduler.next());
-        sender.send(work, verdict);
-        if work.is_none() {
-            break;
-        }
-        validator.check::<K>(&sender.last().0);
+    if Persistent::<K>::starts_from_memory(params) {
+        wait_for_inputs(params);
     }
+    // SAFETY: the caller's promise.
+    let (mut sender, validator, mut scheduler) = unsafe {
+        (WorkSender::new(storage.work().producer()), storage.validator(), storage.persistent())
+    };
+    while scheduler.send_next(&mut sender, validator.verdict()) {
+        wait_for_inputs(params);
+        validator.check::<K>(|| sender.last().0);
+        cta::wait_for_prompt();
+    }
+    wait_for_inputs(params);
     scheduler.finish();
     validator.zero_padding();
     // What follows waits only for this kernel, which so must outlast a decode beside it.
@@ -83,12 +90,12 @@ pub fn load_k<K: Kernel>(
     mut then: impl FnMut(&WorkTile, u32),
 ) {
     load::prefetch_maps(params, maps);
-    while let (work, true) = work_tiles.peek() {
+    while let (work, true) = work_tiles.receive() {
         for n in 0..work.kv_tiles() {
             if n == work.kv_tiles().saturating_sub(LEAD_TILES) {
-                work_tiles.skip();
+                cta::prompt();
             }
-            work.load::<K>(params, maps, n).start(&mut pipe, CachePolicy::evict_normal());
+            work.load::<K>(params, maps, n).start(&mut pipe, policy(params));
             then(&work, n);
         }
     }
@@ -116,7 +123,15 @@ pub fn load_v_tile<K: Kernel>(
     n: u32,
     pipe: &mut Producer<VTile<K>>,
 ) {
-    work.load::<K>(params, maps, n).values(maps).start(pipe, CachePolicy::evict_normal());
+    work.load::<K>(params, maps, n).values(maps).start(pipe, policy(params));
+}
+
+fn policy(params: &Params) -> CachePolicy {
+    if params.queue.keeps_kv != 0 {
+        CachePolicy::evict_normal()
+    } else {
+        CachePolicy::evict_first()
+    }
 }
 
 /// Loads a work tile's Q. Each tile has stages of its own, so that one's need not wait for the others.
@@ -126,7 +141,10 @@ pub fn load_q_tiles<K: Kernel>(
     work: &WorkTile,
     pipe: &mut Producer<QTile<K>>,
 ) {
-    query::prefetch::<K>(params, work.rows());
+    // Without stages for two work tiles, these come free only at the last moment.
+    if params.shared.stages.q < 2 * K::CONFIG.q_tiles() {
+        query::prefetch::<K>(params, work.rows());
+    }
     for tile in 0..math::opaque(K::CONFIG.q_tiles()) {
         query::load(params, maps, work.rows(), tile * K::CONFIG.q_tile_rows, pipe);
     }

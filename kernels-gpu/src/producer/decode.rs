@@ -37,7 +37,7 @@ pub unsafe fn run<K: Kernel, R: Release, const O: usize>(
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
     // SAFETY: the combiner synchronises the CTA.
     unsafe { interleaved::init(storage, warp, WARPGROUP_WARPS, WARPGROUP_WARPS) };
-    let mut combiner = Combiner::<K>::new(params, storage.combine());
+    let mut combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
     if warp < WARPS {
         if K::CONFIG.ctas_per_sm > 1 {
@@ -53,7 +53,7 @@ pub unsafe fn run<K: Kernel, R: Release, const O: usize>(
     let (mut pipes, work_tiles) = unsafe {
         (Pipes { q: storage.q().consumer(), kv: storage.kv().consumer() }, storage.work_receiver())
     };
-    let mut work_tiles = work_tiles.after_speculation();
+    let mut work_tiles = work_tiles.after_previous_kernel();
     while let (work, true) = work_tiles.receive() {
         combiner.begin(&work);
         let (o, stats) = attend(params, &work, &mut pipes);

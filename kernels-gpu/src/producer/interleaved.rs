@@ -3,23 +3,22 @@
 //! The load warps take turns at that pipeline, and the scheduler warp loads Q. Where a tile has two slabs,
 //! two warps load one each, and the third loads Q.
 //!
-//! Finding the first work tile takes a microsecond or two. So it is done while the kernel before this one
-//! may still be running (PDL), and sent out *speculatively*: the load warps only have L2 prefetch its first
-//! tiles. That kernel may yet change the lengths, and the work tile is then found anew.
+//! Dividing the work takes a microsecond or two. So it is done *speculatively*, while the kernel before this
+//! one may still be running (PDL). That kernel may yet change the lengths, and it is then done again.
 
 use core::mem;
 
-use fmha_abi::{LOAD_WARPS, SLAB_COLUMNS};
+use fmha_abi::LOAD_WARPS;
 
 use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
-use crate::arch::{math, pdl, shared};
+use crate::arch::{pdl, shared, warp};
 use crate::combine::kernel::record;
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::tiles::{Keys, KvTile, QTile};
+use crate::kv::tiles::{KvTile, QTile};
 use crate::kv::{load, query};
 use crate::pipeline::Producer;
-use crate::scheduler::{Persistent, StreamK, Validator, WorkReceiver, WorkSender, WorkTile};
+use crate::scheduler::{SCHEDULER_WARP, StreamK, Validator, WorkReceiver, WorkSender, WorkTile};
 
 /// Sets up the pipelines, for so many warps beside the producers that read work tiles, and for so many
 /// that release a stage.
@@ -38,7 +37,7 @@ pub unsafe fn init<K: Kernel>(
             0 => storage.work().init(1, LOAD_WARPS + work_readers),
             1 => storage.q().init(1, readers),
             2 => storage.kv::<0>().init(1, readers),
-            3 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(1, readers),
+            5 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(1, readers),
             _ => {}
         }
     }
@@ -52,7 +51,7 @@ pub unsafe fn run<K: Kernel>(params: &Params, maps: TensorMaps, warp: u32) {
     let storage = SharedStorage::<K>::new(params);
     // SAFETY: each warp takes the ends that `init` counted it for.
     unsafe {
-        if warp == LOAD_WARPS {
+        if warp == SCHEDULER_WARP {
             return Scheduler::new(storage, maps, Some(storage.q().producer())).run(params);
         }
         let spacing = if K::CONFIG.reads_v_in_k { 1 + params.values_in_keys } else { 1 };
@@ -76,7 +75,7 @@ pub unsafe fn run_by_slab<K: Kernel>(params: &Params, maps: TensorMaps, warp: u3
     // SAFETY: as in `run`.
     unsafe {
         match warp {
-            LOAD_WARPS => Scheduler::new(storage, maps, None).run(params),
+            SCHEDULER_WARP => Scheduler::new(storage, maps, None).run(params),
             0 => {
                 load_kv(params, maps, storage.work_receiver(), storage.kv::<0>().producer(), loads)
             }
@@ -96,21 +95,9 @@ fn load_kv<K: Kernel, const SLAB: u32>(
     mut pipe: Producer<KvTile<K, SLAB>>,
     [first, step]: [u32; 2],
 ) {
-    // About what memory can deliver in the few microseconds between two kernels' loads.
-    let prefetched_tiles = if K::CONFIG.head_dim > SLAB_COLUMNS { 2 } else { 4 };
     let is_v = |number: u32| number % 2 == 1;
     let is_transposed = |number| K::CONFIG.v_transposed && is_v(number);
     load::prefetch_maps(params, maps);
-    if let (work, true) = work_tiles.receive() {
-        let mut number = first;
-        while number < 2 * work.kv_tiles().min(prefetched_tiles) {
-            let keys = work.load::<K>(params, maps, number / 2).slab(SLAB);
-            if !is_transposed(number) {
-                if is_v(number) { keys.values(maps) } else { keys }.prefetch::<Keys<K, SLAB>>();
-            }
-            number += step;
-        }
-    }
     pdl::wait();
     if params.side_by_side != 0 {
         pdl::launch_dependents();
@@ -134,7 +121,6 @@ fn load_kv<K: Kernel, const SLAB: u32>(
         }
         number -= 2 * work.kv_tiles();
     }
-    // Any sooner, and the next kernel's prefetch would only compete with this one's loads.
     pdl::launch_dependents();
     shared::wait_copies();
 }
@@ -146,9 +132,6 @@ fn load_q<K: Kernel>(
     mut work_tiles: WorkReceiver,
     mut pipe: Producer<QTile<K>>,
 ) {
-    if let (work, true) = work_tiles.receive() {
-        query::prefetch::<K>(params, work.rows());
-    }
     pdl::wait();
     let mut is_first = true;
     while let (work, true) = work_tiles.receive() {
@@ -195,25 +178,27 @@ impl<'a, K: Kernel> Scheduler<'a, K> {
     }
 
     fn run_stream_k<const HELD: usize>(mut self, params: &Params) {
-        let (validator, mut is_speculating) = (self.validator.with(params), true);
+        let validator = self.validator.with(params);
+        // The lengths of a larger batch would have to be searched twice.
+        let mut is_speculating = StreamK::<K, HELD>::holds_all(params);
+        if !is_speculating {
+            pdl::wait();
+        }
         'restart: loop {
             let mut scheduler = StreamK::<K, HELD>::new(params);
+            pdl::wait();
+            // These arrive while the first work tile is worked out.
+            let mut change = scheduler.read_changes(mem::take(&mut is_speculating));
             loop {
-                let verdict = validator.verdict();
-                self.sender.send(scheduler.next(), verdict);
-                if math::opaque(u32::from(is_speculating)) != 0 {
-                    is_speculating = false;
-                    pdl::wait();
-                    if !scheduler.is_current() {
-                        continue 'restart;
-                    }
-                    self.sender.send_again();
+                let (verdict, work) = (validator.verdict(), scheduler.next());
+                let is_stale = || warp::any(mem::take(&mut change) != 0);
+                if !self.sender.send_unless(work, verdict, is_stale) {
+                    continue 'restart;
                 }
                 let (work, true) = self.sender.last() else { break 'restart };
                 self.load_q(params, &work);
-                let (work, _) = self.sender.last();
-                record::<K>(params, &work);
-                validator.check::<K>(&work);
+                record::<K>(params, &self.sender.last().0);
+                validator.check::<K>(|| self.sender.last().0);
             }
         }
         validator.zero_padding();
@@ -222,16 +207,13 @@ impl<'a, K: Kernel> Scheduler<'a, K> {
 
     /// The queue is in the workspace, so this cannot speculate.
     fn run_persistent(mut self, params: &Params) {
-        self.sender.send(None, true);
         pdl::wait();
-        let mut scheduler = Persistent::<K>::new(params);
-        loop {
+        // SAFETY: this is the scheduler warp, and `self` is used up.
+        let mut scheduler = unsafe { SharedStorage::<K>::new(params).persistent() };
+        while scheduler.send_next(&mut self.sender, self.validator.verdict()) {
+            self.load_q(params, &self.sender.last().0);
+            self.validator.check::<K>(|| self.sender.last().0);
             self.sender.wait_for_demand();
-            let (verdict, work) = (self.validator.verdict(), scheduler.next());
-            self.sender.send(work, verdict);
-            let Some(work) = work else { break };
-            self.load_q(params, &work);
-            self.validator.check::<K>(&self.sender.last().0);
         }
         scheduler.finish();
         self.validator.zero_padding();

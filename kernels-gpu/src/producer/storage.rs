@@ -10,7 +10,7 @@ use crate::combine::CombineStorage;
 use crate::kernel::{Kernel, Params};
 use crate::kv::tiles::{KTile, Keys, KvTile, QTile, VTile};
 use crate::pipeline::{Payload, Pipeline};
-use crate::scheduler::{MESSAGE_BYTES, Message, Validator, WorkReceiver};
+use crate::scheduler::{MESSAGE_BYTES, Message, Persistent, Validator, WorkReceiver};
 use crate::tile::Shape;
 
 const MAX_WORK_STAGES: u32 = 4;
@@ -26,7 +26,8 @@ const SPARE_BARRIERS: u32 = 10;
 // Offsets in the second half.
 const MESSAGES: u32 = CONTROL_BYTES / 2;
 const VALIDATOR: u32 = MESSAGES + MAX_WORK_STAGES * MESSAGE_BYTES;
-const SPARE_WORDS: u32 = VALIDATOR + 16;
+const PERSISTENT: u32 = VALIDATOR + 16;
+const SPARE_WORDS: u32 = PERSISTENT + 16;
 
 const _: () = assert!((SPARE + SPARE_BARRIERS) * Barrier::BYTES <= MESSAGES);
 const _: () = assert!(SPARE_WORDS + 48 <= CONTROL_BYTES);
@@ -110,6 +111,16 @@ impl<'a, K: Kernel> SharedStorage<'a, K> {
         // SAFETY: the words are kept for this.
         let variable = |offset| unsafe { WarpVariable::at(shared::base() + VALIDATOR + offset) };
         Validator::new(self.params, [0, 4, 8].map(variable))
+    }
+
+    /// The persistent scheduler, once the previous kernel has ended or if that does not matter.
+    ///
+    /// # Safety
+    /// Likewise.
+    pub unsafe fn persistent(self) -> Persistent<'a, K> {
+        // SAFETY: the words are kept for this.
+        let variable = |offset| unsafe { WarpVariable::at(shared::base() + PERSISTENT + offset) };
+        Persistent::new(self.params, [0, 4, 8, 12].map(variable))
     }
 
     /// Where partial rows meet.

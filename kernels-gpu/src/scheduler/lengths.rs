@@ -11,7 +11,7 @@ use crate::kernel::{Kernel, Params};
 use crate::kv::paging::SequenceKeys;
 
 /// One sequence's tokens.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) struct SeqLens {
     /// Its queries: none if this launch does not serve it.
     pub queries: Span,
@@ -19,7 +19,7 @@ pub(super) struct SeqLens {
 }
 
 /// The spans of `N` sequences from `first` on, `step` apart, within the tensor and the launch's limit.
-/// All loads are made before any is used.
+/// All loads are made before any is used. They go through L1 if the previous kernel `has_ended`.
 ///
 /// # Safety
 /// `lengths` is among the kernel's parameters, for `batch` sequences.
@@ -28,12 +28,14 @@ pub unsafe fn load_spans<const N: usize>(
     first: u32,
     step: u32,
     batch: u32,
+    has_ended: bool,
 ) -> [Span; N] {
     let entries = |table: u64| -> [u32; N] {
         array::from_fn(|index| {
             let sequence = (first + index as u32 * step).min(batch - 1);
+            let load = if has_ended { global::load_u32_cached } else { global::load_u32 };
             // SAFETY: there is a count for each sequence, and one more offset than that.
-            unsafe { global::load_u32(table + u64::from(sequence) * 4) }
+            unsafe { load(table + u64::from(sequence) * 4) }
         })
     };
     if lengths.offsets != 0 {
@@ -60,10 +62,20 @@ impl SeqLens {
         Self::load_many::<1>(params, sequence, 1)[0]
     }
 
+    /// The same, once the previous kernel has ended. Reading them again is then quick.
+    pub fn load_settled(params: &Params, sequence: u32) -> Self {
+        Self::read::<1>(params, sequence, 1, true)[0]
+    }
+
     /// Those of `N` sequences from `first` on, `step` apart.
     pub fn load_many<const N: usize>(params: &Params, first: u32, step: u32) -> [Self; N] {
+        Self::read(params, first, step, false)
+    }
+
+    fn read<const N: usize>(params: &Params, first: u32, step: u32, has_ended: bool) -> [Self; N] {
         // SAFETY: both are among the parameters.
-        let load = |lengths| unsafe { load_spans::<N>(lengths, first, step, params.batch) };
+        let load =
+            |lengths| unsafe { load_spans::<N>(lengths, first, step, params.batch, has_ended) };
         let packing = Lengths { counts: 0, ..params.queries };
         let (queries, keys, [least, most]) =
             (load(&packing), load(&params.keys), params.served_queries);
@@ -75,6 +87,12 @@ impl SeqLens {
                 keys: keys[index],
             }
         })
+    }
+
+    /// Zero if `other` is the same.
+    pub fn difference(self, other: Self) -> u32 {
+        let of = |a: Span, b: Span| (a.start ^ b.start) | (a.count ^ b.count);
+        of(self.queries, other.queries) | of(self.keys, other.keys)
     }
 
     /// These, or `other` if `chosen`. Picking from an array would put that in local memory.
@@ -101,6 +119,11 @@ impl SeqLens {
                 count: shuffle(keys.count, false),
             },
         }
+    }
+
+    /// How many keys it has.
+    pub fn key_count(self) -> u32 {
+        self.keys.count
     }
 
     /// The sequence's keys, and which of them its queries see.

@@ -4,7 +4,7 @@ use core::hint::select_unpredictable;
 use core::mem::{offset_of, transmute, zeroed};
 
 use super::work_tile::WorkTile;
-use crate::arch::{math, pdl, shared, warp};
+use crate::arch::{cta, math, pdl, shared, warp};
 use crate::attention::softmax::RowStats;
 use crate::pipeline::{Consumer, Payload, Producer};
 
@@ -15,10 +15,13 @@ const WORDS: usize = MESSAGE_BYTES as usize / 4;
 /// A work tile, or word that there are no more.
 struct Contents {
     work: WorkTile,
-    is_present: u32,
-    /// 1 when the input of the work tile before this one was found valid.
-    last_was_valid: u32,
+    flags: u32,
 }
+
+/// There is a work tile.
+const IS_PRESENT: u32 = 1;
+/// The input of the work tile before this one was found valid.
+const LAST_WAS_VALID: u32 = 2;
 
 impl Contents {
     /// The word at this lane's [`own_offset`]. Had one lane to store them all, the scheduler would need
@@ -64,9 +67,12 @@ impl Message {
             transmute::<[[f32; 4]; WORDS / 4], Contents>(vectors)
         };
         warp::sync();
-        (contents.work, contents.is_present != 0)
+        (contents.work, contents.flags & IS_PRESENT != 0)
     }
 }
+
+/// No message has this address.
+const NONE_SENT: u32 = 0;
 
 /// The scheduler's end.
 pub struct WorkSender {
@@ -78,30 +84,38 @@ pub struct WorkSender {
 impl WorkSender {
     /// Before the first message.
     pub fn new(pipe: Producer<Message>) -> Self {
-        Self { pipe, last: Message(shared::base()) }
+        Self { pipe, last: Message(NONE_SENT) }
     }
 
-    /// Waits until there is room to send.
+    /// Waits until there is room to send. A message must have been sent.
     pub fn wait_for_demand(&mut self) {
         self.pipe.peek(|_| ());
     }
 
     /// Sends a work tile, or word that there are no more, with the verdict on the one before.
     pub fn send(&mut self, work: Option<WorkTile>, last_was_valid: bool) {
-        let own_word = |work, is_present| {
-            Contents { work, is_present, last_was_valid: last_was_valid.into() }.own_word()
-        };
-        self.send_words(match work {
-            Some(work) => own_word(work, 1),
-            // SAFETY: it is all `u32`s, and is marked as absent.
-            None => own_word(unsafe { zeroed() }, 0),
-        });
+        self.send_unless(work, last_was_valid, || false);
     }
 
-    /// Sends the last message once more.
-    pub fn send_again(&mut self) {
-        // SAFETY: see `last`.
-        self.send_words(unsafe { shared::load(self.last.0 + own_offset()) });
+    /// Likewise, unless at the last moment it `is_stale`. Tells whether it was sent.
+    pub fn send_unless(
+        &mut self,
+        work: Option<WorkTile>,
+        last_was_valid: bool,
+        is_stale: impl FnOnce() -> bool,
+    ) -> bool {
+        let verdict = u32::from(last_was_valid) * LAST_WAS_VALID;
+        let own_word = |work, flag: u32| Contents { work, flags: flag | verdict }.own_word();
+        let word = match work {
+            Some(work) => own_word(work, IS_PRESENT),
+            // SAFETY: it is all `u32`s, and is marked as absent.
+            None => own_word(unsafe { zeroed() }, 0),
+        };
+        let is_sent = !is_stale();
+        if is_sent {
+            self.send_words(word);
+        }
+        is_sent
     }
 
     /// What was last sent.
@@ -110,6 +124,10 @@ impl WorkSender {
     }
 
     fn send_words(&mut self, word: u32) {
+        if math::opaque(self.last.0) == NONE_SENT {
+            // The other warps have set up the pipelines meanwhile.
+            cta::wait_for_prompt();
+        }
         let stage = self.pipe.acquire();
         self.last = Message(stage.0);
         // SAFETY: the stage is empty, and lanes that share a word give it the same value.
@@ -127,9 +145,8 @@ impl WorkReceiver {
         Self(pipe)
     }
 
-    /// Passes over a speculative first message, and waits for the previous kernel.
-    pub fn after_speculation(mut self) -> Self {
-        self.skip();
+    /// The same, once the previous kernel has ended.
+    pub fn after_previous_kernel(self) -> Self {
         pdl::wait();
         self
     }
@@ -139,21 +156,21 @@ impl WorkReceiver {
         self.0.wait().read()
     }
 
-    /// The same, but the scheduler does not go on until it has been [skipped](Self::skip).
-    pub fn peek(&self) -> (WorkTile, bool) {
-        self.0.peek(Message::read)
-    }
-
-    /// Passes over the next message.
-    pub fn skip(&mut self) {
-        drop(self.0.wait());
-    }
-
     /// Whether the input of the work tile last received was valid. That comes with the next message.
     pub fn last_was_valid(&self) -> bool {
-        let offset = offset_of!(Contents, last_was_valid) as u32;
+        self.peek_flag(LAST_WAS_VALID)
+    }
+
+    /// Whether the next message has a work tile.
+    #[cfg(feature = "wgmma")]
+    pub fn has_next(&self) -> bool {
+        self.peek_flag(IS_PRESENT)
+    }
+
+    fn peek_flag(&self, flag: u32) -> bool {
+        let offset = offset_of!(Contents, flags) as u32;
         // SAFETY: the stage is held.
-        self.0.peek(|message| unsafe { shared::load(message.0 + offset) } != 0)
+        self.0.peek(|message| unsafe { shared::load(message.0 + offset) } & flag != 0)
     }
 
     /// Its `stats`, or NaN if it was not.

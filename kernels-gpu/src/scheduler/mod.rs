@@ -8,6 +8,8 @@ mod lengths;
 mod message;
 mod offsets;
 mod persistent;
+mod split_plan;
+pub mod split_table;
 mod stream_k;
 mod validate;
 mod work_tile;
@@ -19,4 +21,8 @@ pub use self::message::{MESSAGE_BYTES, Message, WorkReceiver, WorkSender};
 pub use self::persistent::Persistent;
 pub use self::stream_k::StreamK;
 pub use self::validate::Validator;
-pub use self::work_tile::{Split, WorkTile};
+pub use self::work_tile::{PartialNumber, Split, WorkTile};
+
+/// The warp that runs it: the last of the producer warpgroup. It looks for its first work tile while the
+/// others set up the pipelines.
+pub const SCHEDULER_WARP: u32 = fmha_abi::LOAD_WARPS;

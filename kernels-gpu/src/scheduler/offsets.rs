@@ -2,6 +2,8 @@
 
 use core::ops::Range;
 
+use fmha_abi::Lengths;
+
 use super::lengths::clamp;
 use crate::arch::shared::WarpVariable;
 use crate::arch::{global, math, warp};
@@ -16,8 +18,10 @@ pub(super) struct QueryOffsets<'a> {
 
 // What is known of their order.
 const UNKNOWN: u32 = 0;
-const ASCENDING: u32 = 1;
-const MIXED: u32 = 2;
+const MIXED: u32 = 1;
+const ASCENDING: u32 = 2;
+/// They ascend, and no length of queries or keys in the batch needs clamping.
+const ALL_GOOD: u32 = 3;
 
 impl<'a> QueryOffsets<'a> {
     /// It reads nothing yet, and keeps what it finds in `order`.
@@ -36,10 +40,7 @@ impl<'a> QueryOffsets<'a> {
 
     /// Whether more sequences claim any of `tokens` than the `owners` that ascending offsets would give them.
     pub fn is_shared(&self, tokens: Range<u32>, owners: u32) -> bool {
-        if self.order.get() == UNKNOWN {
-            self.order.set(self.find_order());
-        }
-        let (is_mixed, batch) = (self.order.get() == MIXED, self.params.batch);
+        let (is_mixed, batch) = (self.order() == MIXED, self.params.batch);
         let (mut claims, mut first) = (0, 0);
         while is_mixed & (first < batch) {
             math::keep_rolled();
@@ -51,6 +52,18 @@ impl<'a> QueryOffsets<'a> {
         claims > owners
     }
 
+    /// Whether the queries and the keys of every sequence can be served as they are given.
+    pub fn are_all_good(&self) -> bool {
+        self.order() == ALL_GOOD
+    }
+
+    fn order(&self) -> u32 {
+        if self.order.get() == UNKNOWN {
+            self.order.set(self.find_order());
+        }
+        self.order.get()
+    }
+
     /// Entry `index`, or the last.
     fn get(&self, index: u32) -> u32 {
         let address = self.params.queries.offsets + u64::from(index.min(self.params.batch)) * 4;
@@ -59,17 +72,35 @@ impl<'a> QueryOffsets<'a> {
     }
 
     fn find_order(&self) -> u32 {
-        const IN_FLIGHT: u32 = 4;
-        let (mut goes_back, mut first) = (false, 0);
-        while first < self.params.batch {
+        let (params, mut sequence) = (self.params, warp::lane());
+        let (mut goes_back, mut is_good) = (false, true);
+        while sequence - warp::lane() < params.batch {
             math::keep_rolled();
-            for index in 0..IN_FLIGHT {
-                let sequence = first + index * warp::LANES + warp::lane();
-                let (start, end) = (self.get(sequence), self.get(sequence + 1));
-                goes_back |= (end as i32) < start as i32;
-            }
-            first += IN_FLIGHT * warp::LANES;
+            let own = sequence.min(params.batch - 1);
+            goes_back |= (self.get(own + 1) as i32) < self.get(own) as i32;
+            // SAFETY: both are parameters, and the sequence exists.
+            is_good &=
+                unsafe { is_in_range(&params.queries, own) & is_in_range(&params.keys, own) };
+            sequence += warp::LANES;
         }
-        if warp::any(goes_back) { MIXED } else { ASCENDING }
+        match (warp::any(goes_back), warp::any(!is_good)) {
+            (true, _) => MIXED,
+            (false, true) => ASCENDING,
+            (false, false) => ALL_GOOD,
+        }
     }
+}
+
+/// Whether a sequence's tokens lie within their tensor and the launch's limit.
+///
+/// # Safety
+/// `lengths` is among the parameters, and has that sequence.
+unsafe fn is_in_range(lengths: &Lengths, sequence: u32) -> bool {
+    // SAFETY: there is a count for each sequence, and one more offset than that.
+    let entry = |table: u64| unsafe { global::load_u32_cached(table + u64::from(sequence) * 4) };
+    if lengths.offsets != 0 {
+        let (start, end) = (entry(lengths.offsets), entry(lengths.offsets + 4));
+        return (start <= end) & (end <= lengths.tokens) & (end - start <= lengths.max);
+    }
+    lengths.counts == 0 || entry(lengths.counts) <= lengths.max
 }

@@ -1,33 +1,40 @@
 //! The persistent scheduler: each CTA takes the next work tile from one queue whenever it runs low.
 //!
-//! A work tile is one row block against all the keys that it sees. The queue is *swizzled* for L2: it goes
-//! through as many KV heads at a time as have their keys fit there together. Within those it runs from the
-//! last rows to the first, which under a causal mask is longest first.
+//! A work tile is one row block against all the keys that it sees, or against one split of them. The queue is
+//! *swizzled* for L2: it goes through as many KV heads at a time as have their keys fit there together. Within
+//! those it runs from the last rows to the first, which under a causal mask is longest first. Each split of a
+//! head's keys counts as a head of its own there.
 
-use core::marker::PhantomData;
-
-use fmha_abi::{QUEUE_OFFSET, Scores};
+use fmha_abi::QUEUE_OFFSET;
 
 use super::lengths::SeqLens;
+use super::message::WorkSender;
+use super::split_plan::SplitPlan;
+use super::split_table;
 use super::work_tile::{Split, WorkTile};
-use crate::arch::math::opaque_address;
+use crate::arch::math::{self, opaque_address};
+use crate::arch::shared::WarpVariable;
 use crate::arch::{cta, global, warp};
 use crate::attention::pack_gqa::{self, RowBlock};
 use crate::kernel::{Kernel, Params};
+use crate::kv::tile_list::TileList;
 
 /// The workspace counters of work tiles taken, and of CTAs that have found no more.
 const TAKEN: u64 = QUEUE_OFFSET;
 const FINISHED: u64 = QUEUE_OFFSET + 4;
 
-/// The work tiles of this CTA. The whole warp makes each call together.
+/// The work tiles of this CTA. The whole warp makes each call together. Its state lies in shared memory,
+/// since it has few registers.
 pub struct Persistent<'a, K> {
     params: &'a Params,
-    kernel: PhantomData<K>,
+    plan: SplitPlan<K>,
     /// Whether this CTA has yet to take the work tile with its own index.
     has_own_tile: bool,
-    /// In a packed batch, a sequence that is not past the next work tile, and the number of its first.
-    sequence: u32,
-    sequence_start: u32,
+    /// Where sequences differ, one that is not past the next work tile.
+    sequence: WarpVariable,
+    /// The work tiles of the sequences before it, and their partial results.
+    tiles_before: WarpVariable,
+    partials_before: WarpVariable,
 }
 
 /// Where a work tile lies.
@@ -36,22 +43,39 @@ struct Coordinates {
     sequence: u32,
     kv_head: u32,
     row_block: u32,
+    split: Split,
 }
 
 impl<'a, K: Kernel> Persistent<'a, K> {
+    /// Whether finding the first work tile touches global memory. If not, it need not wait for the
+    /// previous kernel.
+    pub fn starts_from_memory(params: &Params) -> bool {
+        params.is_packed()
+            | (params.keys.counts != 0)
+            | SplitPlan::<K>::is_on(params)
+            | TileList::is_on::<K>(params)
+    }
+
     /// Before the first work tile.
-    pub fn new(params: &'a Params) -> Self {
+    pub fn new(params: &'a Params, [plan, rest @ ..]: [WarpVariable; 4]) -> Self {
         let has_own_tile = params.side_by_side == 0;
-        Self { params, kernel: PhantomData, has_own_tile, sequence: 0, sequence_start: 0 }
+        let plan = SplitPlan::choose(params, plan);
+        rest.iter().for_each(|variable| variable.set(0));
+        let [sequence, tiles_before, partials_before] = rest;
+        Self { params, plan, has_own_tile, sequence, tiles_before, partials_before }
     }
 
     /// Follows the last work tile, and leaves the counters zero if this CTA is the last to use them.
     pub fn finish(self) {
-        let (workspace, last) = (opaque_address(self.params.workspace), cta::count() - 1);
+        if SplitPlan::<K>::is_on(self.params) {
+            // SAFETY: just checked. The search has passed every sequence.
+            unsafe { split_table::write_count(self.params, self.partials_before.get()) };
+        }
+        let (header, last) = (opaque_address(self.params.header), cta::count() - 1);
         // SAFETY: both counters are in the workspace's header.
         unsafe {
-            if warp::lane() == 0 && global::count_up_to(workspace + FINISHED, last) == last {
-                global::store_u32(workspace + TAKEN, 0);
+            if warp::lane() == 0 && global::count_up_to(header + FINISHED, last) == last {
+                global::store_u32(header + TAKEN, 0);
             }
         }
     }
@@ -64,7 +88,7 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         let mut taken = 0;
         if warp::lane() == 0 {
             // SAFETY: the counter is in the workspace's header.
-            taken = unsafe { global::count(opaque_address(self.params.workspace) + TAKEN) };
+            taken = unsafe { global::count(opaque_address(self.params.header) + TAKEN) };
         }
         warp::from_lane(taken, 0) + if self.params.side_by_side == 0 { cta::count() } else { 0 }
     }
@@ -72,10 +96,10 @@ impl<'a, K: Kernel> Persistent<'a, K> {
     /// The head and row block of the work tile that has `later` others after it, among those of `heads`.
     /// Counting from the end makes the last run of heads a full one, which evens out the finish.
     fn unswizzle(&self, later: u32, heads: u32, row_blocks: u32) -> (u32, u32) {
-        let run = self.params.swizzle.heads.min(heads);
-        let first_head = later / (run * row_blocks).max(1) * run;
-        let (within, width) = (later - first_head * row_blocks, run.min(heads - first_head).max(1));
-        (first_head + within % width, within / width)
+        let run = self.params.queue.swizzled_heads.min(heads);
+        let (runs, within) = math::div_rem(later, run * row_blocks);
+        let (row_block, head) = math::div_rem(within, run.min(heads - runs * run));
+        (runs * run + head, row_block)
     }
 
     /// Where all sequences have the same queries, a run of heads may span them.
@@ -84,74 +108,96 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         let later = (params.batch * params.blocks_per_sequence() - 1).checked_sub(number)?;
         let (head, row_block) =
             self.unswizzle(later, params.batch * params.kv_heads, params.row_blocks);
-        let by_head = params.swizzle.by_head != 0;
-        let period = if by_head { params.batch } else { params.kv_heads }.max(1);
-        let (slow, fast) = (head / period, head % period);
+        let by_head = params.queue.by_head != 0;
+        let period = if by_head { params.batch } else { params.kv_heads };
+        let (slow, fast) = math::div_rem(head, period);
         let (sequence, kv_head) = if by_head { (fast, slow) } else { (slow, fast) };
-        Some(Coordinates { sequence, kv_head, row_block })
+        Some(Coordinates { sequence, kv_head, row_block, split: Split::NONE })
     }
 
     /// Searches on through the sequences, 32 at a time.
-    fn find_in_packed_batch(&mut self, number: u32) -> Option<Coordinates> {
+    fn search(&self, number: u32) -> Option<Coordinates> {
         let params = self.params;
-        while self.sequence < params.batch {
-            let own = self.sequence + warp::lane();
-            let row_blocks =
-                SeqLens::load(params, own).row_blocks::<K>(params) * u32::from(own < params.batch);
-            let end = self.sequence_start + warp::running_sum(row_blocks * params.kv_heads);
+        while self.sequence.get() < params.batch {
+            let own = self.sequence.get() + warp::lane();
+            let lens = SeqLens::load_settled(params, own);
+            let row_blocks = lens.row_blocks::<K>(params) * u32::from(own < params.batch);
+            let splits = self.plan.splits(params, lens);
+            let work_tiles = row_blocks * params.kv_heads * splits;
+            let end = self.tiles_before.get() + warp::running_sum(work_tiles);
             let passed = warp::count(end <= number);
-            if passed < warp::LANES {
-                let later = warp::from_lane(end, passed) - 1 - number;
-                let (kv_head, row_block) =
-                    self.unswizzle(later, params.kv_heads, warp::from_lane(row_blocks, passed));
-                return Some(Coordinates { sequence: self.sequence + passed, kv_head, row_block });
+            let passed_tiles = if end <= number { work_tiles } else { 0 };
+            self.sequence.add(passed);
+            self.tiles_before.add(warp::sum(passed_tiles));
+            if K::CONFIG.splits_in_queue {
+                self.partials_before.add(warp::sum(if splits > 1 { passed_tiles } else { 0 }));
             }
-            self.sequence += warp::LANES;
-            self.sequence_start = warp::from_lane(end, warp::LANES - 1);
+            if passed < warp::LANES {
+                let [end, row_blocks] = [end, row_blocks].map(|own| warp::from_lane(own, passed));
+                let count =
+                    if K::CONFIG.splits_in_queue { warp::from_lane(splits, passed) } else { 1 };
+                let (head, row_block) =
+                    self.unswizzle(end - 1 - number, params.kv_heads * count, row_blocks);
+                // Heads that lie side by side in a page go through the same keys together.
+                let (index, kv_head) = math::div_rem(head, params.kv_heads);
+                let counter =
+                    self.partials_before.get() + (kv_head * row_blocks + row_block) * count;
+                let split = Split { index: index.min(count - 1), count, counter };
+                return Some(Coordinates {
+                    sequence: self.sequence.get(),
+                    kv_head,
+                    row_block,
+                    split,
+                });
+            }
         }
         None
     }
 
-    /// The first key that the mask shows to any of `rows`, and the end of those keys.
-    fn mask_bounds(&self, rows: RowBlock) -> [u32; 2] {
-        let (mut start, mut end) = (u32::MAX, 0);
-        for first in (0..K::CONFIG.rows).step_by(warp::LANES as usize) {
-            let row = rows.get(self.params, first + warp::lane());
-            // SAFETY: the kernel before this one wrote an entry for each row of the mask.
-            let entry =
-                unsafe { global::load_f32x2(row.unpacked_address(&self.params.mask_bounds)) };
-            (start, end) = (start.min(entry[0].to_bits()), end.max(entry[1].to_bits()));
-        }
-        [warp::min(start), warp::max(end)]
-    }
-}
-
-impl<K: Kernel> Iterator for Persistent<'_, K> {
-    type Item = WorkTile;
-
-    fn next(&mut self) -> Option<WorkTile> {
+    /// Sends the next work tile or word that there are none, with the `verdict` on the last. Tells which.
+    pub fn send_next(&mut self, sender: &mut WorkSender, verdict: bool) -> bool {
         let (params, number) = (self.params, self.take());
-        let found = match params.queries.offsets {
-            0 => self.find_in_even_batch(number),
-            _ => self.find_in_packed_batch(number),
+        let found = match params.queries.offsets == 0 && !SplitPlan::<K>::is_on(params) {
+            true => self.find_in_even_batch(number),
+            false => self.search(number),
         };
-        let lens = SeqLens::load(params, found.map_or(0, |it| it.sequence));
-        // Neither the counter nor the lengths, which are read twice, may lead past the last row.
+        let lens = SeqLens::load_settled(params, found.map_or(0, |it| it.sequence));
+        // Neither the counter nor the lengths, which are read twice, may lead past the last row or the
+        // last partial result.
         let exists = |it: &Coordinates| {
-            (it.kv_head < params.kv_heads) & (it.row_block < lens.row_blocks::<K>(params))
+            let room = params.queue.partials.saturating_sub(it.split.counter);
+            (it.kv_head < params.kv_heads)
+                & (it.row_block < lens.row_blocks::<K>(params))
+                & (it.split.count <= room.max(1))
         };
-        let Coordinates { sequence, kv_head, row_block } = found.filter(exists)?;
+        let Some(Coordinates { sequence, kv_head, row_block, split }) = found.filter(exists) else {
+            sender.send(None, verdict);
+            return false;
+        };
+        if K::CONFIG.splits_in_queue {
+            // SAFETY: just checked.
+            unsafe { split_table::write(params, [sequence, kv_head, row_block], split) };
+        }
         let by_token = pack_gqa::is_by_token::<K>(params);
         // SAFETY: just checked.
         let rows = unsafe {
             RowBlock::new(params, by_token, sequence, lens.queries, [kv_head, row_block])
         };
-        let has_bounds = K::CONFIG.scores == Scores::Full && params.mask_bounds.address != 0;
-        let keys = lens.keys::<K>(params).narrowed::<K>(params, rows, |seen| match has_bounds {
-            true => seen.within(self.mask_bounds(rows)),
-            false => seen,
-        });
-        // Rows that see nothing get one hidden tile, which spares every role a special case.
-        Some(WorkTile { rows, keys, tiles: [0, keys.tiles.count.max(1)], split: Split::NONE })
+        let (mut keys, list) =
+            (lens.keys::<K>(params).narrowed::<K>(params, rows), TileList::of(params, rows));
+        if TileList::is_on::<K>(params) {
+            keys.tiles = keys.tiles.listed(|tile| list.rank(params, tile));
+        }
+        let count = keys.tiles.count;
+        let [start, end] = match K::CONFIG.splits_in_queue && split.count > 1 {
+            true => [split.index, split.index + 1]
+                .map(|index| math::div_rem(count * index, split.count).0),
+            false => [0, count],
+        };
+        // Where there is nothing to see, one hidden tile spares every role a special case.
+        let tiles = if start < end { [start, end] } else { [count, count + 1] };
+        let split = split.for_consumers();
+        sender.send(Some(WorkTile { rows, keys, tiles, split, list }), verdict);
+        true
     }
 }

@@ -18,10 +18,12 @@ use fmha_abi::DECODE_TOKENS;
 use super::grid::GridPlace;
 use super::lengths::SeqLens;
 use super::work_tile::{Split, WorkTile};
+use crate::arch::math::div_rem;
 use crate::arch::warp;
 use crate::attention::pack_gqa::{self, RowBlock};
 use crate::kernel::{Kernel, Params};
 use crate::kv::paging::SequenceKeys;
+use crate::kv::tile_list::TileList;
 
 /// The work tiles of this CTA, in order. Each lane keeps the lengths of `HELD` sequences.
 pub struct StreamK<'a, K, const HELD: usize> {
@@ -51,7 +53,10 @@ impl<'a, K: Kernel, const HELD: usize> StreamK<'a, K, HELD> {
             sequence: 0,
             sequence_start: 0,
         };
-        if scheduler.holds_all() {
+        if params.batch == 1 {
+            // Its latency matters most, and every lane holds its lengths.
+            scheduler.take_share(scheduler.length(held[0]))
+        } else if Self::holds_all(params) {
             scheduler.find_in_held()
         } else {
             scheduler.search()
@@ -59,15 +64,16 @@ impl<'a, K: Kernel, const HELD: usize> StreamK<'a, K, HELD> {
         scheduler
     }
 
-    /// Whether the lengths are known to be still those that the shares were made from.
-    pub fn is_current(&self) -> bool {
+    /// Reads the lengths that it holds again, if they `may_have_changed`. Gives this lane's bits that differ.
+    pub fn read_changes(&self, may_have_changed: bool) -> u32 {
         let now = SeqLens::load_many::<HELD>(self.params, warp::lane(), warp::LANES);
-        let changed = (0..HELD).fold(false, |changed, nth| changed | (now[nth] != self.held[nth]));
-        self.holds_all() && !warp::any(changed)
+        let changes = (0..HELD).fold(0, |bits, nth| bits | now[nth].difference(self.held[nth]));
+        if may_have_changed { changes } else { 0 }
     }
 
-    fn holds_all(&self) -> bool {
-        self.params.batch <= HELD as u32 * warp::LANES
+    /// Whether it holds those of the whole batch.
+    pub fn holds_all(params: &Params) -> bool {
+        params.batch <= HELD as u32 * warp::LANES
     }
 
     /// Takes this cohort's share of a line of `total` tiles.
@@ -151,7 +157,7 @@ impl<'a, K: Kernel, const HELD: usize> StreamK<'a, K, HELD> {
 
     /// The lengths of the sequence that is next.
     fn next_lens(&self) -> SeqLens {
-        if !self.holds_all() {
+        if !Self::holds_all(self.params) {
             return SeqLens::load(self.params, self.sequence);
         }
         let mut own = self.held[0];
@@ -242,26 +248,17 @@ impl<K: Kernel, const HELD: usize> Iterator for StreamK<'_, K, HELD> {
             if tiles.start == tile {
                 // A few tokens see much the same keys, and their bits must not depend on the row blocks.
                 let is_long = lens.queries.count > DECODE_TOKENS;
-                let keys =
-                    if is_long { keys.narrowed::<K>(params, rows, |seen| seen) } else { keys };
+                let keys = if is_long { keys.narrowed::<K>(params, rows) } else { keys };
                 let end = tiles.end.min(keys.tiles.count);
                 return Some(WorkTile {
                     rows,
                     keys,
                     tiles: place.part_of(tiles.start.min(end)..end),
                     split,
+                    list: TileList::NONE,
                 });
             }
         }
         None
-    }
-}
-
-/// Division is slow, and stands before a CTA's first load, so the usual cases go without.
-fn div_rem(dividend: u32, divisor: u32) -> (u32, u32) {
-    match divisor {
-        0 | 1 => (dividend, 0),
-        _ if dividend < divisor => (0, dividend),
-        _ => (dividend / divisor, dividend % divisor),
     }
 }

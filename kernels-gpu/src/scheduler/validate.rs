@@ -15,7 +15,7 @@ use crate::arch::shared::WarpVariable;
 use crate::arch::{cta, global, math, warp};
 use crate::attention::epilogue::{self, Filler};
 use crate::attention::mask::NO_KEY;
-use crate::attention::pack_gqa::{self, Span};
+use crate::attention::pack_gqa::{self, RowBlock, Span};
 use crate::kernel::{Kernel, Params};
 use crate::kv::format::{self, Operand};
 use crate::kv::paging::entry_address;
@@ -60,36 +60,48 @@ impl<'a> Validator<'a> {
         self.verdict.get() != 0
     }
 
-    /// Checks that all that a work tile's result depends on is in range.
-    pub fn check<K: Kernel>(self, work: &WorkTile) {
-        let (params, sequence) = (self.params, work.rows.sequence());
-        let mut is_valid = has_valid_scales::<K>(params, work);
-        if sequence != self.known_valid.get() {
-            let columns = columns_to_check::<K>(work);
-            is_valid &= is_as_given(work.keys.span(), &params.keys, sequence);
-            is_valid &= has_valid_pages::<K>(params, work, columns);
-            is_valid = !warp::any(!is_valid) & self.has_valid_queries(work);
+    /// Checks that all that a work tile's result depends on is in range. Each part reads the `work` anew,
+    /// and so keeps few registers.
+    pub fn check<K: Kernel>(self, work: impl Fn() -> WorkTile) {
+        let params = self.params;
+        let mut is_valid = has_valid_scales::<K>(params, &work());
+        let has_pages = (params.paging.table != 0)
+            | (K::CONFIG.sparse & (params.compressed.paging.table != 0))
+            | (K::CONFIG.sage & (params.source_paging.table != 0));
+        let has_good_lengths = match params.queries.offsets {
+            0 => params.keys.offsets | params.keys.counts == 0,
+            _ => self.offsets.are_all_good(),
+        };
+        if (has_pages | !has_good_lengths) && work().rows.sequence() != self.known_valid.get() {
+            if !has_good_lengths {
+                is_valid &= params.queries.offsets == 0 || self.has_valid_queries(|| work().rows);
+                let work = work();
+                is_valid &= is_as_given(work.keys.span(), &params.keys, work.rows.sequence());
+            }
+            let work = work();
+            let columns = columns_to_check::<K>(params, &work);
+            is_valid = !warp::any(!(is_valid & has_valid_pages::<K>(params, &work, columns)));
             if is_valid & (columns == [0, u32::MAX]) & !pack_gqa::is_by_token::<K>(params) {
-                self.known_valid.set(sequence);
+                self.known_valid.set(work.rows.sequence());
             }
         }
         self.verdict.set(u32::from(!warp::any(!is_valid)));
     }
 
-    /// Also writes the rows past the most that the launch serves, which belong to no work tile.
-    fn has_valid_queries(self, work: &WorkTile) -> bool {
-        let (params, sequence, queries) = (self.params, work.rows.sequence(), work.rows.queries());
-        if params.queries.offsets == 0 {
-            return true;
-        }
-        let tokens = self.offsets.tokens_of(sequence..sequence + 1);
-        if work.rows.is_first() {
+    /// Whether a row block's sequence has its packed queries as they were given, and to itself.
+    fn has_valid_queries(self, rows: impl Fn() -> RowBlock) -> bool {
+        let own_tokens =
+            |rows: RowBlock| self.offsets.tokens_of(rows.sequence()..rows.sequence() + 1);
+        if rows().is_first() {
+            // The rows past the most that the launch serves belong to no work tile.
+            let rows = rows();
+            let Range { start, end } = own_tokens(rows);
             // SAFETY: the tokens are clamped to the tensor.
-            unsafe {
-                epilogue::fill(params, tokens.start + queries.count..tokens.end, Filler::Nan)
-            };
+            unsafe { epilogue::fill(self.params, start + rows.queries().count..end, Filler::Nan) };
         }
-        is_as_given(queries, &params.queries, sequence) & !self.offsets.is_shared(tokens, 1)
+        let is_shared = self.offsets.is_shared(own_tokens(rows()), 1);
+        let rows = rows();
+        is_as_given(rows.queries(), &self.params.queries, rows.sequence()) & !is_shared
     }
 
     /// Zeroes this CTA's part of the packed rows that belong to no sequence, if that is asked for.
@@ -126,11 +138,11 @@ fn is_as_given(span: Span, lengths: &Lengths, sequence: u32) -> bool {
 }
 
 /// The columns from this work tile's first to the next split's. The splits of a row block cover all so.
-fn columns_to_check<K: Kernel>(work: &WorkTile) -> [u32; 2] {
+fn columns_to_check<K: Kernel>(params: &Params, work: &WorkTile) -> [u32; 2] {
     let (is_first, is_last) = (work.tiles[0] == 0, work.tiles[1] >= work.keys.tiles.count);
     [
-        if is_first { 0 } else { work.first_key::<K>(0) },
-        if is_last { u32::MAX } else { work.first_key::<K>(work.kv_tiles()) },
+        if is_first { 0 } else { work.first_key::<K>(params, 0) },
+        if is_last { u32::MAX } else { work.first_key::<K>(params, work.kv_tiles()) },
     ]
 }
 
@@ -199,9 +211,8 @@ fn has_valid_scales<K: Kernel>(params: &Params, work: &WorkTile) -> bool {
 }
 
 fn has_valid_sage_scales<K: Kernel>(params: &Params, work: &WorkTile) -> bool {
-    let (tiles, mut is_valid) = (work.keys.tiles, true);
-    let read =
-        [work.first_key::<K>(0), (tiles.position(tiles.count.max(1) - 1) + 1) * K::CONFIG.keys];
+    let (last, mut is_valid) = (work.kv_tiles() - 1, true);
+    let read = [work.first_key::<K>(params, 0), work.first_key::<K>(params, last) + K::CONFIG.keys];
     for index in 0..math::opaque(4) {
         math::keep_rolled();
         let scale = if index < 2 { params.k_scale } else { params.v_scale };

@@ -8,6 +8,7 @@ use crate::attention::score_mod::ScoreMod;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::load::TileLoad;
 use crate::kv::paging::SequenceKeys;
+use crate::kv::tile_list::TileList;
 use crate::kv::{format, top_k};
 
 /// What a CTA does in one go: a row block against a run of KV tiles.
@@ -18,6 +19,7 @@ pub struct WorkTile {
     /// The first and the end of a range of `keys.tiles`.
     pub(super) tiles: [u32; 2],
     pub(super) split: Split,
+    pub(super) list: TileList,
 }
 
 impl WorkTile {
@@ -31,19 +33,26 @@ impl WorkTile {
         self.split
     }
 
+    /// Under the persistent scheduler, that is all that the consumers are told of it.
+    pub fn partial(&self) -> PartialNumber {
+        PartialNumber(self.split.counter)
+    }
+
     /// How many KV tiles it has.
     pub fn kv_tiles(&self) -> u32 {
         self.tiles[1] - self.tiles[0]
     }
 
     /// The first key of KV tile `n`, or its first column in a sparse kernel.
-    pub fn first_key<K: Kernel>(&self, n: u32) -> u32 {
-        self.keys.tiles.position(self.tiles[0] + n) * K::CONFIG.keys
+    pub fn first_key<K: Kernel>(&self, params: &Params, n: u32) -> u32 {
+        let position = self.keys.tiles.position(self.tiles[0] + n);
+        let is_listed = TileList::is_on::<K>(params);
+        (if is_listed { self.list.get(params, position) } else { position }) * K::CONFIG.keys
     }
 
     /// Whether the sequence sees every key of that tile.
-    pub fn is_whole<K: Kernel>(&self, n: u32) -> bool {
-        self.keys.visible().covers(self.first_key::<K>(n), K::CONFIG.keys)
+    pub fn is_whole<K: Kernel>(&self, params: &Params, n: u32) -> bool {
+        self.keys.visible().covers(self.first_key::<K>(params, n), K::CONFIG.keys)
     }
 
     /// The load of that tile's keys.
@@ -53,7 +62,7 @@ impl WorkTile {
         maps: TensorMaps,
         n: u32,
     ) -> TileLoad<'a, K> {
-        TileLoad::keys(params, maps, self.rows, &self.keys, self.first_key::<K>(n))
+        TileLoad::keys(params, maps, self.rows, &self.keys, self.first_key::<K>(params, n))
     }
 
     /// Its rows, as this thread sees them.
@@ -79,6 +88,17 @@ impl WorkTile {
     }
 }
 
+/// The number of a work tile's partial result, if it has one. The main loop has a register for only one word.
+#[derive(Clone, Copy)]
+pub struct PartialNumber(u32);
+
+impl PartialNumber {
+    /// As an option.
+    pub fn get(self) -> Option<u32> {
+        self.0.checked_sub(1)
+    }
+}
+
 /// Where the splits of a row block meet.
 #[derive(Clone, Copy)]
 pub struct Split {
@@ -90,6 +110,12 @@ pub struct Split {
 impl Split {
     /// A row block that is not split.
     pub(super) const NONE: Self = Self { index: 0, count: 0, counter: 0 };
+
+    /// One of the persistent scheduler's, in the form that [`WorkTile::partial`] reads.
+    pub(super) fn for_consumers(self) -> Self {
+        let counter = if self.count > 1 { self.counter + self.index + 1 } else { 0 };
+        Self { counter, ..Self::NONE }
+    }
 
     /// The splits that stream-K's shares made, as read back from the workspace. Whatever the two numbers
     /// are, their partials lie within it.
@@ -109,20 +135,9 @@ impl Split {
         self.count
     }
 
-    /// The workspace counter of those that are done.
+    /// Under stream-K, the workspace counter of those that are done. Under the persistent scheduler, the
+    /// partial result of the first, which the others' follow.
     pub fn counter(self) -> u32 {
         self.counter
-    }
-
-    /// Which partial result in the workspace is that of split `index`.
-    pub fn partial(self, stream_k: &StreamK, index: u32) -> u32 {
-        let cohort_size = stream_k.cohort_size.get();
-        let (first, stride) = match stream_k.max_splits {
-            // A cluster continues at most one row block and leaves at most one unfinished: two partials.
-            0 if index == 0 => (self.counter + stream_k.cohorts.get() * cohort_size, 0),
-            0 => (self.counter, cohort_size),
-            splits => (self.counter * splits, 1),
-        };
-        first + index * stride
     }
 }

@@ -71,7 +71,7 @@ unsafe fn frame<K: Kernel, const S: usize, P>(
     unsafe {
         interleaved::init(storage, warp, WARPGROUP_WARPS + 1, 1);
         Tmem::allocate(storage, warp);
-        let combiner = Combiner::<K>::new(params, storage.combine());
+        let combiner = Combiner::<K>::new(params, storage.combine(), warp);
         if (producer::WARPS..MMA_WARP).contains(&warp) {
             cta::claim_registers::<SOFTMAX_REGISTERS>();
             let softmax = SoftmaxWarp::new(Tmem::new(storage), warp);
@@ -84,7 +84,7 @@ unsafe fn frame<K: Kernel, const S: usize, P>(
         } else if warp == MMA_WARP {
             let (mut q_pipe, mut pipes) = (storage.q().consumer(), kv_pipes(storage));
             let mut mma = MmaWarp::new(params, Tmem::new(storage));
-            let mut work_tiles = storage.work_receiver().after_speculation();
+            let mut work_tiles = storage.work_receiver().after_previous_kernel();
             while let (work, true) = work_tiles.receive() {
                 let q = q_pipe.wait();
                 // Q may have come by ordinary writes.
@@ -105,7 +105,7 @@ fn attend<K: Kernel, const S: usize>(
     mut combiner: Combiner<K>,
     is_lazy: bool,
 ) {
-    let mut work_tiles = work_tiles.after_speculation();
+    let mut work_tiles = work_tiles.after_previous_kernel();
     while let (work, true) = work_tiles.receive() {
         combiner.begin(&work);
         let stats = work_tiles.validated(softmax.attend::<S>(params, &work, is_lazy));

@@ -144,7 +144,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
         pipe: &mut Operands<T>,
     ) -> Full<T, AfterMmas> {
         let stage = pipe.wait();
-        fence_if_gathered::<K>(self.params, work.is_whole::<K>(n));
+        fence_if_gathered::<K>(self.params, work.is_whole::<K>(self.params, n));
         stage
     }
 

@@ -12,18 +12,13 @@ use super::mma::{KvPipes, MmaWarp, Operands};
 use super::softmax::SoftmaxWarp;
 use super::tmem::Tmem;
 use crate::arch::{cta, warp};
-use crate::attention::epilogue::write_rows;
+use crate::combine::queue::deliver;
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::format::descale;
 use crate::kv::tiles::QTile;
 use crate::producer;
 use crate::producer::by_operand::{self, Readers};
 use crate::producer::storage::SharedStorage;
-use crate::scheduler::WorkReceiver;
-
-/// With two tiles of Q, the five warpgroups start with 96 registers a thread.
-const PRODUCER_REGISTERS: u32 = 64;
-const SOFTMAX_REGISTERS: u32 = 104;
+use crate::scheduler::{SCHEDULER_WARP, WorkReceiver};
 
 /// The kernel.
 ///
@@ -34,15 +29,19 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     maps: TensorMaps,
 ) {
     const { assert!(!K::CONFIG.skips) };
-    let (warp, storage, is_crowded) =
-        (warp::index(), SharedStorage::<K>::new(params), K::CONFIG.q_tiles() == 2);
+    let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
+    // With two tiles of Q, the five warpgroups start with 96 registers a thread. The narrowest head has
+    // the fewest descriptors to keep, and so can leave more to the softmax.
+    let shape = (K::CONFIG.q_tiles(), K::CONFIG.head_dim);
     // SAFETY: `init` synchronises the CTA, and each warp then takes the ends that it was counted for.
     unsafe {
         Tmem::allocate(storage, warp);
         by_operand::init::<K>(params, warp, Readers { q: 1, k: 1, v: 1 });
         if warp >= producer::WARPS {
-            if is_crowded {
-                cta::claim_registers::<SOFTMAX_REGISTERS>();
+            match shape {
+                (2, ..=64) => cta::claim_registers::<112>(),
+                (2, _) => cta::claim_registers::<104>(),
+                _ => {}
             }
             attend::<K, S>(
                 params,
@@ -51,11 +50,13 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             );
             return Tmem::free(storage, warp);
         }
-        if is_crowded {
-            cta::release_registers::<PRODUCER_REGISTERS>();
+        match shape {
+            (2, ..=64) => cta::release_registers::<32>(),
+            (2, _) => cta::release_registers::<64>(),
+            _ => {}
         }
         match warp {
-            0 => by_operand::schedule::<K>(params),
+            SCHEDULER_WARP => by_operand::schedule::<K>(params),
             1 => {
                 let (mut q, k) = (storage.q().producer(), storage.k().producer());
                 by_operand::load_k(params, maps, storage.work_receiver(), k, |work, n| {
@@ -96,8 +97,7 @@ fn attend<K: Kernel, const S: usize>(
     while let (work, true) = work_tiles.receive() {
         let stats = work_tiles.validated(softmax.attend::<S>(params, &work, params.lazy_max != 0));
         softmax.for_each_part(&work, |column, mut o| {
-            descale::<K, _>(params, work.rows(), &mut o);
-            write_rows::<K, _>(params, work.rows(), column, &o, stats);
+            deliver::<K, _>(params, work.rows(), work.partial(), column, &mut o, stats);
         });
     }
 }

@@ -67,7 +67,7 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
         let slack = if is_lazy { HEADROOM_EXPONENT as f32 * LN_2 } else { 0.0 };
 
         for n in 0..work.kv_tiles() {
-            let first_key = work.first_key::<K>(n) + own_step * STEP;
+            let first_key = work.first_key::<K>(params, n) + own_step * STEP;
             let mut inputs = work.bias_and_mask::<K>(params, first_key);
             let mut s = self.load_s::<S>(own_step);
             score_mod.apply(&mut s, first_key, &mut inputs);

@@ -47,6 +47,11 @@ pub fn column_offset(step: u32, index: usize) -> u32 {
     step * STEP + index as u32 / 2 * 8 + index as u32 % 2
 }
 
+/// How many of a thread's columns lie less than `offset` past its first. It has two of every eight.
+pub fn own_columns_before(offset: u32) -> u32 {
+    offset / 8 * 2 + (offset % 8).min(2)
+}
+
 /// Reduces the values that the four lanes of a quad hold for their row.
 pub fn quad_reduce(value: f32, reduce: impl Fn(f32, f32) -> f32) -> f32 {
     let pair = reduce(value, warp::from_partner(value, 1));

@@ -46,13 +46,15 @@ where
     // Q came by ordinary writes.
     shared::fence_async_proxy();
     let mut wait_tile = |n| {
-        let (is_whole, stage) =
-            (score_mod.is_unmasked(work.first_key::<K>(n), K::CONFIG.keys), pipes.kv.wait());
+        let (is_whole, stage) = (
+            score_mod.is_unmasked(work.first_key::<K>(params, n), K::CONFIG.keys),
+            pipes.kv.wait(),
+        );
         fence_if_gathered::<K>(params, is_whole);
         stage
     };
     let to_scores = |s: &mut Fragment<S>, n| {
-        let first_key = work.first_key::<K>(n);
+        let first_key = work.first_key::<K>(params, n);
         score_mod.apply(s, first_key, &mut work.bias_and_mask::<K>(params, first_key));
     };
 

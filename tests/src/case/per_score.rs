@@ -54,6 +54,8 @@ pub enum MaskPattern {
     DraftTree,
     /// Blocks of this many queries and keys on the diagonal. Every second one is empty.
     Documents(usize),
+    /// Blocks likewise, of which each block of queries sees every third.
+    Blocks(usize),
 }
 
 impl ScoreLayout {
@@ -130,6 +132,7 @@ impl Mask {
             MaskPattern::OneIn(count) => rng.u32(..count) == 0,
             MaskPattern::Hidden | MaskPattern::OneRowIn(_) => key >= start && rng.bool(),
             MaskPattern::Documents(size) => key / size == query / size && query / size % 2 == 0,
+            MaskPattern::Blocks(size) => key / size % 3 == query / size % 3,
             MaskPattern::DraftTree => {
                 let draft = (key + query + 1 + later).checked_sub(keys);
                 draft.is_none_or(|draft| descends_from(query, draft))

@@ -55,7 +55,7 @@ fn every_broadcast() -> impl Iterator<Item = ScoreLayout> {
     })
 }
 
-/// Prefill skips the tiles before and after a block's keys, and some blocks have none. The keys fill
+/// Prefill skips the tiles that have none of a block's keys, and some blocks have none. The keys fill
 /// their last word, so no spare bit makes a row look occupied.
 fn a_mask_hides_whole_tiles_and_blocks(harness: &Harness) -> Result<()> {
     let with_prefix = Rules { left: Some(90), prefix: 20, ..Rules::causal() };

@@ -1,5 +1,5 @@
-//! A kernel that starts early guesses its work from the lengths, and prefetches through the page
-//! table. It must drop all of that when the kernel ahead of it then writes those tensors.
+//! Under PDL a kernel may start before the one ahead of it has ended, and speculate on the lengths. It must
+//! still see all that the earlier kernel writes.
 
 use std::rc::Rc;
 

@@ -28,6 +28,7 @@ checks! { "launches":
     pdl_can_be_turned_off,
     clusters_are_no_larger_than_the_driver_allows,
     a_workspace_waits_for_its_last_stream,
+    a_graph_has_a_header_of_its_own: Capture,
 }
 
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
@@ -173,7 +174,7 @@ fn wide_and_sparse_runs_only_launch(harness: &Harness) -> Result<()> {
 
 fn pdl_can_be_turned_off(harness: &Harness) -> Result<()> {
     let mixed = Case { splits: Splits::Fixed(1), ..step(&[(1, 300), (100, 100)]) };
-    let masked = Case { mask: Some(Mask::new(MaskPattern::OneIn(2))), ..Case::prefill(70, 70) };
+    let masked = Case { mask: Some(Mask::new(MaskPattern::OneIn(2))), ..Case::prefill(70, 200) };
     for case in [mixed, masked, many_rows(64)] {
         let (device, sample) = (harness.widest_device().with_pdl(false), Sample::new(&case)?);
         let launches = launches_under(Spy::like(&device), device.pdl(), &sample)?;
@@ -211,5 +212,34 @@ fn a_workspace_waits_for_its_last_stream(harness: &Harness) -> Result<()> {
     run.stream = device.stream()?.into();
     run.launch().and_then(|()| run.launch())?;
     ensure!(waits() == 1, "a change of stream did not wait once");
+    Ok(())
+}
+
+/// The whole workspace is spoilt then, as a graph's memory pool may leave it.
+fn a_graph_has_a_header_of_its_own(harness: &Harness) -> Result<()> {
+    let split = Case { splits: Splits::Fixed(3), lengths: vec![700], ..Case::default() };
+    for case in [split, Case::prefill(700, 70)] {
+        let (device, sample) = (harness.narrow_device(), Sample::new(&case)?);
+        let mut run = Run::new(device, &sample)?;
+        // SAFETY: the stream is live, and the device outlives the graph.
+        let header = || unsafe { device.graph_header(run.stream.as_raw()) };
+        ensure!(header()?.is_none(), "a stream that does not capture got a header");
+        let graph = run.stream.capture(|| {
+            let mut pointers = run.pointers();
+            pointers.workspace_header = header()?.unwrap_or(1);
+            assert_eq!(header()?, Some(pointers.workspace_header));
+            // SAFETY: the run owns all this memory.
+            unsafe { run.plan.run_raw(run.stream.as_raw(), &pointers) }
+        })?;
+        for _ in 0..2 {
+            // SAFETY: no run uses the workspace's own header, and the graph uses what the run owns.
+            unsafe {
+                run.workspace.buffer_mut().fill(.., 0xff)?;
+                graph.replay(&*run.stream)?;
+            }
+            run.stream.synchronize()?;
+            run.buffers.take_outputs(run.plan.problem())?.judge(&sample)?;
+        }
+    }
     Ok(())
 }

@@ -35,6 +35,7 @@ mod prefill;
 mod prefill_numerics;
 mod prefill_random;
 mod prefill_semantics;
+mod prefill_splits;
 mod random;
 mod reads;
 mod semantics;
@@ -49,6 +50,7 @@ pub const GROUPS: &[&[crate::Check]] = &[
     launches::CHECKS,
     prefill::CHECKS,
     prefill_semantics::CHECKS,
+    prefill_splits::CHECKS,
     bias_and_mask::CHECKS,
     mixed::CHECKS,
     wide::CHECKS,

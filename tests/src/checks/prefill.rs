@@ -32,7 +32,18 @@ checks! { "prefill":
 }
 
 /// The dims of Q and V that have a kernel of their own.
-const TUNED_DIMS: [(usize, usize); 5] = [(64, 64), (128, 128), (192, 192), (256, 256), (192, 128)];
+const TUNED_DIMS: [(usize, usize); 10] = [
+    (32, 32),
+    (48, 48),
+    (64, 64),
+    (80, 80),
+    (96, 96),
+    (112, 112),
+    (128, 128),
+    (192, 192),
+    (256, 256),
+    (192, 128),
+];
 
 fn causal(queries: usize, keys: usize) -> Case {
     Case { rules: Rules::causal(), ..Case::prefill(queries, keys) }
@@ -42,11 +53,12 @@ fn verify_each(harness: &Harness, cases: impl IntoIterator<Item = Case>) -> Resu
     cases.into_iter().try_for_each(|case| harness.verify_prefill(&case).map(drop))
 }
 
-/// A case for each kernel of one type. A softcap calls for those that serve every option.
+/// A case for each width of each kind of kernel. A cap below one calls for those that serve every option.
 pub fn for_each_kernel(case: Case) -> impl Iterator<Item = Case> {
     let plain = TUNED_DIMS.map(|dims| (dims, None));
-    let full = [64, 128, 192, 256].map(|dim| ((dim, dim), Some(30.0)));
-    plain.into_iter().chain(full).map(move |((head_dim, value_dim), softcap)| Case {
+    let capped = [128, 256].map(|dim| ((dim, dim), Some(5.0)));
+    let full = [64, 128, 192, 256].map(|dim| ((dim, dim), Some(0.9)));
+    plain.into_iter().chain(capped).chain(full).map(move |((head_dim, value_dim), softcap)| Case {
         head_dim,
         value_dim,
         softcap,
@@ -72,16 +84,25 @@ fn causal_in_both_alignments(harness: &Harness) -> Result<()> {
     Ok(())
 }
 
+/// Where a width has two heights, so little work takes the lower, and batch invariance the taller.
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
-    let device = harness.device();
+    let device = harness.widest_device();
     let own = KernelInfo::all().filter(|it| it.capabilities.contains(&device.info().capability));
     let names = own.map(|kernel| kernel.name);
     let mut unused: BTreeSet<_> =
         names.filter(|name| name.starts_with("prefill") && !serves_a_mode(name)).collect();
     for dtype in [DType::Bf16, DType::F16] {
-        for case in for_each_kernel(Case { dtype, group: 2, ..causal(110, 370) }) {
-            harness.verify_prefill(&case)?;
-            unused.remove(device.plan(&case.problem())?.kernel_names().pop().unwrap_or_default());
+        let cases = [Splits::Fixed(1), Splits::BatchInvariant].map(|splits| Case {
+            dtype,
+            splits,
+            group: 2,
+            ..causal(110, 370)
+        });
+        for case in cases.into_iter().flat_map(for_each_kernel) {
+            if unused.remove(device.plan(&case.problem())?.kernel_names().pop().unwrap_or_default())
+            {
+                Run::verified(device, &Sample::new(&case)?).with_context(|| describe(&case))?;
+            }
         }
     }
     ensure!(unused.is_empty(), "no case ran {unused:?}");

@@ -5,11 +5,12 @@ use fmha::{Chip, DType};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::case::{Blocks, Case, Rules, Scores, Sinks, Values};
+use crate::case::{Blocks, Case, Rules, Scores, Sinks, Statistics, Values};
 use crate::harness::{Harness, chip};
 use crate::strategies::{extreme, masked, prefill_cases, sometimes_packed};
 
 checks! { "prefill_numerics":
+    a_softcap_is_right_on_both_sides_of_its_polynomial,
     every_tile_calls_for_a_rescaling,
     the_maximum_creeps_up,
     weights_add_up_to_one,
@@ -139,4 +140,17 @@ fn long_sums_keep_their_bits(harness: &Harness) -> Result<()> {
         let case = Case { dtype, scores: Scores::Equal, values: Values::Ones, ..case.clone() };
         harness.verify_prefill(&case)?.expect_all(1.0)
     })
+}
+
+/// Scores run from far below half the cap, through tiles that lie across it, to far above.
+fn a_softcap_is_right_on_both_sides_of_its_polynomial(harness: &Harness) -> Result<()> {
+    for (dim, cap) in [(128, 1.0), (128, 30.0), (256, 50.0), (96, 256.0)] {
+        for scores in [Scores::Ramp(cap / 500.0), Scores::Ramp(-cap / 500.0), Scores::Peaked] {
+            let (softcap, scale, wants) = (Some(cap), Some(1.0), Statistics::ALL);
+            let case =
+                Case { dtype: DType::F16, scores, softcap, scale, wants, ..Case::prefill(70, 600) };
+            harness.verify_prefill(&case.with_dim(dim))?;
+        }
+    }
+    Ok(())
 }

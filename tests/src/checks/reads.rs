@@ -6,7 +6,7 @@ use fmha::{Align, Cache, Pointers, Problem, Splits};
 
 use super::lists::at_each_width;
 use crate::buffers::Buffers;
-use crate::case::{Case, Lists, Part, Rules, Storage};
+use crate::case::{Case, Lists, Mask, MaskPattern, Part, Rules, Storage};
 use crate::harness::{Harness, describe, expect_prefill};
 use crate::run::Run;
 use crate::sample::{HostTensor, Sample};
@@ -17,6 +17,7 @@ checks! { "reads":
     no_hidden_pages_when_wide_or_sparse: Emulator,
     no_hidden_tiles_of_a_dense_cache: Emulator,
     each_block_of_rows_skips_its_hidden_tiles,
+    no_tile_that_a_mask_hides,
 }
 
 /// The largest tile. A kernel may read the hidden keys that share a tile with visible ones.
@@ -170,6 +171,26 @@ fn each_block_of_rows_skips_its_hidden_tiles(harness: &Harness) -> Result<()> {
                 describe(&case)
             );
         }
+    }
+    Ok(())
+}
+
+/// Likewise: V is NaN in every block of keys that the mask hides, between the blocks that it shows.
+fn no_tile_that_a_mask_hides(harness: &Harness) -> Result<()> {
+    // A multiple of every tile's length.
+    const BLOCK: usize = 384;
+    let mask = Some(Mask::new(MaskPattern::Blocks(BLOCK)));
+    let whole = Case { mask, ..Case::prefill(70, 8 * BLOCK) };
+    let split = Case { splits: Splits::Balanced, ..whole.clone().with_packed(&[(70, 8 * BLOCK)]) };
+    for case in [split, whole.clone().with_dim(128), whole.with_dim(512)] {
+        let sample = Sample::new(&case)?;
+        let mut spoilt = sample.clone();
+        spoilt.change(&case, Part::V, |at, _, old| match at[1] / BLOCK % 3 {
+            0 => old,
+            _ => f32::NAN,
+        });
+        let outputs = Run::new(harness.device(), &spoilt)?.once()?;
+        outputs.judge(&sample).with_context(|| describe(&case))?;
     }
     Ok(())
 }

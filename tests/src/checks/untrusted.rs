@@ -43,7 +43,7 @@ checks! { "untrusted":
 }
 
 /// Judges a run, in which exactly these `sequences` must be NaN.
-fn expect_nan_in(device: &Device, sample: &Sample, sequences: &[usize]) -> Result<()> {
+pub fn expect_nan_in(device: &Device, sample: &Sample, sequences: &[usize]) -> Result<()> {
     let outputs = Run::new(device, sample)?.once()?;
     outputs.expect_nan_in(sequences)?;
     outputs.judge(sample)
@@ -289,11 +289,19 @@ fn overlapping_sequences_give_nan(harness: &Harness) -> Result<()> {
 /// The emulator reports an access outside every allocation.
 fn a_spoilt_workspace_leads_nowhere(harness: &Harness) -> Result<()> {
     let joined = Case { q_len: 3, group: 16, min_capacity: 4096, ..Case::default() };
-    let masked = Case { mask: Some(Mask::new(MaskPattern::OneIn(2))), ..Case::prefill(300, 100) };
+    let masked = Case { mask: Some(Mask::new(MaskPattern::OneIn(2))), ..Case::prefill(300, 200) };
+    let combined =
+        Case { q_len: 96, kv_heads: 2, group: 8, lengths: vec![2100], ..Case::default() };
+    let split = Case::default().with_packed(&[(20, 1100)]);
     let packed = Case::prefill(0, 0).with_packed(&[(200, 200), (1, 90)]);
-    for (case, has_helper) in
-        [(joined, true), (masked, true), (packed, false), (Case::prefill(300, 100), false)]
-    {
+    for (case, has_helper) in [
+        (joined, true),
+        (masked, true),
+        (packed, false),
+        (Case::prefill(300, 100), false),
+        (combined, true),
+        (split, false),
+    ] {
         for byte in [0x01, 0x7f, 0xff] {
             let spy = Arc::new(Spy::like(harness.widest_device()));
             let mut run = Run::new(&spy.device(), &Sample::new(&case)?)?;

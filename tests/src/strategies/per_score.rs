@@ -26,9 +26,17 @@ fn bias() -> impl Strategy<Value = Bias> {
 }
 
 fn mask() -> impl Strategy<Value = Mask> {
-    use MaskPattern::{Documents, DraftTree, Hidden, OneIn, OneRowIn};
-    let patterns =
-        &[OneIn(2), OneIn(100), Hidden, OneRowIn(3), OneRowIn(100), DraftTree, Documents(64)];
+    use MaskPattern::{Blocks, Documents, DraftTree, Hidden, OneIn, OneRowIn};
+    let patterns = &[
+        OneIn(2),
+        OneIn(100),
+        Hidden,
+        OneRowIn(3),
+        OneRowIn(100),
+        DraftTree,
+        Documents(64),
+        Blocks(150),
+    ];
     (select(&patterns[..]), layout()).prop_map(|(pattern, layout)| Mask { pattern, layout })
 }
 

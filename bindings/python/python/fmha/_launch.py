@@ -1,7 +1,6 @@
 """Allocates outputs, and hands real tensors to the native module on the right stream."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -110,8 +109,7 @@ def attention(call: Call) -> Outputs:
         out.zero_()  # Every row is padding, and no kernel runs.
         if lse is not None:
             lse.fill_(-math.inf)
-    new_workspace = partial(_graph_workspace, out) if is_capturing(stream, out) else None
-    _native.attention(gpu, stream, call, out, lse, skip_counts, new_workspace)
+    _native.attention(gpu, stream, call, out, lse, skip_counts)
     return out, lse, skip_counts
 
 
@@ -133,15 +131,6 @@ def append(
         raise
 
 
-def is_capturing(stream: int, tensor: Tensor) -> bool:
-    if stream == 0:  # CUDA cannot capture the default stream.
-        return False
-    if tensor.get_device() == torch.cuda.current_device():
-        return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(tensor.device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def _queue(name: str, tensor: Tensor) -> tuple[_native.Gpu, int]:
     """The tensor's GPU, and the current stream there."""
     check_tensor(name, tensor)
@@ -153,16 +142,6 @@ def _queue(name: str, tensor: Tensor) -> tuple[_native.Gpu, int]:
         gpu = gpus.setdefault(device, _native.Gpu.cuda(device))
     # What Triton and Inductor use: the public call builds a Stream, and takes far longer.
     return gpu, torch._C._cuda_getCurrentRawStream(device.index) if tensor.is_cuda else 0
-
-
-def _graph_workspace(like: Tensor, size: int, header: int) -> Tensor:
-    """A workspace in the graph's own pool, so that the graph may replay beside any other work.
-
-    The pool lends the same memory to other tensors between runs, so each replay zeroes the header.
-    """
-    workspace = like.new_empty(size, dtype=torch.uint8)
-    workspace[:header].zero_()
-    return workspace
 
 
 def _pack(gpu: _native.Gpu, stream: int, mask: Tensor, keys: int) -> Tensor:

@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import final
 
 import torch
@@ -20,7 +19,6 @@ def attention(
     out: Tensor,
     lse: Tensor | None,
     skip_counts: Tensor | None,
-    new_workspace: Callable[[int, int], Tensor] | None,
 ) -> None: ...
 def append(
     gpu: Gpu,

@@ -1,7 +1,9 @@
 //! How many CTAs to launch and how they share the work, from a problem's bounds and a model of
 //! the GPU. The kernels' `stream_k` module explains the terms.
 
-use fmha_abi::{CacheFormat, Config, DECODE_TOKENS, Divisor, SLAB_COLUMNS, StreamK, WARP_ROWS};
+use fmha_abi::{
+    CacheFormat, Config, DECODE_TOKENS, Divisor, PANEL_BYTES, SLAB_COLUMNS, StreamK, WARP_ROWS,
+};
 
 use crate::dispatch::params::RowBlocks;
 use crate::dispatch::route::Route;
@@ -12,6 +14,12 @@ use crate::{Error, Result, Splits};
 /// A cohort of this many reads a kilobyte or more in one run from pages that interleave their heads,
 /// which is all that DRAM asks for.
 const MAX_COHORT: u32 = 8;
+/// Heads whose rows share lines of L2 do better when a cohort reads all of a page.
+const MAX_COHORT_SHARING_LINES: u32 = 32;
+/// With fewer tiles than this for each SM, a second CTA there costs more in partial results than it saves.
+const TILES_FOR_TWO_CTAS: u64 = 32;
+/// With up to so many tiles in a row block, a second CTA works while the first begins or ends one.
+const SHORT_ROW_BLOCK_TILES: u32 = 8;
 /// So many partial rows of a wide head are written and read back in the time of one tile.
 const ROWS_COMBINED_IN_A_TILE: u32 = 16;
 /// Batch-invariant mode gives a row block at most this many splits, of at least so many tiles.
@@ -29,6 +37,7 @@ pub(super) struct Work {
     most_blocks: u32,
     most_tiles: u32,
     is_packed: bool,
+    shares_lines: bool,
 }
 
 impl Work {
@@ -52,6 +61,7 @@ impl Work {
                 most_blocks: 1,
                 most_tiles: 1,
                 is_packed: false,
+                shares_lines: false,
             });
         }
         let is_packed = problem.shape.packed_queries.is_some();
@@ -64,7 +74,9 @@ impl Work {
         let longest = Route { served: [1, route.most_queries(problem)], ..route };
         let most_blocks = RowBlocks::new(problem, longest, block_rows)?.in_batch;
         let block_multiple = problem.shape.kv_heads as u32 * per_head;
-        Ok(Self { blocks, block_multiple, tiles, most_blocks, most_tiles, is_packed })
+        let row_bytes = problem.shape.head_dim * problem.format.element_bytes();
+        let shares_lines = !row_bytes.is_multiple_of(PANEL_BYTES as usize) && per_head == 1;
+        Ok(Self { blocks, block_multiple, tiles, most_blocks, most_tiles, is_packed, shares_lines })
     }
 }
 
@@ -95,14 +107,14 @@ impl Grid {
         let balanced = splits == Splits::Balanced;
         let cluster =
             if balanced && config.key_splits() > 1 { cluster_size(target, sms, work) } else { 1 };
-        // With few rows of 16-bit keys, one CTA keeps up with an SM's share of memory. With many
-        // rows, or twice the keys to a byte, a second one fills the gaps between its MMAs.
-        let keeps_up = config.rows == WARP_ROWS && config.format != Some(CacheFormat::E4m3);
-        let per_sm = if keeps_up { 1 } else { config.ctas_per_sm };
+        let per_sm = if wants_two_ctas(sms, work, config) { config.ctas_per_sm } else { 1 };
         let room = if cluster > 1 { work.blocks.in_batch } else { sms * per_sm };
 
-        let fits = |&size: &u32| work.block_multiple.is_multiple_of(size);
-        let cohort_size = (1..=MAX_COHORT.min(room)).rev().find(fits).unwrap_or(1);
+        let largest = if work.shares_lines { MAX_COHORT_SHARING_LINES } else { MAX_COHORT };
+        // A large cohort must not leave many SMs idle.
+        let fills = |size: u32| size <= MAX_COHORT || room % size <= room / 16;
+        let fits = |&size: &u32| work.block_multiple.is_multiple_of(size) && fills(size);
+        let cohort_size = (1..=largest.min(room)).rev().find(fits).unwrap_or(1);
         let longest = u64::from(work.most_blocks / cohort_size) * u64::from(work.most_tiles);
         if longest >= 1 << 31 {
             return Err(Error::unsupported(
@@ -113,8 +125,15 @@ impl Grid {
         }
         let line = work.blocks.in_batch / cohort_size * work.tiles;
         let mut cohorts = (room / cohort_size).min(line.div_ceil(cluster)).max(1);
+        let rounds = work.blocks.in_batch / cohort_size;
         if config.head_dim > SLAB_COLUMNS {
-            cohorts = with_few_splits(cohorts, work.blocks.in_batch / cohort_size, work);
+            // A wide head's partial results are as large as its tiles.
+            let cost = 1 + work.blocks.rows / ROWS_COMBINED_IN_A_TILE;
+            cohorts = with_few_splits(cohorts, rounds, work, cost);
+        } else if balanced && cluster == 1 && (room / 2 + 1..=room).contains(&work.blocks.in_batch)
+        {
+            let cost = target.tuning().split_cost_in_bytes / config.k_bytes();
+            cohorts = with_few_splits(cohorts, rounds, work, cost);
         }
         let clusters = cohorts * cohort_size;
         let stream_k = StreamK {
@@ -161,16 +180,25 @@ impl Grid {
     }
 }
 
-/// A wide head's partial results are as large as its tiles. So a few cohorts may better stay idle, if
-/// rounds of one length then divide evenly among the rest.
-fn with_few_splits(cohorts: u32, rounds: u32, work: Work) -> u32 {
+/// With few rows of 16-bit keys, one CTA keeps up with an SM's share of memory, unless row blocks are short.
+/// With many rows, or twice the keys to a byte, a second one fills the gaps between its MMAs.
+fn wants_two_ctas(sms: u32, work: Work, config: Config) -> bool {
+    let blocks = work.blocks.in_batch;
+    if config.rows == WARP_ROWS && config.format != Some(CacheFormat::E4m3) {
+        return work.tiles <= SHORT_ROW_BLOCK_TILES && blocks >= 2 * sms;
+    }
+    blocks > sms || u64::from(blocks) * u64::from(work.tiles) >= TILES_FOR_TWO_CTAS * u64::from(sms)
+}
+
+/// A split takes as long as so many tiles. So a few cohorts may better stay idle, if rounds of one length
+/// then divide evenly among the rest.
+fn with_few_splits(cohorts: u32, rounds: u32, work: Work, split_in_tiles: u32) -> u32 {
     let fewer = if rounds <= cohorts {
         cohorts / rounds * rounds
     } else {
         rounds / rounds.div_ceil(cohorts)
     };
     let share = |cohorts: u32| (rounds * work.tiles).div_ceil(cohorts);
-    let split_in_tiles = 1 + work.blocks.rows / ROWS_COMBINED_IN_A_TILE;
     let is_even = rounds <= cohorts || rounds.is_multiple_of(fewer);
     if is_even && share(fewer) <= share(cohorts) + split_in_tiles { fewer } else { cohorts }
 }

@@ -37,7 +37,7 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
     let helper = combiner.map(|kernel| {
         let all = blocks.in_batch * blocks.rows * config.value_dim / 4;
         let vectors = if all > target.device.sm_count * COMBINE_THREADS_PER_SM { 4 } else { 1 };
-        let task = Task::Combine { dim: config.value_dim, vectors, split_table };
+        let task = Task::Combine { dim: config.value_dim, vectors };
         Helper { kernel, launch: auxiliary_launch((all / vectors).into()), task }
     });
     // A lazy row max depends on the other rows of a warp, and so on how rows are cut into blocks.
@@ -53,12 +53,14 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
         },
         params: Params {
             stream_k: grid.stream_k,
+            partials: WORKSPACE_HEADER_BYTES as u64,
+            split_table: if helper.is_some() { split_table as u64 } else { 0 },
             shared: shared.layout,
             lazy_max: is_lazy.into(),
             ..params::without_addresses(problem, route, blocks, &access)
         },
         access,
         workspace_bytes: split_table + entries * SPLIT_ENTRY_BYTES as usize,
-        helper,
+        helpers: helper.into_iter().collect(),
     })
 }

@@ -11,10 +11,20 @@ pub(super) struct Tuning {
     pub(super) decode_stages: u32,
     /// Combining within a cluster, and not through the workspace, saves as long as this many KV tiles take.
     pub(super) cluster_saving_in_tiles: u32,
+    /// Splitting a row block of decode takes as long as an SM does to read so many bytes of K, and as many of V.
+    pub(super) split_cost_in_bytes: u32,
     /// One CTA can combine this many partial rows in the time that a second launch would cost.
     pub(super) rows_to_combine_alone: u32,
     /// A row costs about this much more in a decode kernel than in prefill.
     pub(super) decode_cost: f64,
+    /// A key costs this much more in a prefill kernel with small CTAs.
+    pub(super) small_cta_cost: f64,
+    /// The softmax takes as long as the MMAs of so many columns.
+    pub(super) softmax_cost_in_columns: f64,
+    /// Prefill plans its splits in the time of this many keys.
+    pub(super) planning_cost_in_keys: f64,
+    /// Beginning and ending a work tile takes as long as this many keys.
+    pub(super) work_tile_cost_in_keys: f64,
     /// Combining splits takes as long as a CTA of prefill does for this many keys.
     pub(super) combine_cost_in_keys: f64,
     /// Prefill computes about so many rows for each key in the time that decode takes to read one.

@@ -47,7 +47,8 @@ impl<'a> Head<'a> {
         let (outer, index) = ctas.heads.div_rem(cta);
         let (sequence, part) = ctas.parts.div_rem(outer);
         // SAFETY: both are among the parameters.
-        let span = |lengths| unsafe { load_spans::<1>(lengths, sequence, 1, params.batch)[0] };
+        let span =
+            |lengths| unsafe { load_spans::<1>(lengths, sequence, 1, params.batch, false)[0] };
         let (queries, all_keys) = (span(&params.queries), span(&params.keys));
         let keys = KeySet::of_sequence(&params.rules, queries.count, all_keys.count);
         let (span, wanted) = match role {

@@ -17,7 +17,7 @@ pub fn find<E: Element>(params: &QuantiseParams, index: u32) {
     const WARPS: u32 = QUANTISE_THREADS / warp::LANES;
     let head = Head::new(params, Role::Keys, &params.k, &params.finding, index);
     // SAFETY: they are among the parameters.
-    let [queries] = unsafe { load_spans(&params.queries, head.sequence, 1, params.batch) };
+    let [queries] = unsafe { load_spans(&params.queries, head.sequence, 1, params.batch, false) };
     let mut word = head.part * WARPS + warp::index();
     while word * WORD_KEYS < head.span.count {
         math::keep_rolled();

@@ -46,7 +46,8 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
 
         let mut loans = pipes.q.wait().lend(work.kv_tiles());
         while let Some((n, q)) = loans.next() {
-            let (qk, first_key) = (mma.qk(&mut s, &q, pipes.k.wait()), work.first_key::<K>(n));
+            let (qk, first_key) =
+                (mma.qk(&mut s, &q, pipes.k.wait()), work.first_key::<K>(params, n));
             let [key_scale, tile_v_scale] =
                 if K::CONFIG.sage { sage::fetch(rows, first_key) } else { [1.0; 2] };
             mma.wait(qk);

@@ -19,6 +19,7 @@ use crate::pipeline::Pipeline;
 use crate::producer;
 use crate::producer::by_operand::{self, Readers};
 use crate::producer::storage::SharedStorage;
+use crate::scheduler::SCHEDULER_WARP;
 
 /// The kernel.
 ///
@@ -59,8 +60,8 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         }
         release_registers::<K>();
         match warp {
-            0 => by_operand::schedule::<K>(params),
-            1 => {
+            SCHEDULER_WARP => by_operand::schedule::<K>(params),
+            2 => {
                 let (mut q, k, mut v) =
                     (storage.q().producer(), storage.k().producer(), storage.v().producer());
                 by_operand::load_k(params, maps, storage.work_receiver(), k, |work, n| {

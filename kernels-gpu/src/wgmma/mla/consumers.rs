@@ -37,7 +37,7 @@ pub struct Follower<K> {
 impl<K: Kernel> Leader<K> {
     /// Runs the warpgroup.
     pub fn run(mut self, params: &Params, work_tiles: WorkReceiver, mut combiner: Combiner<K>) {
-        let mut work_tiles = work_tiles.after_speculation();
+        let mut work_tiles = work_tiles.after_previous_kernel();
         while let (work, true) = work_tiles.receive() {
             let (o, stats) = self.attend(params, &work);
             let stats = work_tiles.validated(stats);
@@ -58,7 +58,7 @@ impl<K: Kernel> Leader<K> {
         while let Some((n, q)) = loans.next() {
             let qk = mma.qk::<K, _, 1, _>(&mut s, &q, wait_slab(params, work, n, &mut self.own));
             let qk = mma.add_qk(qk, &q, wait_slab(params, work, n, &mut self.other));
-            let first_key = work.first_key::<K>(n);
+            let first_key = work.first_key::<K>(params, n);
             let mut inputs = work.bias_and_mask::<K>(params, first_key);
             let is_plain = score_mod.only_scales(first_key, &inputs)
                 & (params.lazy_max != 0)
@@ -99,7 +99,7 @@ impl<K: Kernel> Leader<K> {
 impl<K: Kernel> Follower<K> {
     /// Runs the warpgroup.
     pub fn run(mut self, params: &Params, work_tiles: WorkReceiver, mut combiner: Combiner<K>) {
-        let mut work_tiles = work_tiles.after_speculation();
+        let mut work_tiles = work_tiles.after_previous_kernel();
         while let (work, true) = work_tiles.receive() {
             let mut o = Slab::ZERO;
             for n in 0..work.kv_tiles() {
@@ -124,7 +124,7 @@ fn wait_slab<K: Kernel, const SLAB: u32>(
     n: u32,
     pipe: &mut Consumer<KvTile<K, SLAB>>,
 ) -> Full<KvTile<K, SLAB>> {
-    let (is_whole, stage) = (work.is_whole::<K>(n), pipe.wait());
+    let (is_whole, stage) = (work.is_whole::<K>(params, n), pipe.wait());
     fence_if_gathered::<K>(params, is_whole);
     stage
 }

@@ -44,7 +44,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         if warp == producer::WARPS {
             relay().init(WARPGROUP_WARPS, WARPGROUP_WARPS);
         }
-        let combiner = Combiner::<K>::new(params, storage.combine());
+        let combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
         if warp < producer::WARPS {
             cta::release_registers::<PRODUCER_REGISTERS>();

@@ -3,7 +3,8 @@
 //! The bias is as large as K or V. Each quad copies its own two rows into shared memory, so it needs no
 //! barrier beyond the warp. The mask's few words wait in registers.
 
-use core::hint::cold_path;
+use core::cell::Cell;
+use core::hint::{cold_path, select_unpredictable};
 
 use fmha_abi::{PANEL_BYTES, Scores};
 
@@ -35,24 +36,31 @@ impl<'a, K: Kernel> Prefetched<'a, K> {
         let rows = work.thread_rows::<K>(params);
         let bias_row = |r| rows.get(r).unpacked_address(&params.bias.tensor);
         let bias_rows = [bias_row(0), bias_row(1)];
-        let inputs = Self { rows, bias_rows, mask_words: [0; 2], next_key: work.first_key::<K>(0) };
+        let inputs =
+            Self { rows, bias_rows, mask_words: [0; 2], next_key: work.first_key::<K>(params, 0) };
         if Self::HAS_ANY && params.bias.tensor.address != 0 {
             inputs.stage_bias();
         }
         inputs
     }
 
-    /// Gets ready for tile `n`.
-    pub fn expect(&mut self, work: &WorkTile, n: u32) {
+    /// Gets ready for tile `n`, the next in turn, and gives its first key. Where that comes from a list, it
+    /// too has been read ahead.
+    pub fn expect(&mut self, work: &WorkTile, n: u32) -> u32 {
         const { assert!(!Self::HAS_ANY || K::CONFIG.keys <= QUAD * WORD_KEYS) };
+        let (params, first_key) = (self.rows.params(), self.next_key);
+        if !Self::HAS_ANY {
+            return work.first_key::<K>(params, n);
+        }
         self.next_key =
-            if n + 1 == work.kv_tiles() { u32::MAX } else { work.first_key::<K>(n + 1) };
-        if Self::HAS_ANY && self.rows.params().mask.address != 0 {
+            if n + 1 == work.kv_tiles() { u32::MAX } else { work.first_key::<K>(params, n + 1) };
+        if params.mask.address != 0 {
             for r in 0..2 {
-                let word = tile::quad_lane() as usize;
-                self.mask_words[r] = load_mask_word(self.rows, r, work.first_key::<K>(n), word);
+                self.mask_words[r] =
+                    load_mask_word(self.rows, r, first_key, tile::quad_lane() as usize);
             }
         }
+        first_key
     }
 
     /// Where a row is staged. It starts [`swizzled`], which spreads rows over the banks.
@@ -108,9 +116,7 @@ impl<'a, K: Kernel> Prefetched<'a, K> {
             s.set(
                 r,
                 step,
-                core::array::from_fn(|index| {
-                    math::add_bias(scores[index], bias[index / 2][index % 2])
-                }),
+                core::array::from_fn(|index| math::add(scores[index], bias[index / 2][index % 2])),
             );
         }
     }
@@ -118,6 +124,22 @@ impl<'a, K: Kernel> Prefetched<'a, K> {
 
 impl<K: Kernel> BiasAndMask for Prefetched<'_, K> {
     fn add_bias<const N: usize>(&mut self, s: &mut Fragment<N>) {
+        // A bias of -inf hides even a score that is NaN or +inf. Testing each would take a tenth of the time.
+        let (is_unusual, mut spoilt) = (may_not_be_finite(s), [0; 2]);
+        if is_unusual {
+            cold_path();
+            for r in 0..2 {
+                let bits = Cell::new(0);
+                s.update(r, |score, offset| {
+                    let is_usable = score < f32::INFINITY;
+                    bits.set(
+                        bits.get() | u32::from(!is_usable) << tile::own_columns_before(offset),
+                    );
+                    select_unpredictable(is_usable, score, 0.0)
+                });
+                spoilt[r] = math::opaque(bits.get());
+            }
+        }
         shared::wait_copies();
         // A branch for each row keeps ptxas from running out of registers with all loads at once.
         for r in 0..2 {
@@ -126,13 +148,22 @@ impl<K: Kernel> BiasAndMask for Prefetched<'_, K> {
                 // SAFETY: the copies have landed.
                 self.add_staged::<4, _>(s, r, |from| unsafe { shared::load_f32x2(from) });
             } else {
-                // SAFETY: likewise.
                 self.add_staged::<2, _>(s, r, |from| {
+                    // SAFETY: likewise.
                     K::Element::unpack(unsafe { shared::load(from) })
                 });
             }
         }
         warp::sync();
+        if is_unusual {
+            cold_path();
+            for r in 0..2 {
+                s.update(r, |score, offset| {
+                    let was_spoilt = spoilt[r] & 1 << tile::own_columns_before(offset) != 0;
+                    select_unpredictable(was_spoilt & (score != f32::NEG_INFINITY), f32::NAN, score)
+                });
+            }
+        }
         if self.next_key != u32::MAX {
             self.stage_bias();
         }
@@ -141,6 +172,17 @@ impl<K: Kernel> BiasAndMask for Prefetched<'_, K> {
     fn mask_word(&self, r: usize, index: usize) -> u32 {
         warp::from_lane(self.mask_words[r], warp::lane() / QUAD * QUAD + index as u32)
     }
+}
+
+/// False only if all the warp's scores are finite. One multiply-add looks at two.
+fn may_not_be_finite<const N: usize>(s: &Fragment<N>) -> bool {
+    let mut sums = [0.0; 4];
+    for values in &s.0 {
+        for (pair, sum) in sums.iter_mut().enumerate() {
+            *sum = math::fma(values[2 * pair], values[2 * pair + 1], *sum);
+        }
+    }
+    warp::any(!((sums[0] + sums[1]) + (sums[2] + sums[3])).is_finite())
 }
 
 /// The address `offset` bytes on from `start`, in a staged row.

@@ -7,11 +7,10 @@
 use super::bias::Prefetched;
 use super::vote::Voter;
 use crate::arch::wgmma::Accumulator;
-use crate::attention::epilogue::write_rows;
 use crate::attention::skip::{self, Skipper};
 use crate::attention::softmax::Softmax;
+use crate::combine::queue::deliver;
 use crate::kernel::{Kernel, Params};
-use crate::kv::format::descale;
 use crate::kv::tiles::{KTile, QTile, VTile};
 use crate::pipeline::{Consumer, PingPong};
 use crate::scheduler::WorkReceiver;
@@ -49,15 +48,13 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
         let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
         let (scale, mut skipper) =
             (score_mod.pending_scale(), Skipper::new(work.thread_rows::<K>(params)));
-        inputs.expect(&work, 0);
-        score_mod.apply(&mut s, work.first_key::<K>(0), &mut inputs);
+        score_mod.apply(&mut s, inputs.expect(&work, 0), &mut inputs);
         let mut p = softmax.step(&s, scale).0.pack::<K::Element>();
         let mut is_kept = true;
 
         // The main loop.
         for n in 1..work.kv_tiles() {
-            inputs.expect(&work, n);
-            let k = pipes.k.wait();
+            let (first_key, k) = (inputs.expect(&work, n), pipes.k.wait());
             let (qk, pv) = ping_pong.turn(|| {
                 let qk = mma.qk(&mut s, &q, k);
                 if skip::is_on::<K>(params) && is_kept {
@@ -67,35 +64,33 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
                 (qk, mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, pipes.v.wait()))
             });
             mma.wait(qk);
-            score_mod.apply(&mut s, work.first_key::<K>(n), &mut inputs);
+            score_mod.apply(&mut s, first_key, &mut inputs);
             is_kept = voter.keeps(params, &mut skipper, &s, scale);
             mma.wait(pv);
             if is_kept {
-                let rescale;
-                (p, rescale) = softmax.lazy_step(params, &s, scale);
-                rescale.apply(&mut o);
+                p = softmax.lazy_step(params, &s, scale, &mut o);
             }
         }
         drop(q);
         skipper.report(params, work.rows(), work.kv_tiles());
 
         // Epilogue: the last PV and the output, beside the first QK of the next work tile.
-        let (rows, v) = (work.rows(), pipes.v.wait());
+        let (rows, partial, v) = (work.rows(), work.partial(), pipes.v.wait());
         let softmax = softmax.or_nan(pipes.work_tiles.last_was_valid());
-        let epilogue = |o: &mut Fragment<O>| {
-            descale::<K, _>(params, rows, o);
-            write_rows::<K, _>(params, rows, 0, o, softmax.finish());
-        };
+        let epilogue =
+            |o: &mut Fragment<O>| deliver::<K, _>(params, rows, partial, 0, o, softmax.finish());
         // A branch round the QK alone would make ptxas serialise the MMAs.
-        let (next, true) = pipes.work_tiles.receive() else {
+        if !pipes.work_tiles.has_next() {
             drop(ping_pong.turn(|| mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, v)));
             return epilogue(&mut o);
-        };
-        (work, inputs, q) = (next, Prefetched::new(params, &next), pipes.q.wait());
+        }
+        q = pipes.q.wait();
         let k = pipes.k.wait();
         let (pv, qk) = ping_pong
             .turn(|| (mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, v), mma.qk(&mut s, &q, k)));
         mma.wait(pv);
+        work = pipes.work_tiles.receive().0;
+        inputs = Prefetched::new(params, &work);
         epilogue(&mut o);
         mma.wait(qk);
         o = Fragment::ZERO;

@@ -1,4 +1,6 @@
 //! Prefill: one warpgroup schedules and loads, and two or three play ping-pong at the tensor cores.
+//!
+//! For short sequences there are kernels with only one, of which several CTAs share an SM.
 
 mod bias;
 mod consumer;
@@ -10,12 +12,13 @@ use self::consumer::Pipes;
 use crate::arch::wgmma::Accumulator;
 use crate::arch::{cta, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::query;
 use crate::kv::tiles::QTile;
 use crate::pipeline::Producer;
 use crate::producer;
 use crate::producer::by_operand::{self, Readers};
 use crate::producer::storage::SharedStorage;
-use crate::scheduler::WorkReceiver;
+use crate::scheduler::{SCHEDULER_WARP, WorkReceiver};
 
 /// The kernel.
 ///
@@ -38,7 +41,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         if warp < producer::WARPS {
             release_registers::<K>();
             match warp {
-                0 => by_operand::schedule::<K>(params),
+                SCHEDULER_WARP => by_operand::schedule::<K>(params),
                 1 => by_operand::load_k(
                     params,
                     maps,
@@ -74,23 +77,26 @@ fn load_q<K: Kernel>(
     mut work_tiles: WorkReceiver,
     mut pipe: Producer<QTile<K>>,
 ) {
+    query::prefetch_map(params, maps);
     while let (work, true) = work_tiles.receive() {
         by_operand::load_q_tiles(params, maps, &work, &mut pipe);
     }
 }
 
-/// For the producers. A CTA starts with 168 registers a thread if it has two consumers, and 128 if three.
+/// For the producers. A CTA starts with all the registers that its share of an SM has.
 pub fn release_registers<K: Kernel>() {
-    match K::CONFIG.consumer_groups {
-        2 => cta::release_registers::<40>(),
+    match (K::CONFIG.consumer_groups, K::CONFIG.ctas_per_sm) {
+        (1, 2) | (2, _) => cta::release_registers::<40>(),
         _ => cta::release_registers::<32>(),
     }
 }
 
-/// For the consumers.
+/// For the consumers, which take the rest.
 pub fn claim_registers<K: Kernel>() {
-    match K::CONFIG.consumer_groups {
-        2 => cta::claim_registers::<232>(),
+    match (K::CONFIG.consumer_groups, K::CONFIG.ctas_per_sm) {
+        (1, 2) => cta::claim_registers::<216>(),
+        (1, _) => cta::claim_registers::<128>(),
+        (2, _) => cta::claim_registers::<232>(),
         _ => cta::claim_registers::<160>(),
     }
 }
