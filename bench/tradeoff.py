@@ -63,7 +63,7 @@ def interpolate(curve: list[tuple[float, float]], share: float) -> float:
 
 
 def skipping_speedup(rows: dict[str, Row], layers: list[Figures]) -> float | None:
-    """The speed-up of all layers together, each at its own share of skipped tiles."""
+    """The speed-up at the layers' mean share of skipped tiles."""
     timed = [rows[shape] for shape in SKIP_SHAPES if shape in rows]
     pairs = [(row.skipped, row.ratio(OURS, [EXACT])) for row in timed]
     curve = sorted(
@@ -71,7 +71,7 @@ def skipping_speedup(rows: dict[str, Row], layers: list[Figures]) -> float | Non
     )
     if len(curve) < 2:
         return None
-    return 1 / statistics.fmean(interpolate(curve, layer["skipped"]) for layer in layers)
+    return 1 / interpolate(curve, statistics.fmean(layer["skipped"] for layer in layers))
 
 
 def points_of(errors: list[Figures], rows: dict[str, Row]) -> list[Point]:

@@ -72,8 +72,8 @@ pub struct ListTilesParams {
     pub queries: u32,
     /// Words in one of its rows.
     pub words: u32,
-    /// Words in a KV tile.
-    pub tile_words: u32,
+    /// Keys in a KV tile: whole words, or half of one.
+    pub tile_keys: u32,
     /// Tiles in a row.
     pub tiles: u32,
     /// Aligns the end.

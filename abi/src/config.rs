@@ -1,7 +1,7 @@
 //! What is fixed when an attention kernel is compiled. Each family of kernels makes a [`Config`] from a
 //! few named fields, and the shared layers read only the result.
 
-/// Rows that a warp holds. A row is one query token of one head, and the rows of a CTA share a KV head.
+/// Rows of a warp's MMA. A row is one query token of one head, and the rows of a CTA share a KV head.
 pub const WARP_ROWS: u32 = 16;
 /// Warps in a warpgroup.
 pub const WARPGROUP_WARPS: u32 = 4;
@@ -14,7 +14,7 @@ pub const DECODE_TOKENS: u32 = 16;
 
 /// The width of a panel: the bytes that the swizzle permutes, and so the width of a TMA box.
 pub const PANEL_BYTES: u32 = 128;
-/// The fewest keys that are worth a TMA box: one period of the swizzle.
+/// The fewest keys that are worth loading as a box: one period of the swizzle.
 pub const MIN_BOX_KEYS: u32 = 8;
 /// The most columns of O that one warpgroup, or one MMA, can hold. Wider heads are cut into two slabs.
 pub const SLAB_COLUMNS: u32 = 256;
@@ -97,14 +97,16 @@ pub enum Loaders {
     BySlab,
     /// Q, K and V have a pipeline each.
     ByOperand,
+    /// There are none. All warps load together, into one buffer each for Q, K and V.
+    Cooperative,
 }
 
 /// Which rows each consumer warp holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WarpLayout {
-    /// Its own 16.
+    /// Its own.
     Stacked,
-    /// The same as its counterpart in the other warpgroup, which has the other slab of O.
+    /// The same as its counterpart in the other half of the warps, which has the other slab of O.
     SplitSlabs,
     /// All 16 of the CTA, for a quarter of each tile's keys.
     SplitKeys,
@@ -119,7 +121,7 @@ pub enum WarpLayout {
 pub struct Gather {
     /// Lanes to a row. Eight ask memory for whole lines, and four take half the shuffles and registers.
     pub row_lanes: u32,
-    /// The most rows whose addresses it holds at once: 32 or 16.
+    /// The most rows whose addresses it holds at once: 32, 16 or 8.
     pub batch_rows: u32,
     /// Whether it waits for the copies and fences them for the tensor cores. If the consumer fences
     /// instead, many tiles can be on their way.
@@ -158,10 +160,16 @@ pub struct Config {
     pub skips: bool,
     /// Whether it can split keys under the persistent scheduler.
     pub splits_in_queue: bool,
+    /// Starting and ending one of that scheduler's work tiles takes about as long as so many KV tiles.
+    pub overhead_in_tiles: u32,
+    /// Whether it is a prefill kernel for short sequences, with a twin that has more rows.
+    pub is_small: bool,
     /// Whether it reads top-k lists and a compressed pool.
     pub sparse: bool,
     /// Whether V is stored with keys along its rows.
     pub v_transposed: bool,
+    /// Whether it can turn such a V round as it loads it.
+    pub transposes_v: bool,
     /// Whether a V that lies in K is read from K's tile, and not loaded again.
     pub reads_v_in_k: bool,
     /// Whether Q and K are int8, with a scale for each block of tokens.
@@ -183,6 +191,10 @@ pub struct Config {
     pub consumer_groups: u32,
     /// Which rows their warps hold.
     pub warp_layout: WarpLayout,
+    /// How many each holds. With 32, each operand that it loads serves two MMAs.
+    pub warp_rows: u32,
+    /// The steps of Q that it keeps in registers, in a kernel that otherwise loads them for each tile.
+    pub q_steps_held: u32,
     /// Rows of a Q tile, which are those of one MMA. A row block with fewer repeats its own.
     pub q_tile_rows: u32,
 
@@ -217,8 +229,11 @@ impl Config {
             scores: Scores::Full,
             skips: false,
             splits_in_queue: false,
+            overhead_in_tiles: 1,
+            is_small: false,
             sparse: false,
             v_transposed: false,
+            transposes_v: false,
             reads_v_in_k: false,
             sage: false,
             format: Some(CacheFormat::Half),
@@ -232,6 +247,8 @@ impl Config {
             } else {
                 WarpLayout::Stacked
             },
+            warp_rows: WARP_ROWS,
+            q_steps_held: 0,
             q_tile_rows: WARPGROUP_ROWS,
             loaders: Loaders::Interleaved,
             gather: Gather { row_lanes: 8, batch_rows: 32, fences: false },
@@ -285,6 +302,30 @@ impl Config {
     /// How many warps hold the same rows, each for a part of every tile's keys.
     pub const fn key_splits(self) -> u32 {
         if matches!(self.warp_layout, WarpLayout::SplitKeys) { WARPGROUP_WARPS } else { 1 }
+    }
+
+    /// How many hold the same rows, each for a part of O's columns.
+    pub const fn column_splits(self) -> u32 {
+        match self.warp_layout {
+            WarpLayout::SplitColumns => WARPGROUP_WARPS,
+            WarpLayout::SplitSlabs => 2,
+            WarpLayout::Stacked | WarpLayout::SplitKeys | WarpLayout::TmemQuarters => 1,
+        }
+    }
+
+    /// Whether it serves nothing but prefill, and so has only the persistent scheduler.
+    pub const fn is_prefill(self) -> bool {
+        matches!(self.loaders, Loaders::ByOperand | Loaders::Cooperative)
+    }
+
+    /// The warps that come before the consumers.
+    pub const fn producer_warps(self) -> u32 {
+        if matches!(self.loaders, Loaders::Cooperative) { 0 } else { WARPGROUP_WARPS }
+    }
+
+    /// The warps that share the gathering of one tile.
+    pub const fn gathering_warps(self) -> u32 {
+        if matches!(self.loaders, Loaders::Cooperative) { self.threads / 32 } else { 1 }
     }
 
     /// How many runs of columns a KV tile is cut into.

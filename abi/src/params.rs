@@ -88,7 +88,7 @@ pub struct Cache {
     pub tensor: Tensor,
     /// The bytes in a row, a multiple of 16.
     pub row_bytes: u32,
-    /// Keys in a box of its tensor map, or zero when TMA cannot read it.
+    /// Keys in a box: a run of rows that lie evenly apart. Zero when rows must be gathered one by one.
     pub box_keys: u32,
 }
 
@@ -329,6 +329,10 @@ pub struct Params {
     pub score_offsets: u64,
     /// For Sage, the caller's pages, also when K and V are a dense copy of them.
     pub source_paging: Paging,
+    /// 1 when V is transposed and the kernel is to turn it round.
+    pub transposes_v: u32,
+    /// Rounds the size up.
+    pub padding: u32,
 }
 
 impl Params {

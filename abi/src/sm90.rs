@@ -149,6 +149,7 @@ family! {
     }
     |Self { dim, value_dim, rows, keys, ctas_per_sm, scores, skips, dequantises }, element| Config {
         ctas_per_sm,
+        is_small: ctas_per_sm > 1,
         head_dim: dim,
         value_dim: if let Some(value_dim) = value_dim { value_dim } else { dim },
         keys,

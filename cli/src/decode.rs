@@ -15,7 +15,7 @@ const MAX_FULL_CHECK: usize = 1 << 29;
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// auto, cuda, cuda:N, emu-sm90 or emu-sm100
+    /// auto, cuda, cuda:N, or an emulated chip such as emu-sm90
     #[arg(long, default_value = "auto")]
     device: Choice,
     #[command(flatten)]

@@ -9,7 +9,7 @@ use crate::progress;
 
 /// What must be said wherever kernels that no GPU has run are listed or used.
 pub const NOT_RUN_ON_HARDWARE: &str =
-    "the Blackwell kernels are emulated and assembled, but have not run on hardware";
+    "the kernels for sm100 are emulated and assembled, but have not run on hardware";
 
 /// Where a command was asked to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,12 +31,13 @@ impl FromStr for Choice {
         match text {
             "auto" => Ok(Self::Auto),
             "cuda" => Ok(Self::AnyGpu),
-            "emu-sm90" => Ok(Self::Emulator(Chip::Sm90)),
-            "emu-sm100" => Ok(Self::Emulator(Chip::Sm100)),
             "reference" => Ok(Self::Reference),
             _ => (text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()))
                 .map(Self::Gpu)
-                .ok_or("expected auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference"),
+                .or(text.strip_prefix("emu-").and_then(Chip::named).map(Self::Emulator))
+                .ok_or(
+                    "expected auto, cuda, cuda:N, reference, or emu-sm80, 86, 89, 90, 100 or 120",
+                ),
         }
     }
 }
@@ -72,19 +73,18 @@ impl Opened {
 
     fn emulator(chip: Chip, no_gpu: Option<fmha::Error>) -> fmha::Result<Self> {
         let device = Device::emulator(EmulatorOptions::default().with_chip(chip))?;
-        let (major, minor) = device.info().capability;
-        Ok(Self { device, name: format!("emu-sm{major}{minor}"), no_gpu })
+        Ok(Self { device, name: format!("emu-{}", chip.name()), no_gpu })
     }
 
     pub fn is_gpu(&self) -> bool {
         self.device.info().cuda_version.is_some()
     }
 
-    /// Whether its kernels have been run on a real GPU of its kind.
+    /// Whether its kernels have been run on a real GPU.
     pub fn has_run_on_hardware(&self) -> bool {
-        let capability = self.device.info().capability;
-        fmha::KernelInfo::all()
-            .any(|kernel| kernel.has_run_on_hardware && kernel.capabilities.contains(&capability))
+        self.device
+            .chip()
+            .is_ok_and(|chip| fmha::KernelInfo::of(chip).all(|it| it.has_run_on_hardware))
     }
 
     /// Says which device this is. It waits until the input has been accepted, so that a refusal
@@ -117,7 +117,11 @@ fn first_supported_gpu() -> fmha::Result<Opened> {
 pub fn describe(device: &Device) -> String {
     let info = device.info();
     let (major, minor) = info.capability;
-    let line = format!("{}, compute capability {major}.{minor}, {} SMs", info.name, info.sm_count);
+    let mut line =
+        format!("{}, compute capability {major}.{minor}, {} SMs", info.name, info.sm_count);
+    if let Some(chip) = device.chip().ok().filter(|&chip| Some(chip) != Chip::of(info.capability)) {
+        line += &format!(", with the kernels of {}", chip.name());
+    }
     match info.cuda_version {
         Some((major, minor)) => {
             let memory = crate::limits::size(info.memory_bytes);

@@ -46,10 +46,14 @@ fn devices() -> Result<Vec<(String, String)>> {
         Ok(count) => (0..count).map(|ordinal| (format!("cuda:{ordinal}"), gpu(ordinal))).collect(),
         Err(error) => vec![("cuda".to_owned(), format!("none: {error}"))],
     };
-    for chip in [Chip::Sm90, Chip::Sm100] {
-        let emulator = Choice::Emulator(chip).open()?;
-        let description = format!("{}: its kernels on the CPU", device::describe(&emulator.device));
-        devices.push((emulator.name, description));
+    for chip in Chip::ALL {
+        let description = match Choice::Emulator(chip).open() {
+            Ok(emulator) => {
+                format!("{}: its kernels on the CPU", device::describe(&emulator.device))
+            }
+            Err(error) => error.to_string(),
+        };
+        devices.push((format!("emu-{}", chip.name()), description));
     }
     devices.push(("reference".to_owned(), "f64 on the CPU, for `fmha run`".to_owned()));
     Ok(devices)

@@ -9,7 +9,7 @@ use fmha_driver::{
     TensorMap, TensorMapSpec,
 };
 
-use crate::limits::{MAX_CLUSTER, MAX_SHARED_BYTES, check_launch};
+use crate::limits::{check_launch, max_cluster};
 use crate::machine::{Job, Machine};
 use crate::memory::GlobalMemory;
 use crate::program::Program;
@@ -47,12 +47,12 @@ struct State {
 impl Emulator {
     /// Makes a device with nothing allocated or loaded.
     pub fn new(config: Config) -> Self {
-        let capability @ (major, minor) = config.chip.capability();
+        let capability @ (major, minor) = (config.chip.number() / 10, config.chip.number() % 10);
         let info = DeviceInfo {
             name: format!("emulated sm_{major}{minor}"),
             capability,
             sm_count: config.sm_count.max(1),
-            max_shared_bytes: MAX_SHARED_BYTES,
+            max_shared_bytes: config.chip.max_shared_bytes(),
             l2_bytes: 50 << 20,
             memory_bytes: GlobalMemory::CAPACITY,
             memory_bandwidth: None,
@@ -151,12 +151,16 @@ impl Driver for Emulator {
             handle: programs.len(),
             registers: 0,
             local_bytes: 0,
-            max_cluster: MAX_CLUSTER,
+            max_cluster: max_cluster(self.chip),
         })
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
-        Tensor::encode(spec).map_err(|why| refused("cuTensorMapEncodeTiled", why))
+        let map = match self.chip.is_hopper_or_later() {
+            true => Tensor::encode(spec),
+            false => Err(format!("{:?} does not have TMA", self.chip)),
+        };
+        map.map_err(|why| refused("cuTensorMapEncodeTiled", why))
     }
 
     unsafe fn launch(
@@ -170,7 +174,7 @@ impl Driver for Emulator {
         let mut state = self.state();
         let program = state.programs.get(kernel.handle.wrapping_sub(1));
         let program = program.ok_or_else(|| refused(CALL, "the kernel is not loaded"))?;
-        check_launch(program, launch, params).map_err(|why| refused(CALL, why))?;
+        check_launch(self.chip, program, launch, params).map_err(|why| refused(CALL, why))?;
         let job = Job::new(Arc::clone(program), *launch, params);
         let ahead = state.last_pdl.insert(stream, launch.pdl);
         if launch.pdl == Pdl::Independent && ahead.is_some_and(|ahead| ahead != Pdl::Off) {

@@ -1,5 +1,16 @@
 // Written by `cargo xtask build-ptx`.
 &[
+    ("decode_sm80_r16", include_bytes!("decode_sm80_r16.lz")),
+    ("decode_sm80_r64", include_bytes!("decode_sm80_r64.lz")),
+    ("decode_sm80_r16_sparse", include_bytes!("decode_sm80_r16_sparse.lz")),
+    ("decode_sm80_r16_e4m3", include_bytes!("decode_sm80_r16_e4m3.lz")),
+    ("mla_sm80", include_bytes!("mla_sm80.lz")),
+    ("prefill_sm80", include_bytes!("prefill_sm80.lz")),
+    ("prefill_sm80_r64", include_bytes!("prefill_sm80_r64.lz")),
+    ("prefill_sm80_general", include_bytes!("prefill_sm80_general.lz")),
+    ("auxiliary_sm80", include_bytes!("auxiliary_sm80.lz")),
+    ("decode_sm89_r16_e4m3", include_bytes!("decode_sm89_r16_e4m3.lz")),
+    ("auxiliary_sm89", include_bytes!("auxiliary_sm89.lz")),
     ("decode_sm90_r16", include_bytes!("decode_sm90_r16.lz")),
     ("decode_sm90_r64", include_bytes!("decode_sm90_r64.lz")),
     ("decode_sm90_r16_vt", include_bytes!("decode_sm90_r16_vt.lz")),

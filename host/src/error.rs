@@ -181,7 +181,7 @@ impl Error {
 }
 
 fn driver_for(chip: Chip) -> String {
-    let ChipSpec { first_cuda: (major, minor), first_driver: driver, .. } = chip.spec();
+    let ChipSpec { first_cuda: (major, minor), first_driver: driver, .. } = ChipSpec::of(chip);
     format!("NVIDIA driver {driver} (CUDA {major}.{minor}) or later")
 }
 

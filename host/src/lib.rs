@@ -1,8 +1,9 @@
 //! Fused attention for LLM inference, with every GPU kernel written in Rust.
 //!
 //! The kernels ship inside this crate as PTX. It builds on stable Rust with no CUDA toolkit, and
-//! at run time needs only an NVIDIA driver: version 550 or later for Hopper, and 575 or later for
-//! Blackwell. The Blackwell kernels are emulated and assembled, but have not run on hardware.
+//! at run time needs only an NVIDIA driver: version 550 or later, and 575 for a B200 or B300. It
+//! serves every GPU from Ampere on. The kernels for those two are emulated and assembled, but have
+//! not run on hardware.
 //!
 //! Describe a [`Problem`], turn it into a [`Plan`] on a [`Device`] once, and run the plan for each
 //! layer and step. A plan knows only upper bounds: sequence lengths and page tables are read on the
@@ -91,14 +92,15 @@ pub mod reference;
 
 pub use alibi::alibi_slopes;
 pub use appender::{Append, AppendPointers, Appender};
+#[cfg(feature = "emulator")]
+pub use device::EmulatorOptions;
 pub use device::{
     Buffer, Device, DeviceInfo, Graph, KernelInfo, LoadedKernel, Stream, StreamRef, View, ViewMut,
     Workspace,
 };
-#[cfg(feature = "emulator")]
-pub use device::{Chip, EmulatorOptions};
 pub use element::{DType, Element};
 pub use error::{Error, Result};
+pub use fmha_abi::Chip;
 pub use half::{bf16, f16};
 pub use mask_packer::MaskPacker;
 pub use merger::Merger;

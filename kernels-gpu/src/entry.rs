@@ -1,17 +1,21 @@
 //! The entry points, one for each line of the chip's list of kernels.
 
-use fmha_abi::{AppendParams, Config, Job, ListTilesParams, MergeParams, PackMaskParams};
+use fmha_abi::{Config, Job};
 
 use crate::arch::element::{Bf16, F16};
+#[cfg(feature = "tma")]
 use crate::arch::tma::{TensorMapParam as Map, tensor_map};
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::tile::STEP;
-use crate::{auxiliary, combine};
 
 /// The function that each family of attention kernels runs.
 #[rustfmt::skip]
 mod family {
-    #[cfg(feature = "mma_sync")]
+    #[cfg(any(feature = "sm80", feature = "sm89"))]
+    pub use crate::mma_sync::decode::run as AmpereDecode;
+    #[cfg(feature = "sm80")]
+    pub use crate::mma_sync::prefill::run as AmperePrefill;
+    #[cfg(feature = "sm90")]
     pub use crate::mma_sync::{decode::run as MmaSyncDecode, mla::run as MmaSyncMla};
     #[cfg(feature = "tcgen05")]
     pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, prefill::run as Tcgen05Prefill};
@@ -51,58 +55,78 @@ macro_rules! export {
 macro_rules! entry {
     ($name:tt $element:ident Combine {}) => {
         export!($name, (params: fmha_abi::Params, dim: u32, vectors: u32), {
-            combine::kernel::run::<$element>(&Params::new(params), dim, vectors)
+            crate::combine::kernel::run::<$element>(&Params::new(params), dim, vectors)
         });
     };
     ($name:tt $element:ident CombineQueue {}) => {
         export!($name, (params: fmha_abi::Params, dim: u32), {
-            combine::queue::run::<$element>(&Params::new(params), dim)
+            crate::combine::queue::run::<$element>(&Params::new(params), dim)
         });
     };
     ($name:tt $element:ident Merge {}) => {
-        export!($name, (params: MergeParams), auxiliary::merge::run::<$element>(&params));
+        export!($name, (params: fmha_abi::MergeParams), {
+            crate::auxiliary::merge::run::<$element>(&params)
+        });
     };
     ($name:tt $element:ident Quantise { dim: $dim:literal }) => {
         export!($name, (params: fmha_abi::QuantiseParams), {
-            auxiliary::quantise::run::<$element, { $dim / 64 }>(&params)
+            crate::auxiliary::quantise::run::<$element, { $dim / 64 }>(&params)
         });
     };
     ($name:tt $element:ident Append {}) => {
-        export!($name, (params: AppendParams), auxiliary::append::run(&params));
+        export!($name, (params: fmha_abi::AppendParams), {
+            crate::auxiliary::append::run(&params)
+        });
     };
     ($name:tt $element:ident PackMask {}) => {
-        export!($name, (params: PackMaskParams), auxiliary::pack_mask::run(&params));
+        export!($name, (params: fmha_abi::PackMaskParams), {
+            crate::auxiliary::pack_mask::run(&params)
+        });
     };
     ($name:tt $element:ident ListTiles {}) => {
-        export!($name, (params: ListTilesParams), auxiliary::list_tiles::run(&params));
+        export!($name, (params: fmha_abi::ListTilesParams), {
+            crate::auxiliary::list_tiles::run(&params)
+        });
     };
     ($name:tt $element:ident $family:ident $fields:tt) => {
+        #[cfg(feature = "tma")]
         export!($name, (_: Map, _: Map, _: Map, _: Map, params: fmha_abi::Params), {
-            const CONFIG: Config = match fmha_abi::job!($element, $family $fields) {
-                Job::Attend(config) => config,
-                _ => unreachable!(),
-            };
-            #[derive(Clone, Copy)]
-            struct This;
-            impl Kernel for This {
-                type Element = $element;
-                const CONFIG: Config = CONFIG;
-            }
             let maps = TensorMaps {
                 k: tensor_map!($name, 0),
                 v: tensor_map!($name, 1),
                 compressed: tensor_map!($name, 2),
                 q: tensor_map!($name, 3),
             };
-            // Generic code cannot size an array by its `CONFIG`, so it is told the steps in Q, S and O.
-            family::$family::<
-                This,
-                { (CONFIG.head_dim / STEP) as usize },
-                { (CONFIG.keys / CONFIG.key_splits() / STEP) as usize },
-                { (CONFIG.value_dim / STEP) as usize },
-            >(&Params::new(params), maps)
+            attend!($element $family $fields, params, maps)
+        });
+        #[cfg(not(feature = "tma"))]
+        export!($name, (params: fmha_abi::Params), {
+            attend!($element $family $fields, params, TensorMaps::NONE)
         });
     };
+}
+
+/// The body of an attention kernel.
+macro_rules! attend {
+    ($element:ident $family:ident $fields:tt, $params:ident, $maps:expr) => {{
+        const CONFIG: Config = match fmha_abi::job!($element, $family $fields) {
+            Job::Attend(config) => config,
+            _ => unreachable!(),
+        };
+        #[derive(Clone, Copy)]
+        struct This;
+        impl Kernel for This {
+            type Element = $element;
+            const CONFIG: Config = CONFIG;
+        }
+        // Generic code cannot size an array by its `CONFIG`, so it is told the steps in a warp's Q, S and O.
+        family::$family::<
+            This,
+            { (CONFIG.head_dim / STEP) as usize },
+            { (CONFIG.keys / CONFIG.key_splits() / STEP) as usize },
+            { (CONFIG.value_dim / CONFIG.column_splits() / STEP) as usize },
+        >(&Params::new($params), $maps)
+    }};
 }
 
 macro_rules! entries {
@@ -111,6 +135,10 @@ macro_rules! entries {
     };
 }
 
+#[cfg(feature = "sm80")]
+fmha_abi::sm80_kernels!(entries);
+#[cfg(feature = "sm89")]
+fmha_abi::sm89_kernels!(entries);
 #[cfg(feature = "sm90")]
 fmha_abi::sm90_kernels!(entries);
 #[cfg(feature = "sm100")]

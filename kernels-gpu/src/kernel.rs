@@ -63,3 +63,14 @@ pub struct TensorMaps {
     /// Over column, head, token and sequence.
     pub q: TensorMap,
 }
+
+#[cfg(not(feature = "tma"))]
+impl TensorMaps {
+    /// For a chip without TMA.
+    pub const NONE: Self = Self {
+        k: TensorMap::NONE,
+        v: TensorMap::NONE,
+        compressed: TensorMap::NONE,
+        q: TensorMap::NONE,
+    };
+}

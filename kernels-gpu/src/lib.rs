@@ -10,7 +10,7 @@
 //! | [`kv`] | cache formats, paging and top-k lists; loading by TMA or `cp.async` |
 //! | [`scheduler`] | work tiles, from the stream-K or the persistent scheduler |
 //! | [`combine`] | split-KV's partial results, across warps, a cluster and the grid |
-//! | [`producer`] | the warpgroup that schedules and loads, and the map of shared memory |
+//! | [`producer`] | the warps that schedule and load, and the map of shared memory |
 //! | `mma_sync`, `wgmma`, `tcgen05` | the attention kernels, by their MMA instruction |
 //! | [`auxiliary`] | the kernels that are not attention |
 //!

@@ -37,7 +37,17 @@ pub fn is_emulated(device: &Device) -> bool {
 
 /// The chip whose kernels a device runs.
 pub fn chip(device: &Device) -> Chip {
-    if device.info().capability < (10, 0) { Chip::Sm90 } else { Chip::Sm100 }
+    device.chip().expect("a device under test has kernels")
+}
+
+/// Whether those are the kernels on `mma.sync` alone, which have neither TMA, clusters, PDL nor Skip-Softmax.
+pub fn is_portable(device: &Device) -> bool {
+    !matches!(chip(device), Chip::Sm90 | Chip::Sm100)
+}
+
+/// The case with Skip-Softmax, if the device has that.
+pub fn with_skipping(device: &Device, case: &Case, factor: f32) -> Option<Case> {
+    (!is_portable(device)).then(|| Case { skip_softmax: Some(factor), ..case.clone() })
 }
 
 /// A new emulator that runs the same kernels as `device`.
@@ -48,9 +58,8 @@ pub fn emulator_like(device: &Device, sm_count: u32) -> Result<Device> {
 
 /// The same as the emulator's own settings.
 pub fn config_like(device: &Device, sm_count: u32) -> fmha_emulator::Config {
-    use fmha_emulator::{Chip::*, Config};
-    let chip = if chip(device) == Chip::Sm90 { Sm90 } else { Sm100 };
-    Config { chip, sm_count, ..Config::default() }
+    let chip = fmha_emulator::Chip::named(chip(device).name()).expect("every chip is emulated");
+    fmha_emulator::Config { chip, sm_count, ..Default::default() }
 }
 
 /// Checks that a plan for the case has a prefill kernel. Blackwell skips tiles in its sparse ones.
@@ -65,7 +74,7 @@ pub fn expect_prefill(device: &Device, case: &Case) -> Result<()> {
 
 /// From a single SM, through counts that divide nothing evenly, to a whole H100 or B200.
 fn sm_counts(chip: Chip) -> [u32; 6] {
-    [1, 2, 3, 7, 20, if chip == Chip::Sm90 { 132 } else { 148 }]
+    [1, 2, 3, 7, 20, if chip == Chip::Sm100 { 148 } else { 132 }]
 }
 
 /// The surroundings of one check.

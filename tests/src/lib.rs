@@ -29,7 +29,7 @@ use std::sync::{PoisonError, RwLock};
 use fmha::{Chip, Device, Error};
 
 pub use accuracy::{Expected, Report, RowReport};
-use harness::{Harness, Skip, chip, is_emulated};
+use harness::{Harness, Skip, chip, is_emulated, is_portable};
 pub use sample::{narrow, widen};
 pub use set_if_some::SetIfSome;
 pub use spy::{Edit, Spy};
@@ -44,7 +44,7 @@ pub fn checks() -> Vec<Check> {
 pub struct Check {
     /// Its group and what it claims, as `group::claim`.
     pub name: &'static str,
-    needs: Needs,
+    needs: &'static [Need],
     body: fn(&Harness) -> anyhow::Result<()>,
 }
 
@@ -63,29 +63,27 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Needs {
-    AnyDevice,
+enum Need {
     Gpu,
     Emulator,
-    /// A GPU or an emulator of the chip that has prefill kernels.
+    /// The kernels of Hopper, which alone has Sage and FP8 MMAs.
     Hopper,
+    /// Those of Hopper or of sm100, which have clusters, PDL and Skip-Softmax.
+    NotPortable,
     /// Either device, but a GPU to itself: a copy or a free on another thread fails a capture.
     Capture,
-    /// Both of those.
-    CaptureOnHopper,
 }
 
 impl Check {
     /// Why this check does not apply to a kind of device, if it does not.
     pub fn skip_reason(&self, device: &Device) -> Option<&'static str> {
-        match (self.needs, is_emulated(device)) {
-            (Needs::Gpu, true) => Some("needs a GPU"),
-            (Needs::Emulator, false) => Some("needs the emulator"),
-            (Needs::Hopper | Needs::CaptureOnHopper, _) if chip(device) != Chip::Sm90 => {
-                Some("needs Hopper")
-            }
+        self.needs.iter().find_map(|need| match need {
+            Need::Gpu if is_emulated(device) => Some("needs a GPU"),
+            Need::Emulator if !is_emulated(device) => Some("needs the emulator"),
+            Need::Hopper if chip(device) != Chip::Sm90 => Some("needs Hopper"),
+            Need::NotPortable if is_portable(device) => Some("needs Hopper or sm100"),
             _ => None,
-        }
+        })
     }
 
     /// Runs the check. Several threads may run checks at once.
@@ -95,8 +93,7 @@ impl Check {
         if let Some(reason) = self.skip_reason(device) {
             return Outcome::Skipped(reason.to_owned());
         }
-        let captures = matches!(self.needs, Needs::Capture | Needs::CaptureOnHopper);
-        let alone = captures && !is_emulated(device);
+        let alone = self.needs.contains(&Need::Capture) && !is_emulated(device);
         let _exclusive = alone.then(|| GPU.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!alone).then(|| GPU.read().unwrap_or_else(PoisonError::into_inner));
 

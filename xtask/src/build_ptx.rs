@@ -207,7 +207,12 @@ impl Builder<'_> {
         fs::create_dir_all(folder)?;
         fs::write(&file, ptx)?;
 
-        let report = self.assembler.assemble(&file, self.chip.architecture)?;
+        let (own, later) = self.chip.architectures.split_first().context("a chip has no target")?;
+        for architecture in later {
+            let faults = self.assembler.assemble(&file, architecture)?.faults;
+            ensure!(faults.is_empty(), "for {architecture}: {}", faults.join("; "));
+        }
+        let report = self.assembler.assemble(&file, own)?;
         let shared_bytes = report.static_shared_bytes + kernel.shared_bytes;
         println!(
             "{name:<44} {:>9} {shared_bytes:>12} {:>9}",

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
-use fmha_abi::Chip;
+use fmha_abi::{Chip, ChipSpec};
 
 use crate::{process, root, rustc_wrapper, tools};
 
@@ -19,38 +19,55 @@ const UNROLL_THRESHOLD: u32 = 20_000;
 pub struct ChipBuild {
     /// The chip.
     pub chip: Chip,
-    /// The name that LLVM and ptxas know it by.
-    pub architecture: &'static str,
-    /// The cargo feature that selects its kernels.
-    feature: &'static str,
+    /// The targets that ptxas must assemble its kernels for. They are compiled for the first.
+    pub architectures: &'static [&'static str],
     /// The folders and files that it compiles and some other chip does not.
     pub own_sources: &'static [&'static str],
 }
 
-/// Every chip that has kernels.
+/// What the builds for Ampere and Ada compile.
+const AMPERE_SOURCES: &[&str] = &[
+    "abi/src/sm80.rs",
+    "kernels-gpu/src/arch/mma_sync.rs",
+    "kernels-gpu/src/kv/load/by_cta.rs",
+    "kernels-gpu/src/mma_sync",
+    "kernels-gpu/src/mma_sync/prefill",
+    "kernels-gpu/src/producer/cooperative.rs",
+];
+
+/// Every chip that has kernels of its own.
 pub const CHIP_BUILDS: &[ChipBuild] = &[
     ChipBuild {
         chip: Chip::Sm90,
-        architecture: "sm_90a",
-        feature: "sm90",
+        architectures: &["sm_90a"],
         own_sources: &[
             "abi/src/sm90.rs",
             "kernels-gpu/src/arch/mma_sync.rs",
             "kernels-gpu/src/arch/wgmma.rs",
             "kernels-gpu/src/auxiliary/quantise",
             "kernels-gpu/src/mma_sync",
+            "kernels-gpu/src/mma_sync/mla.rs",
             "kernels-gpu/src/wgmma",
         ],
     },
     ChipBuild {
         chip: Chip::Sm100,
-        architecture: "sm_100f",
-        feature: "sm100",
+        architectures: &["sm_100f"],
         own_sources: &[
             "abi/src/sm100.rs",
             "kernels-gpu/src/arch/tcgen05.rs",
             "kernels-gpu/src/tcgen05",
         ],
+    },
+    ChipBuild {
+        chip: Chip::Sm80,
+        architectures: &["sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "sm_121"],
+        own_sources: AMPERE_SOURCES,
+    },
+    ChipBuild {
+        chip: Chip::Sm89,
+        architectures: &["sm_89", "sm_90", "sm_120", "sm_121"],
+        own_sources: AMPERE_SOURCES,
     },
 ];
 
@@ -75,14 +92,14 @@ impl ChipBuild {
     }
 
     fn target_dir(&self) -> PathBuf {
-        root().join("target/kernels").join(self.feature)
+        root().join("target/kernels").join(self.chip.name())
     }
 
     /// A cargo `subcommand` on the kernel crate, for this chip.
     pub fn cargo(&self, subcommand: &str) -> Result<Command> {
-        let (major, minor) = self.chip.spec().ptx_version;
+        let (major, minor) = ChipSpec::of(self.chip).ptx_version;
         let flags = [
-            format!("-Ctarget-cpu={}", self.architecture),
+            format!("-Ctarget-cpu={}", self.architectures[0]),
             format!("-Ctarget-feature=+ptx{major}{minor}"),
             format!("-Cllvm-args=-unroll-threshold={UNROLL_THRESHOLD}"),
             // A copy of a loop for its first or last round doubles the code, and saves a few instructions.
@@ -95,7 +112,7 @@ impl ChipBuild {
         let mut cargo = cargo_in_kernel_crate(subcommand);
         cargo
             .args(["--release", "-Zbuild-std=core", "--target", TARGET])
-            .args(["--no-default-features", "--features", self.feature])
+            .args(["--no-default-features", "--features", self.chip.name()])
             .arg("--target-dir")
             .arg(self.target_dir())
             // Lets the pinned stable compiler build `core` and call LLVM's intrinsics.

@@ -1,11 +1,12 @@
 //! The machine instructions that show a kernel to use the hardware that it was written for.
 
-use fmha_abi::{Job, KernelSpec, Mma};
+use fmha_abi::{ChipSpec, Job, KernelSpec, Mma};
 
 /// The opcodes that a kernel's SASS must hold.
 pub fn required_opcodes(kernel: &KernelSpec) -> &'static [&'static str] {
     let Job::Attend(config) = kernel.job else { return &[] };
     match config.mma {
+        Mma::MmaSync if !ChipSpec::of(kernel.chip).has_hopper_instructions() => &["HMMA", "LDGSTS"],
         Mma::MmaSync => &["HMMA", "UTMALDG"],
         Mma::Wgmma if config.sage => &["IGMMA", "QGMMA", "UTMALDG"],
         Mma::Wgmma if config.has_8_bit_mma => &["QGMMA", "UTMALDG"],

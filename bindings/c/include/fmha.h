@@ -513,8 +513,20 @@ typedef struct fmha_sizes {
 // Hopper.
 #define FMHA_CHIP_SM90 0
 
-// Blackwell.
+// Blackwell in data centres.
 #define FMHA_CHIP_SM100 1
+
+// Ampere in data centres.
+#define FMHA_CHIP_SM80 2
+
+// Other Ampere.
+#define FMHA_CHIP_SM86 3
+
+// Ada.
+#define FMHA_CHIP_SM89 4
+
+// RTX Blackwell.
+#define FMHA_CHIP_SM120 5
 
 #ifdef __cplusplus
 extern "C" {

@@ -69,8 +69,16 @@ pub const FMHA_HEAD_VALUES_PER_SEQUENCE_AND_HEAD: fmha_head_values = 2;
 pub type fmha_chip = u32;
 /// Hopper.
 pub const FMHA_CHIP_SM90: fmha_chip = 0;
-/// Blackwell.
+/// Blackwell in data centres.
 pub const FMHA_CHIP_SM100: fmha_chip = 1;
+/// Ampere in data centres.
+pub const FMHA_CHIP_SM80: fmha_chip = 2;
+/// Other Ampere.
+pub const FMHA_CHIP_SM86: fmha_chip = 3;
+/// Ada.
+pub const FMHA_CHIP_SM89: fmha_chip = 4;
+/// RTX Blackwell.
+pub const FMHA_CHIP_SM120: fmha_chip = 5;
 
 pub(crate) fn unknown(name: &str, value: u32, prefix: &str) -> Failure {
     Failure::invalid(name, value, format_args!("an {prefix} constant"))
@@ -140,6 +148,10 @@ pub(crate) fn chip(value: fmha_chip) -> Result<Chip> {
     match value {
         FMHA_CHIP_SM90 => Ok(Chip::Sm90),
         FMHA_CHIP_SM100 => Ok(Chip::Sm100),
+        FMHA_CHIP_SM80 => Ok(Chip::Sm80),
+        FMHA_CHIP_SM86 => Ok(Chip::Sm86),
+        FMHA_CHIP_SM89 => Ok(Chip::Sm89),
+        FMHA_CHIP_SM120 => Ok(Chip::Sm120),
         _ => Err(unknown("chip", value, "FMHA_CHIP_")),
     }
 }

@@ -60,8 +60,8 @@ pub(crate) fn attention<'py>(
         unsafe { plan.run_raw(pointer(stream), &pointers) }
     };
     // CUDA cannot capture the default stream.
-    // SAFETY: the stream is PyTorch's, and a `Gpu` lives as long as the process.
     if stream != 0
+        // SAFETY: the stream is PyTorch's, and a `Gpu` lives as long as the process.
         && let Some(header) = unsafe { gpu.device.graph_header(pointer(stream)) }?
     {
         let as_bytes =

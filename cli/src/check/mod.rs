@@ -23,13 +23,13 @@ const MAX_DEFAULT_JOBS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// auto, cuda, cuda:N, emu-sm90 or emu-sm100
+    /// auto, cuda, cuda:N, or an emulated chip such as emu-sm90
     #[arg(long, default_value = "auto")]
     device: Choice,
     /// Run only the checks whose names contain one of these
     #[arg(long, value_name = "TEXT,..", value_delimiter = ',')]
     only: Vec<String>,
-    /// Checks to run at once [default: one for each core, up to 8; on a Blackwell, 1]
+    /// Checks to run at once [default: one for each core, up to 8; on a B200 or B300, 1]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
 }

@@ -48,7 +48,7 @@ pub struct Args {
     /// Where to write `out` and `lse`
     #[arg(long, value_name = "OUT.safetensors")]
     pub out: PathBuf,
-    /// auto, cuda, cuda:N, emu-sm90, emu-sm100 or reference
+    /// auto, cuda, cuda:N, reference, or an emulated chip such as emu-sm90
     #[arg(long, default_value = "auto")]
     pub device: Choice,
     /// Read a dense v as [B,Hkv,DV,Sk]

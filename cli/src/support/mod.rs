@@ -9,9 +9,10 @@ use fmha::{Chip, Device, EmulatorOptions, Error};
 
 use features::{FEATURES, Feature, KEYS};
 
-/// Each chip, with the multiprocessors of an H100 or a B200: their number bears on the choice.
-const CHIPS: [(&str, Chip, u32); 2] =
-    [("Hopper", Chip::Sm90, 132), ("Blackwell", Chip::Sm100, 148)];
+/// Each family of kernels, with the multiprocessors of an RTX 4090, an H100 or a B200: their number bears on
+/// the choice.
+const CHIPS: [(&str, Chip, u32); 3] =
+    [("Ampere", Chip::Sm89, 128), ("Hopper", Chip::Sm90, 132), ("Blackwell", Chip::Sm100, 148)];
 /// Each phase, with its queries in a sequence.
 const PHASES: [(&str, usize); 2] = [("decode", 1), ("prefill", KEYS)];
 
@@ -33,7 +34,7 @@ pub fn tables() -> Result<String> {
     let mut columns = Vec::new();
     for (chip_name, chip, sm_count) in CHIPS {
         let options = EmulatorOptions::default().with_chip(chip).with_sm_count(sm_count);
-        let device = Device::emulator(options)?;
+        let device = Device::emulator(options)?.with_kernels(chip)?;
         columns.extend(PHASES.map(|(phase, q_len)| Column {
             title: format!("{chip_name} {phase}"),
             device: device.clone(),

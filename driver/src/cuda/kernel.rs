@@ -9,12 +9,17 @@ use super::api::call;
 use super::context::{Context, text_before_nul};
 use super::sys::*;
 use super::{from_handle, to_handle};
-use crate::{DriverError, Kernel, Launch, Pdl, Result, Stream, Swizzle, TensorMap, TensorMapSpec};
+use crate::{
+    DeviceInfo, DriverError, Kernel, Launch, Pdl, Result, Stream, Swizzle, TensorMap, TensorMapSpec,
+};
 
 const ERROR_LOG_BYTES: usize = 8192;
 
 /// The list of parameters lives on the stack, since a launch must not allocate.
 const MAX_PARAMS: usize = 16;
+
+/// Earlier GPUs are not asked about clusters.
+const FIRST_WITH_CLUSTERS: (u32, u32) = (9, 0);
 
 /// A `CUmodule`.
 pub struct Module(usize);
@@ -52,8 +57,8 @@ impl Context {
         Err(DriverError::Call { call: CALL, message })
     }
 
-    /// Finds a kernel, and lets it have all of a block's `max_shared_bytes`.
-    pub fn kernel(&self, module: &Module, entry: &str, max_shared_bytes: u32) -> Result<Kernel> {
+    /// Finds a kernel, and lets it have all the shared memory that the `device` gives a block.
+    pub fn kernel(&self, module: &Module, entry: &str, device: &DeviceInfo) -> Result<Kernel> {
         let entry = c_string("cuModuleGetFunction", entry)?;
         let _current = self.enter()?;
         let (module, mut function) = (from_handle(module.0), ptr::null_mut());
@@ -70,7 +75,8 @@ impl Context {
         let set = |attribute, value| unsafe {
             call!(self.api, cuFuncSetAttribute(function, attribute, value))
         };
-        let dynamic_bytes = max_shared_bytes as c_int - get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+        let dynamic_bytes =
+            device.max_shared_bytes as c_int - get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
         set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes)?;
         set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED)?;
 
@@ -84,10 +90,15 @@ impl Context {
             num_attrs: 0,
         };
         let mut max_cluster = 0;
-        // SAFETY: the function is loaded, and the call writes one integer.
-        unsafe {
-            call!(self.api, cuOccupancyMaxPotentialClusterSize(&mut max_cluster, function, &config))
-        }?;
+        if device.capability >= FIRST_WITH_CLUSTERS {
+            // SAFETY: the function is loaded, and the call writes one integer.
+            unsafe {
+                call!(
+                    self.api,
+                    cuOccupancyMaxPotentialClusterSize(&mut max_cluster, function, &config)
+                )
+            }?;
+        }
         Ok(Kernel {
             max_cluster: max_cluster.max(1) as u32,
             handle: to_handle(function),

@@ -154,7 +154,7 @@ impl Driver for Cuda {
 
     fn load(&self, ptx: &str, entry: &str) -> Result<Kernel> {
         let module = self.context.compile(ptx)?;
-        let kernel = self.context.kernel(&module, entry, self.info.max_shared_bytes);
+        let kernel = self.context.kernel(&module, entry, &self.info);
         self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(module);
         kernel
     }

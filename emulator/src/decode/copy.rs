@@ -2,6 +2,7 @@
 
 use super::{Decoder, Result, not_emulated};
 use crate::program::{AsyncCopy, Operation, Space, Synchronize, TensorCopy};
+use crate::syntax::Operand;
 
 impl Decoder<'_, '_> {
     pub(super) fn copy(&mut self) -> Result<Operation> {
@@ -56,8 +57,11 @@ impl Decoder<'_, '_> {
         let bytes @ (4 | 8 | 16) = self.immediate()? else {
             return Err("it copies 4, 8 or 16 bytes".into());
         };
+        let is_predicate = matches!(self.operands, [Operand::Name(name), ..] if self.names.is_predicate(self.statement.scope, name));
+        let ignores_source = is_predicate.then(|| self.predicate()).transpose()?;
         let source_bytes = self.source_or(bytes)?;
-        let copy = AsyncCopy { destination, source, bytes: bytes as usize, source_bytes };
+        let copy =
+            AsyncCopy { destination, source, bytes: bytes as usize, source_bytes, ignores_source };
         Ok(Operation::AsyncCopy(Box::new(copy)))
     }
 

@@ -12,6 +12,7 @@ mod names;
 mod operands;
 mod pairs;
 mod sync;
+mod targets;
 mod tcgen05;
 mod temporaries;
 mod warp;
@@ -37,7 +38,8 @@ fn not_emulated<T>() -> Result<T> {
 
 pub fn decode(ptx: &str, entry_name: &str, chip: Chip) -> std::result::Result<Program, Refusal> {
     let entry = syntax::parse(ptx, entry_name)?;
-    chip.accepts(entry.target, entry.version).map_err(|reason| Refusal { line: 1, reason })?;
+    let chip =
+        chip.accepts(entry.target, entry.version).map_err(|reason| Refusal { line: 1, reason })?;
     let mut names = Names::new(&entry);
     let mut instructions = Vec::with_capacity(entry.statements.len() + 1);
     for (index, statement) in entry.statements.iter().enumerate() {
@@ -81,6 +83,9 @@ fn decode_statement<'a>(
     names: &mut Names<'a>,
     chip: Chip,
 ) -> Result<Instruction> {
+    if targets::first_with(statement.opcode) > chip.number() {
+        return Err(format!("{chip:?} does not have this instruction"));
+    }
     let (mnemonic, modifiers) = Modifiers::split(statement.opcode);
     let operands = &statement.operands;
     let mut decoder = Decoder { statement, modifiers, names, operands, uses: Vec::new() };

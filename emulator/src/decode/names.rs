@@ -45,6 +45,11 @@ impl<'a> Names<'a> {
         found.copied().ok_or_else(|| format!("there is no label `{name}`"))
     }
 
+    pub fn is_predicate(&self, scope: usize, name: &str) -> bool {
+        let mut declarations = self.enclosing(scope).flat_map(|(_, scope)| &scope.registers);
+        declarations.find(|declared| declared.declares(name)).is_some_and(|it| it.is_predicate)
+    }
+
     pub fn register(&mut self, scope: usize, name: &'a str, written: bool) -> Option<Register> {
         let (scope, wide) = self.enclosing(scope).find_map(|(index, scope)| {
             Some((index, scope.registers.iter().find(|declared| declared.declares(name))?.wide))

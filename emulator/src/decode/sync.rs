@@ -15,13 +15,19 @@ impl Decoder<'_, '_> {
         self.modifiers.require(&["b64"])?;
         self.modifiers.drop_ordering();
         let space = self.modifiers.space();
-        if self.modifiers.take("try_wait") {
+        if let Some(wait) = self.modifiers.take_any(&["try_wait", "test_wait"]) {
             self.modifiers.require(&["parity"])?;
             let done = self.destination::<bool>()?;
             let (address, parity) = (self.address(space)?, self.source::<u32>()?);
             // The time limit does not matter, as the wait lasts until it succeeds.
             self.source_or(0)?;
-            return Ok(Synchronize::MbarrierWait { address, parity, done }.into());
+            return Ok(Synchronize::MbarrierWait {
+                address,
+                parity,
+                done,
+                polls: wait == "test_wait",
+            }
+            .into());
         }
         let arrives = self.modifiers.take("arrive");
         if arrives {

@@ -70,13 +70,19 @@ enum Kind {
 impl Cluster<'_> {
     pub(super) fn issue_copy(&mut self, site: Site, copy: &AsyncCopy) -> Result<()> {
         self.require_prior_grid_ended(site)?;
+        let ignoring =
+            copy.ignores_source.map_or(0, |it| it.lanes(&self.warps[site.warp].registers));
         for lane in lanes_of(site.lanes) {
             let site = site.lane(lane);
             let place = self.shared_place(site, copy.destination, copy.bytes)?;
             let registers = &self.warps[site.warp].registers;
             let source = copy.source.in_lane(registers, lane);
-            let (source_bytes, bytes) =
-                (registers.words(copy.source_bytes)[lane], copy.bytes as u32);
+            let source_bytes = if ignoring >> lane & 1 != 0 {
+                0
+            } else {
+                registers.words(copy.source_bytes)[lane]
+            };
+            let bytes = copy.bytes as u32;
             if source_bytes > bytes {
                 return site.fault(format!("a copy of {bytes} bytes cannot read {source_bytes}"));
             }

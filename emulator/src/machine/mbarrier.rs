@@ -43,13 +43,15 @@ impl Cluster<'_> {
         Ok(Channel::Mbarrier { address: place.address, parity })
     }
 
-    /// `try_wait` may block for as long as it likes, so here it never has to be tried again.
+    /// `try_wait` may block for as long as it likes, so here it never has to be tried again. One that
+    /// `polls` fails at random while the phase lasts, and otherwise counts as made just after its end.
     pub(super) fn wait_for_mbarrier(
         &mut self,
         site: Site,
         address: Address,
         parity: Row,
         done: Row,
+        polls: bool,
     ) -> Result<()> {
         let registers = &self.warps[site.warp].registers;
         let together = address.is_uniform(registers, site.lanes)
@@ -60,12 +62,13 @@ impl Cluster<'_> {
             let site = if together { site } else { site.lane(leader) };
             let parity = self.warps[site.warp].registers.words(parity)[leader];
             let place = self.shared_place(site, address, Mbarrier::BYTES)?;
-            site.blame(self.memory.mbarrier(place))?;
+            let has_ended = site.blame(self.memory.mbarrier(place))?.has_completed(parity);
             if place.block != self.warps[site.warp].block {
                 return site.fault("a thread cannot wait for an mbarrier in another block");
             }
-            self.warps[site.warp].registers.write(done, [true; LANES], site.lanes);
-            self.go_on(site, Wait::Mbarrier { place, parity });
+            let fails = polls && !has_ended && self.random.one_in(2);
+            self.warps[site.warp].registers.write(done, [!fails; LANES], site.lanes);
+            self.go_on(site, if fails { Wait::Nothing } else { Wait::Mbarrier { place, parity } });
             rest &= !site.lanes;
         }
         Ok(())

@@ -111,8 +111,8 @@ impl Cluster<'_> {
             Synchronize::Collective { members, ref action } => {
                 return self.collective(site, members, action);
             }
-            Synchronize::MbarrierWait { address, parity, done } => {
-                return self.wait_for_mbarrier(site, address, parity, done);
+            Synchronize::MbarrierWait { address, parity, done, polls } => {
+                return self.wait_for_mbarrier(site, address, parity, done, polls);
             }
             Synchronize::AsyncWaitAll => {
                 self.go_on(site, Wait::AsyncCopies);

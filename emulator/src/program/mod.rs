@@ -113,6 +113,8 @@ pub enum Synchronize {
         address: Address,
         parity: Row,
         done: Row,
+        /// Whether it is `test_wait`, which never blocks.
+        polls: bool,
     },
     /// `cp.async.mbarrier.arrive`
     AsyncArrive {
@@ -294,6 +296,8 @@ pub struct AsyncCopy {
     pub bytes: usize,
     /// How many of the bytes are read. The rest are zero.
     pub source_bytes: Row,
+    /// Where this holds, none is.
+    pub ignores_source: Option<Predicate>,
 }
 
 pub struct Barrier {

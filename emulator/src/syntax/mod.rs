@@ -52,6 +52,7 @@ pub struct Declaration<'a> {
     pub name: &'a str,
     pub count: Option<u64>,
     pub wide: bool,
+    pub is_predicate: bool,
 }
 
 impl Declaration<'_> {

@@ -135,9 +135,15 @@ impl<'a> Parser<'a> {
     }
 
     fn declarations(&mut self) -> Result<Vec<Declaration<'a>>> {
-        let wide = !self.accept(".pred") && self.type_bytes()? == 8;
+        let is_predicate = self.accept(".pred");
+        let wide = !is_predicate && self.type_bytes()? == 8;
         self.list(";", |parser| {
-            Ok(Declaration { name: parser.next()?, count: parser.bracketed("<", ">")?, wide })
+            Ok(Declaration {
+                name: parser.next()?,
+                count: parser.bracketed("<", ">")?,
+                wide,
+                is_predicate,
+            })
         })
     }
 

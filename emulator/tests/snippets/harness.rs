@@ -13,7 +13,12 @@ pub const ONE_WARP: Launch =
 /// A snippet starts on line 2 with `%thread`, `%block`, and the addresses `%shared`, `%input` and
 /// `%map`. What it leaves in `%result` is the thread's result.
 pub fn module(chip: Chip, body: &str) -> String {
-    let target = if chip == Chip::Sm90 { "8.0 .target sm_90a" } else { "8.8 .target sm_100f" };
+    let target = match chip {
+        Chip::Sm80 | Chip::Sm86 => "8.1 .target sm_80",
+        Chip::Sm90 => "8.0 .target sm_90a",
+        Chip::Sm100 => "8.8 .target sm_100f",
+        _ => "8.1 .target sm_89",
+    };
     format!(
         ".version {target} .address_size 64 .extern .shared .align 1024 .b8 smem[]; \
          .visible .entry snippet(.param .align 64 .b8 map[128], .param .b64 input, .param .b64 output) \
@@ -48,8 +53,12 @@ impl Snippet {
         }
     }
 
+    pub fn on(chip: Chip, body: impl Into<String>) -> Self {
+        Self { chip, ..Self::new(body) }
+    }
+
     pub fn on_blackwell(body: impl Into<String>) -> Self {
-        Self { chip: Chip::Sm100, ..Self::new(body) }
+        Self::on(Chip::Sm100, body)
     }
 
     pub fn threads(self, threads: u32) -> Self {

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod byte_products;
+mod chips;
 mod copies;
 mod driver;
 mod harness;

@@ -5,20 +5,9 @@ use std::sync::Arc;
 use fmha_emulator::{Config, Emulator};
 
 use super::{Backend, Device};
-use crate::{Error, Result};
+use crate::{Chip, Error, Result};
 
 const MAX_SM_COUNT: u32 = 256;
-
-/// A GPU architecture that the emulator stands in for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Chip {
-    /// Hopper, compute capability 9.0.
-    #[default]
-    Sm90,
-    /// Blackwell, compute capability 10.0.
-    Sm100,
-}
 
 /// What [`Device::emulator`] emulates. The default is a Hopper with four multiprocessors.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,10 +50,7 @@ impl Device {
             let allowed = format_args!("from 1 to {MAX_SM_COUNT}");
             return Err(Error::invalid("sm_count", sm_count, allowed));
         }
-        let chip = match chip {
-            Chip::Sm90 => fmha_emulator::Chip::Sm90,
-            Chip::Sm100 => fmha_emulator::Chip::Sm100,
-        };
+        let chip = fmha_emulator::Chip::named(chip.name()).expect("every chip is emulated");
         Self::open(Backend::Other(Arc::new(Emulator::new(Config { chip, sm_count, seed }))))
     }
 }

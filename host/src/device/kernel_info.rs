@@ -1,8 +1,12 @@
 //! The kernels that ship in this crate, and what a device made of them.
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::{Device, Error, Result, kernels};
+use fmha_abi::{ChipSpec, KernelSpec, kernels_of};
+
+use crate::{Chip, Device, Error, Result, kernels};
 
 /// A kernel that ships in this crate. Kernels and their names may change in any release.
 #[derive(Clone, Debug)]
@@ -10,9 +14,9 @@ use crate::{Device, Error, Result, kernels};
 pub struct KernelInfo {
     /// The name of its entry point, as a profiler shows it.
     pub name: &'static str,
-    /// The compute capabilities that it runs on.
+    /// The compute capabilities of the GPUs that get it by default, among those that are known.
     pub capabilities: &'static [(u32, u32)],
-    /// Whether it has been run on such a GPU, and not only assembled and emulated.
+    /// Whether it has been run on a GPU, and not only assembled and emulated.
     pub has_run_on_hardware: bool,
     /// What it computes, in a line.
     pub summary: String,
@@ -21,12 +25,30 @@ pub struct KernelInfo {
 impl KernelInfo {
     /// Every kernel, for every GPU.
     pub fn all() -> impl Iterator<Item = Self> {
-        fmha_abi::kernels().map(|kernel| Self {
+        fmha_abi::kernels().map(Self::new)
+    }
+
+    /// Those that a device plans with, if this is its [chip](Device::chip).
+    pub fn of(chip: Chip) -> impl Iterator<Item = Self> {
+        kernels_of(chip).map(Self::new)
+    }
+
+    fn new(kernel: &KernelSpec) -> Self {
+        static CAPABILITIES: LazyLock<HashMap<&str, Vec<(u32, u32)>>> = LazyLock::new(|| {
+            let mut all = HashMap::<_, Vec<_>>::new();
+            for chip in Chip::ALL {
+                for kernel in kernels_of(chip) {
+                    all.entry(kernel.name).or_default().extend(ChipSpec::of(chip).capabilities);
+                }
+            }
+            all
+        });
+        Self {
             name: kernel.name,
-            capabilities: kernel.chip.spec().capabilities,
-            has_run_on_hardware: kernel.chip.spec().has_run_on_hardware,
+            capabilities: &CAPABILITIES[kernel.name],
+            has_run_on_hardware: ChipSpec::of(kernel.chip).has_run_on_hardware,
             summary: kernels::summary(kernel),
-        })
+        }
     }
 }
 
@@ -56,7 +78,7 @@ impl Device {
     /// Loads a kernel ahead of any plan that needs it, unless the device already has, and describes it.
     pub fn load_kernel(&self, name: &str) -> Result<LoadedKernel> {
         let unknown = || Error::invalid("kernel", name, "one that runs on this device");
-        let mut own = self.chip()?.spec().kernels.iter();
+        let mut own = kernels_of(self.chip()?);
         let kernel = own.find(|kernel| kernel.name == name).ok_or_else(unknown)?;
         self.kernels().load(self.driver(), kernel)?;
         self.loaded_kernel(name).ok_or_else(unknown)

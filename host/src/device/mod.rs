@@ -15,12 +15,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use fmha_abi::Job;
+use fmha_abi::{ChipSpec, Job};
 use fmha_driver::{Cuda, Driver, Kernel};
 
 pub use buffer::Buffer;
 #[cfg(feature = "emulator")]
-pub use emulator::{Chip, EmulatorOptions};
+pub use emulator::EmulatorOptions;
 pub(crate) use kernel_cache::KernelCache;
 pub use kernel_info::{KernelInfo, LoadedKernel};
 pub use stream::{Graph, Stream, StreamRef};
@@ -30,7 +30,7 @@ pub use workspace::Workspace;
 use crate::dispatch::{Dispatch, Target};
 use crate::error::cuda_version;
 use crate::problem::Checked;
-use crate::{Appender, DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
+use crate::{Appender, Chip, DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
 
 /// A CUDA context on one GPU, or an emulated GPU.
 ///
@@ -40,6 +40,8 @@ use crate::{Appender, DType, Error, MaskPacker, Merger, Plan, Problem, Result, k
 pub struct Device {
     shared: Arc<Shared>,
     pdl: bool,
+    /// The chip whose kernels were asked for in place of the GPU's own.
+    chosen: Option<Chip>,
 }
 
 struct Shared {
@@ -142,9 +144,23 @@ impl Device {
         Self { pdl, ..self.clone() }
     }
 
-    /// Whether launches use [PDL](Self::with_pdl).
+    /// Whether launches use [PDL](Self::with_pdl). Only the kernels of Hopper and of sm100 have it.
     pub fn pdl(&self) -> bool {
-        self.pdl
+        self.pdl && self.chip().is_ok_and(|chip| ChipSpec::of(chip).has_hopper_instructions())
+    }
+
+    /// The same device, which plans with the kernels of `chip` and within that chip's shared memory.
+    ///
+    /// The kernels of Ampere, Ada and RTX Blackwell run on every later GPU. `FMHA_KERNELS=sm89` in the
+    /// environment does the same for each device that is opened.
+    pub fn with_kernels(&self, chip: Chip) -> Result<Self> {
+        let chosen = Some(support::choose("kernels", chip.name(), self.info())?);
+        Ok(Self { chosen, ..self.clone() })
+    }
+
+    /// The chip whose kernels it plans with, or why it has none.
+    pub fn chip(&self) -> Result<Chip> {
+        support::chip(self.info(), self.chosen)
     }
 
     /// Describes the device.
@@ -167,7 +183,7 @@ impl Device {
         if dispatch.largest_cluster() > kernels.max_cluster() {
             let target = Target {
                 max_cluster: kernels.max_cluster(),
-                ..Target::new(self.driver().info(), self.chip()?, self.pdl)
+                ..Target::new(self.driver().info(), self.chip()?, self.pdl())
             };
             dispatch = Dispatch::choose(target, &checked)?;
             kernels = load(&dispatch)?;
@@ -239,13 +255,17 @@ impl Device {
         let info = DeviceInfo {
             name: info.name.clone(),
             capability: info.capability,
-            supported: fmha_abi::Chip::of(info.capability).is_some(),
+            supported: Chip::of(info.capability).is_some(),
             sm_count: info.sm_count,
             l2_bytes: info.l2_bytes,
             memory_bytes: info.memory_bytes,
             memory_bandwidth: info.memory_bandwidth,
             cuda_version: info.driver_version.map(cuda_version),
         };
+        let name = std::env::var_os("FMHA_KERNELS").filter(|name| !name.is_empty());
+        let chosen = name
+            .map(|name| support::choose("FMHA_KERNELS", &name.to_string_lossy(), &info))
+            .transpose()?;
         let shared = Arc::new(Shared {
             backend,
             info,
@@ -253,7 +273,7 @@ impl Device {
             #[cfg(feature = "cudarc")]
             context_owner: std::sync::OnceLock::new(),
         });
-        Ok(Self { shared, pdl })
+        Ok(Self { shared, pdl, chosen })
     }
 
     /// Keeps `context` alive for as long as this device or anything made from it.
@@ -307,11 +327,7 @@ impl Device {
     }
 
     fn choose(&self, problem: &Checked) -> Result<Dispatch> {
-        Dispatch::choose(Target::new(self.driver().info(), self.chip()?, self.pdl), problem)
-    }
-
-    fn chip(&self) -> Result<fmha_abi::Chip> {
-        support::chip(self.info())
+        Dispatch::choose(Target::new(self.driver().info(), self.chip()?, self.pdl()), problem)
     }
 }
 

@@ -1,9 +1,10 @@
 //! How the kernel reads Q, K and V: by TMA where a tensor map can describe them, else by gathering.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Config, Loaders, MIN_BOX_KEYS, PANEL_BYTES, Params};
+use fmha_abi::{ChipSpec, Config, Loaders, MIN_BOX_KEYS, PANEL_BYTES, Params};
 use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
 
+use super::Target;
 use super::layout::tensor;
 use crate::problem::{Checked, Shape, Values};
 use crate::{Cache, Result, Strides};
@@ -26,21 +27,26 @@ pub(super) struct Access {
     pub(super) caches: [CacheAccess; 3],
     pub(super) q_box_heads: u32,
     q_map: Option<TensorMapSpec>,
+    has_tma: bool,
 }
 
 impl Access {
-    pub(super) fn new(problem: &Checked, config: Config) -> Self {
+    pub(super) fn new(target: Target<'_>, problem: &Checked, config: Config) -> Self {
+        let has_tma = ChipSpec::of(target.chip).has_hopper_instructions();
         let (caches, q_map) = (CacheAccess::all(problem, config), query_map(problem, config));
-        Self { caches, q_box_heads: q_map.map_or(0, |map| map.box_extents[1]), q_map }
+        Self { caches, q_box_heads: q_map.map_or(0, |map| map.box_extents[1]), q_map, has_tma }
     }
 
-    /// The maps in the order of a kernel's parameters, for the addresses in `params`. Where there is none,
-    /// tells the kernel to gather.
+    /// The maps in the order of a kernel's parameters, for the addresses in `params`. Where one is missing,
+    /// tells the kernel to gather. A chip without TMA has none, and copies its boxes by `cp.async`.
     pub(super) fn tensor_maps(
         &self,
         driver: &dyn Driver,
         params: &mut Params,
-    ) -> Result<[TensorMap; 4]> {
+    ) -> Result<Option<[TensorMap; 4]>> {
+        if !self.has_tma {
+            return Ok(None);
+        }
         let encode = |map: Option<TensorMapSpec>, address: u64, box_size: &mut u32| match map {
             Some(map) if address.is_multiple_of(ALIGNMENT) => {
                 driver.encode_tensor_map(&TensorMapSpec { address, ..map })
@@ -53,12 +59,12 @@ impl Access {
         let of_cache = |index: usize, cache: &mut fmha_abi::Cache| {
             encode(self.caches[index].map, cache.tensor.address, &mut cache.box_keys)
         };
-        Ok([
+        Ok(Some([
             of_cache(0, &mut params.k)?,
             of_cache(1, &mut params.v)?,
             of_cache(2, &mut params.compressed.cache)?,
             encode(self.q_map, params.q.address, &mut params.q_box_heads)?,
-        ])
+        ]))
     }
 }
 
@@ -126,7 +132,8 @@ impl CacheAccess {
                 let extents =
                     [problem.limits.keys, value_dim, problem.shape.kv_heads, problem.shape.batch];
                 let panel = [PANEL_COLUMNS, config.value_dim / config.slabs()];
-                Self::new(problem, strides, 2 * value_dim, extents, panel, PANEL_COLUMNS)
+                let box_keys = if config.v_transposed { PANEL_COLUMNS } else { 0 };
+                Self::new(problem, strides, 2 * value_dim, extents, panel, box_keys)
             }
         };
         let pool =
@@ -180,8 +187,9 @@ impl CacheAccess {
         box_keys: u32,
     ) -> Self {
         let tensor = tensor(strides, problem.format.element_bytes());
+        let box_keys = if box_keys >= MIN_BOX_KEYS { box_keys } else { 0 };
         let map = describe(extents, [tensor.row, tensor.head, tensor.outer], [columns, rows, 1])
-            .filter(|_| box_keys >= MIN_BOX_KEYS);
+            .filter(|_| box_keys != 0);
         Self { params: fmha_abi::Cache { tensor, row_bytes: row_bytes as u32, box_keys }, map }
     }
 }

@@ -64,8 +64,11 @@ impl Call {
                 run(kernel, launch, &[bytes_of(&task)])?;
             }
         }
-        let ([k, v, pool, q], params) = (maps.each_ref().map(bytes_of), bytes_of(&params));
-        run(kernel, &self.launch, &[k, v, pool, q, params])?;
+        let params = bytes_of(&params);
+        match maps.as_ref().map(|maps| maps.each_ref().map(bytes_of)) {
+            Some([k, v, pool, q]) => run(kernel, &self.launch, &[k, v, pool, q, params])?,
+            None => run(kernel, &self.launch, &[params])?,
+        }
         for (Helper { launch, task, .. }, kernel) in helpers() {
             match task {
                 Task::ListTiles(_) => {}

@@ -11,9 +11,6 @@ use crate::{Cache, Splits};
 /// A row costs this much more in a sparse kernel under stream-K, which cannot skip tiles for each row block.
 const STREAM_K_COST: f64 = 1.25;
 
-/// Planning splits and combining them takes about as long as this many KV tiles.
-const SPLITTING_COST_IN_TILES: usize = 8;
-
 /// Past so many waves of equal row blocks, the SMs that idle in the last one matter little.
 const EVEN_WAVES: f64 = 2.5;
 
@@ -23,27 +20,25 @@ const CLEARLY_LESS: f64 = 0.92;
 /// A bound on the splits of a row block in this prefill kernel, or 1 if no lengths would make them pay.
 /// The kernel decides from the real ones.
 pub(super) fn most_splits(target: Target<'_>, problem: &Checked, config: Config) -> u32 {
-    let shape = &problem.shape;
+    let (shape, cost_in_tiles) = (&problem.shape, target.tuning().splitting_cost_in_tiles);
     let tiles = reach(problem).div_ceil(config.keys as usize);
     let is_allowed = config.splits_in_queue
         && problem.splits == Splits::Balanced
         && problem.skip_factor().is_none()
         && !problem.is_empty();
-    if !is_allowed || tiles < SPLITTING_COST_IN_TILES {
+    if !is_allowed || tiles < cost_in_tiles {
         return 1;
     }
     let waves = |sequences: usize, tokens: usize| {
         let blocks = sequences
             * shape.kv_heads
             * shape.gqa_rows(tokens as u32).div_ceil(config.rows) as usize;
-        blocks as f64 / f64::from(target.device.sm_count)
+        blocks as f64 / f64::from(target.device.sm_count * config.ctas_per_sm)
     };
-    let has_context =
-        problem.max_len >= problem.q_len + SPLITTING_COST_IN_TILES / 2 * config.keys as usize;
+    let has_context = problem.max_len >= problem.q_len + cost_in_tiles / 2 * config.keys as usize;
     let seen = if problem.rules.right_edge().is_some() { 0.5 } else { 1.0 };
-    let pays_in_prompts = |waves: f64| {
-        tiles as f64 * (1.0 - waves * seen) > SPLITTING_COST_IN_TILES as f64 * (1.0 + waves)
-    };
+    let pays_in_prompts =
+        |waves: f64| tiles as f64 * (1.0 - waves * seen) > cost_in_tiles as f64 * (1.0 + waves);
     let may_pay = match (shape.packed_queries, problem.cache) {
         // Whole prompts have as many row blocks as KV tiles, so enough of them balance themselves.
         (Some(tokens), Cache::Packed { .. }) if !has_context => pays_in_prompts(waves(1, tokens)),
@@ -93,9 +88,10 @@ fn prefill_time(target: Target<'_>, problem: &Checked, config: Config) -> f64 {
         per_head * (shape.batch * shape.kv_heads) as f64 / f64::from(target.device.sm_count);
     let per_sm = match shape.packed_queries.is_none() && problem.rules.right_edge().is_none() {
         true => per_sm.ceil(),
-        false => (per_sm + 0.25).max(1.0),
+        false => per_sm + 0.25,
     };
-    let key_cost = if config.ctas_per_sm > 1 { tuning.small_cta_cost } else { 1.0 };
+    let per_sm = per_sm.max(tuning.least_ctas_per_sm);
+    let key_cost = if config.is_small { tuning.small_cta_cost } else { 1.0 };
     let columns = f64::from(config.head_dim) + tuning.softmax_cost_in_columns;
     per_sm * f64::from(config.rows) * (keys * key_cost + tuning.work_tile_cost_in_keys) * columns
 }

@@ -26,7 +26,7 @@ use self::sage::Quantising;
 use self::tuning::Tuning;
 use crate::problem::{Checked, Limits};
 use crate::{Pointers, Result};
-use fmha_abi::{Chip, KernelSpec};
+use fmha_abi::{Chip, ChipSpec, KernelSpec};
 
 /// The kernels for a problem and how to launch them. Only addresses are left to fill in.
 pub(crate) struct Dispatch {
@@ -57,9 +57,15 @@ pub(crate) struct Target<'a> {
 }
 
 impl<'a> Target<'a> {
-    /// With the largest cluster that CUDA calls portable.
+    /// With the largest cluster that CUDA calls portable, if the chip has clusters.
     pub(crate) fn new(device: &'a DeviceInfo, chip: Chip, pdl: bool) -> Self {
-        Self { device, chip, pdl, max_cluster: 8 }
+        let is_hopper = ChipSpec::of(chip).has_hopper_instructions();
+        Self { device, chip, pdl: pdl && is_hopper, max_cluster: if is_hopper { 8 } else { 1 } }
+    }
+
+    /// The most shared memory that a CTA may have.
+    fn shared_bytes(self) -> u32 {
+        self.device.max_shared_bytes.min(ChipSpec::of(self.chip).shared_bytes)
     }
 
     fn tuning(self) -> &'static Tuning {

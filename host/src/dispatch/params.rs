@@ -144,6 +144,7 @@ pub(super) fn without_addresses(
         paging: main_paging(problem),
         source_paging: main_paging(problem),
         zeroes_padding: (problem.shape.zeroed_padding && is_last).into(),
+        transposes_v: (config.transposes_v && problem.strides.v_rows().is_none()).into(),
         values_in_keys: problem.values_in_keys().into(),
         token_blocks: blocks.per_token.map_or(Divisor::zeroed(), Divisor::new),
         compressed_columns: sparse::tiles(problem, config, problem.limits.keys)[0] * config.keys,

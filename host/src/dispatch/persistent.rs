@@ -1,4 +1,4 @@
-//! The launch of a kernel with the persistent scheduler: one CTA for each SM, or fewer if there is less work.
+//! The launch of a kernel with the persistent scheduler: as many CTAs as the GPU holds, or fewer if there is less work.
 
 use fmha_abi::{
     Job, MAX_WAVES, Params, QUEUE_ENTRY_BYTES, Queue, WORKSPACE_HEADER_BYTES, queue_partial_bytes,
@@ -33,9 +33,10 @@ pub(super) fn call(
     taken: usize,
 ) -> Result<Call> {
     let (device, config) = (target.device, route.config);
+    let ctas = device.sm_count * config.ctas_per_sm;
     params::check_scale_counts(problem)?;
     let blocks = RowBlocks::new(problem, route, config.rows)?;
-    let access = Access::new(problem, config);
+    let access = Access::new(target, problem, config);
     let common = params::without_addresses(problem, route, blocks, &access);
     let most_splits = cost::most_splits(target, problem, config);
     let memory = if route.has_prefill_kernel() {
@@ -51,7 +52,7 @@ pub(super) fn call(
     let combiner = combiner(target, route).filter(|_| most_splits > 1);
     let partials = match combiner {
         Some(_) => ((MAX_PARTIAL_BYTES / partial_bytes) as u32)
-            .min(MAX_WAVES * device.sm_count)
+            .min(MAX_WAVES * ctas)
             .min(blocks.in_batch.saturating_mul(most_splits)),
         None => 0,
     };
@@ -59,7 +60,7 @@ pub(super) fn call(
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
-            blocks: blocks.in_batch.max(partials).min(device.sm_count * config.ctas_per_sm),
+            blocks: blocks.in_batch.max(partials).min(ctas),
             cluster: 1,
             threads: config.threads,
             shared_bytes: memory.bytes,

@@ -1,11 +1,14 @@
 //! Which kernel serves which sequences, by their number of queries, and with which scheduler.
 
+use std::cmp::Reverse;
+
 use fmha_abi::{
-    CacheFormat, Config, DECODE_TOKENS, Job, KernelSpec, Loaders, Scores, WARP_ROWS, WARPGROUP_ROWS,
+    CacheFormat, Config, DECODE_TOKENS, Job, KernelSpec, Scores, WARP_ROWS, WARPGROUP_ROWS,
 };
 
 use super::Target;
 use super::cost::{persistent_pays, small_ctas_pay};
+use super::shared_memory::SharedMemory;
 use crate::problem::Checked;
 use crate::{Cache, DType, Error, Result, Splits};
 
@@ -50,7 +53,7 @@ impl Route {
 
     /// Whether its kernel serves nothing but prefill.
     pub(super) fn has_prefill_kernel(&self) -> bool {
-        self.config.loaders == Loaders::ByOperand
+        self.config.is_prefill()
     }
 }
 
@@ -99,7 +102,7 @@ fn has_few_keys(problem: &Checked) -> bool {
     }
 }
 
-/// The attention kernels that run on the device and can compute the problem.
+/// The attention kernels that fit on the device and can compute the problem.
 struct Candidates<'a> {
     target: Target<'a>,
     problem: &'a Checked,
@@ -112,19 +115,13 @@ impl<'a> Candidates<'a> {
 
     /// Each with the scheduler that it is made for.
     fn all(&self) -> impl Iterator<Item = Route> {
-        self.target.chip.spec().kernels.iter().filter_map(|kernel| {
+        fmha_abi::kernels_of(self.target.chip).filter_map(|kernel| {
             let Job::Attend(config) = &kernel.job else { return None };
-            let scheduler = match config.loaders {
-                Loaders::ByOperand => Scheduler::Persistent,
-                Loaders::Interleaved | Loaders::BySlab => Scheduler::StreamK,
-            };
+            let scheduler =
+                if config.is_prefill() { Scheduler::Persistent } else { Scheduler::StreamK };
             let served = [1, self.problem.q_len as u32];
-            serves(config, self.problem).then_some(Route {
-                kernel,
-                config: *config,
-                scheduler,
-                served,
-            })
+            (serves(config, self.problem) && SharedMemory::fits(self.target, *config))
+                .then_some(Route { kernel, config: *config, scheduler, served })
         })
     }
 
@@ -134,20 +131,28 @@ impl<'a> Candidates<'a> {
         let rank = |Route { config, .. }: &Route| {
             (config.head_dim, config.sparse, rows.div_ceil(config.rows), config.rows)
         };
-        let refusal =
-            || Error::unsupported("head_dim", self.problem.shape.head_dim, "only narrower heads");
+        let refusal = || match self.problem.skip_factor() {
+            Some(factor) => {
+                Error::unsupported("skip_softmax", factor, "only attention without it on this GPU")
+            }
+            None => Error::unsupported(
+                "head_dim",
+                self.problem.shape.head_dim,
+                "only heads that fit in this GPU's shared memory",
+            ),
+        };
         self.all().filter(|route| !route.has_prefill_kernel()).min_by_key(rank).ok_or_else(refusal)
     }
 
-    /// The narrowest prefill kernel, and the one with the fewest options that it does not need; or one with
-    /// small CTAs, where that is quicker.
+    /// The narrowest prefill kernel, and the one with the fewest options that it does not need and the longest
+    /// tiles; or one with small CTAs, where that is quicker.
     fn prefill(&self) -> Option<Route> {
         let rank = |Route { config, .. }: &Route| {
-            (config.head_dim, config.value_dim, config.scores == Scores::Full, config.skips)
+            let options = (config.scores == Scores::Full, config.skips);
+            (config.head_dim, config.value_dim, options, Reverse(config.keys))
         };
         let best = |is_small: bool| {
-            let fits =
-                |it: &Route| it.has_prefill_kernel() && (it.config.ctas_per_sm > 1) == is_small;
+            let fits = |it: &Route| it.has_prefill_kernel() && it.config.is_small == is_small;
             self.all().filter(fits).min_by_key(rank)
         };
         let large = best(false)?;
@@ -189,7 +194,7 @@ fn serves(config: &Config, problem: &Checked) -> bool {
         && has_skipping
         && config.element == problem.out_dtype.element()
         && config.sage == problem.is_sage()
-        && config.v_transposed == problem.strides.v_rows().is_none()
+        && (config.transposes_v || config.v_transposed == problem.strides.v_rows().is_none())
         && config.head_dim as usize >= problem.shape.head_dim
         && config.value_dim as usize >= problem.shape.value_dim
         && (config.sparse || (problem.indices.is_none() && problem.compressed.is_none()))

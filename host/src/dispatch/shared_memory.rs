@@ -29,6 +29,20 @@ impl SharedMemory {
         Self { layout, bytes: scratch + config.scratch_bytes + more }
     }
 
+    /// Whether a kernel has room for full row blocks, and in prefill for all the CTAs that should share an SM.
+    pub(super) fn fits(target: Target<'_>, config: Config) -> bool {
+        match config.is_prefill() {
+            true => {
+                Self::for_prefill(target, config, 0).bytes
+                    <= share_of_an_sm(target, config.ctas_per_sm)
+            }
+            false => {
+                Self::for_decode(target, config, config.rows, 1, true).bytes
+                    <= target.shared_bytes()
+            }
+        }
+    }
+
     /// For row blocks of `rows` in clusters of `cluster` CTAs, which may be `exclusive` of their SM.
     pub(super) fn for_decode(
         target: Target<'_>,
@@ -47,8 +61,7 @@ impl SharedMemory {
             if cluster > 1 { rows.next_multiple_of(cluster) * row_bytes } else { 0 };
         let with = |k| Self::new(config, Stages { q: 1, k, v: 0 }, warp_bytes + cluster_bytes);
 
-        let max_bytes = target.device.max_shared_bytes;
-        let half_an_sm = (max_bytes - RESERVED_BYTES) / 2;
+        let (max_bytes, half_an_sm) = (target.shared_bytes(), share_of_an_sm(target, 2));
         let room = if exclusive { max_bytes } else { half_an_sm }.saturating_sub(with(0).bytes);
         let mut memory = with(
             (room / config.k_bytes()).clamp(config.min_stages.k, target.tuning().decode_stages),
@@ -65,8 +78,10 @@ impl SharedMemory {
         let with = |stages| {
             Self::new(config, stages, config.rows * config.bias_row_bytes(bias_element_bytes))
         };
-        let room =
-            (target.device.max_shared_bytes + RESERVED_BYTES) / config.ctas_per_sm - RESERVED_BYTES;
+        if config.loaders == Loaders::Cooperative {
+            return with(config.min_stages);
+        }
+        let room = share_of_an_sm(target, config.ctas_per_sm);
         let or_more = |stages, more| if with(more).bytes <= room { more } else { stages };
         let mut stages = config.min_stages;
         stages = or_more(stages, Stages { q: (2 * stages.q).min(MAX_Q_STAGES), ..stages });
@@ -80,4 +95,9 @@ impl SharedMemory {
         }
         with(stages)
     }
+}
+
+/// The most that each of so many `ctas` on an SM may have.
+fn share_of_an_sm(target: Target<'_>, ctas: u32) -> u32 {
+    (target.shared_bytes() + RESERVED_BYTES) / ctas - RESERVED_BYTES
 }

@@ -1,7 +1,7 @@
 //! What must hold of every launch, on GPUs of any size.
 
-use fmha_abi::{Chip, MAX_KV_STAGES, WORKSPACE_COUNTERS};
-use fmha_driver::DeviceInfo;
+use fmha_abi::{Chip, ChipSpec, MAX_KV_STAGES, WORKSPACE_COUNTERS};
+use fmha_driver::{DeviceInfo, Pdl};
 
 use super::{Call, Dispatch, Target};
 use crate::problem::Checked;
@@ -10,6 +10,8 @@ use crate::{BiasType, Cache, DType, Problem, ScoreStrides, Splits};
 const MAX_SHARED_BYTES: u32 = 232_448;
 const HOPPER: (u32, u32) = (9, 0);
 const BLACKWELL: (u32, u32) = (10, 0);
+const A100: (u32, u32) = (8, 0);
+const ADA: (u32, u32) = (8, 9);
 
 fn choose(capability: (u32, u32), sm_count: u32, problem: &Problem) -> Dispatch {
     let device = DeviceInfo {
@@ -65,9 +67,11 @@ fn every_launch_fits_the_gpu_and_the_workspace_header() {
     let splits = [Splits::Balanced, Splits::Fixed(128), Splits::BatchInvariant];
     let problems = many_problems().chain(long_problems());
     for problem in problems.flat_map(|each| splits.map(|how| each.clone().with_splits(how))) {
-        for (capability, sms) in [(HOPPER, 1), (HOPPER, 114), (HOPPER, 132), (BLACKWELL, 160)] {
+        let large = [(HOPPER, 1), (HOPPER, 114), (HOPPER, 132), (BLACKWELL, 160)];
+        for (capability, sms) in large.into_iter().chain([(A100, 108), (ADA, 58), ((12, 0), 188)]) {
+            let most_bytes = ChipSpec::of(Chip::of(capability).unwrap()).shared_bytes;
             for Call { kernel, launch, params, .. } in choose(capability, sms, &problem).calls {
-                let shared_bytes = kernel.shared_bytes..=MAX_SHARED_BYTES;
+                let shared_bytes = kernel.shared_bytes..=most_bytes;
                 assert!(shared_bytes.contains(&launch.shared_bytes), "{problem:?}");
                 assert!(
                     params.shared.stages.k + params.shared.stages.v <= MAX_KV_STAGES,
@@ -117,7 +121,29 @@ fn short_sequences_take_small_ctas_unless_bits_must_not_follow_the_batch() {
 #[test]
 fn a_balanced_workspace_stays_under_64_mib() {
     for problem in many_problems().chain(long_problems()) {
-        assert!(choose(HOPPER, 132, &problem).workspace_bytes() < 64 << 20, "{problem:?}");
+        for (capability, sms) in [(HOPPER, 132), (A100, 108), ((12, 0), 188)] {
+            assert!(choose(capability, sms, &problem).workspace_bytes() < 64 << 20, "{problem:?}");
+        }
+    }
+}
+
+#[test]
+fn tiles_follow_the_chips_shared_memory() {
+    let prompt = problem(4, 8, 2, 256, 4096).with_q_len(4096);
+    assert_eq!(choose(A100, 108, &prompt).kernel_names(), ["prefill_sm80_bf16_d256k64"]);
+    assert_eq!(choose(ADA, 128, &prompt).kernel_names(), ["prefill_sm80_bf16_d256"]);
+    let stages = |capability| {
+        choose(capability, 108, &problem(64, 8, 4, 128, 8192)).calls[0].params.shared.stages.k
+    };
+    assert!(stages(A100) > stages(ADA));
+}
+
+#[test]
+fn the_portable_kernels_need_neither_clusters_nor_pdl() {
+    for problem in many_problems().chain(long_problems()) {
+        for Call { launch, .. } in choose((12, 0), 170, &problem).calls {
+            assert_eq!((launch.cluster, launch.pdl), (1, Pdl::Off), "{problem:?}");
+        }
     }
 }
 

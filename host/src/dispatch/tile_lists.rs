@@ -29,6 +29,8 @@ impl Listing {
     ) -> Self {
         // The tiles of a top-k list are not in the order of the keys.
         let applies = problem.scores.mask.is_some() && !problem.is_empty() && !problem.has_lists();
+        // Nor are tiles listed that straddle the mask's words.
+        let applies = applies && (config.keys.is_multiple_of(32) || config.keys == 16);
         // A list also has the tiles of queries that only the plan's bound allows. Hidden tiles change no bits,
         // except in these modes.
         let may_change_bits = config.has_8_bit_mma || problem.skip_factor().is_some();
@@ -65,7 +67,7 @@ impl Listing {
             rows: blocks.rows << blocks_log2,
             queries: own(mask.row, problem.q_len),
             words: problem.max_len.div_ceil(32) as u32,
-            tile_words: config.keys / 32,
+            tile_keys: config.keys,
             tiles,
             ..Zeroable::zeroed()
         });

@@ -2,11 +2,11 @@
 
 mod archive;
 
-use fmha_abi::{CacheFormat, Chip, Config, Element, Job, KernelSpec, Loaders, Scores};
+use fmha_abi::{CacheFormat, Chip, Config, Element, Job, KernelSpec, Scores};
 
 /// A chip's kernel for a job.
 pub(crate) fn find(chip: Chip, job: Job) -> Option<&'static KernelSpec> {
-    chip.spec().kernels.iter().find(|kernel| kernel.job == job)
+    fmha_abi::kernels_of(chip).find(|kernel| kernel.job == job)
 }
 
 pub(crate) fn ptx(kernel: &KernelSpec) -> String {
@@ -23,13 +23,14 @@ pub(crate) fn summary(kernel: &KernelSpec) -> String {
     };
     match kernel.job {
         Job::Attend(config @ Config { element, head_dim, value_dim, rows, v_transposed, .. }) => {
-            let phase = match config.loaders {
-                _ if config.sparse => "decode and prefill",
-                Loaders::ByOperand => "prefill",
-                Loaders::Interleaved | Loaders::BySlab => "decode",
+            let phase = match (config.sparse, config.is_prefill()) {
+                (true, _) => "decode and prefill",
+                (false, true) => "prefill",
+                (false, false) => "decode",
             };
             let details = [
                 (v_transposed, ", transposed V"),
+                (config.transposes_v, ", V either way round"),
                 (config.sparse && !v_transposed, ", lists and a compressed pool"),
                 (config.format.is_none() && !v_transposed, ", 16-bit or e4m3 input"),
                 (
@@ -86,7 +87,7 @@ mod tests {
     #[test]
     fn every_mbarrier_wait_on_blackwell_traps_at_a_deadline() {
         let is_wait = |text: &str| text.contains("try_wait") || text.contains("test_wait");
-        for kernel in Chip::Sm100.spec().kernels {
+        for kernel in fmha_abi::kernels_of(Chip::Sm100) {
             let (name, ptx) = (kernel.name, ptx(kernel));
             let mut statements = ptx.split(';').map(str::trim);
             let mut waits = 0;

@@ -14,6 +14,9 @@ unsafe extern "unadjusted" {
     safe fn barrier_arrive(id: u32, threads: u32);
     #[link_name = "llvm.nvvm.barrier.cta.red.or.aligned.count"]
     safe fn barrier_or(id: u32, threads: u32, vote: bool) -> bool;
+    #[cfg(feature = "sm80")]
+    #[link_name = "llvm.nvvm.barrier.cta.red.or.aligned.all"]
+    safe fn barrier_all_or(id: u32, vote: bool) -> bool;
     #[link_name = "llvm.nvvm.setmaxnreg.dec.sync.aligned.u32"]
     safe fn setmaxnreg_dec(registers: u32);
     #[link_name = "llvm.nvvm.setmaxnreg.inc.sync.aligned.u32"]
@@ -46,6 +49,12 @@ pub fn count() -> u32 {
 /// Waits for every thread of the CTA.
 pub fn sync() {
     barrier_all(0);
+}
+
+/// Like [`sync`], and tells whether any thread voted yes.
+#[cfg(feature = "sm80")]
+pub fn any(vote: bool) -> bool {
+    barrier_all_or(1, vote)
 }
 
 /// [`sync`] for all but one warp, the `late` one, of a CTA with so many `threads`. That warp goes straight
@@ -113,14 +122,18 @@ pub fn give_turn(group: u32) {
     barrier_arrive(TURN_BARRIERS + group, 2 * WARPGROUP);
 }
 
-/// Gives this warpgroup's registers, past `KEEP` a thread, back to the CTA.
+/// Gives this warpgroup's registers, past `KEEP` a thread, back to the CTA, on a chip that can.
 pub fn release_registers<const KEEP: u32>() {
-    setmaxnreg_dec(KEEP);
+    if super::IS_HOPPER_OR_LATER {
+        setmaxnreg_dec(KEEP);
+    }
 }
 
 /// Waits until this warpgroup can have `TOTAL` registers a thread.
 pub fn claim_registers<const TOTAL: u32>() {
-    setmaxnreg_inc(TOTAL);
+    if super::IS_HOPPER_OR_LATER {
+        setmaxnreg_inc(TOTAL);
+    }
 }
 
 /// Ends the kernel with an error.

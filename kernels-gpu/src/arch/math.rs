@@ -65,6 +65,10 @@ instruction! {
     pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
 }
 instruction! {
+    /// The products of two pairs of f16.
+    multiply_f16_pairs(a: u32, b: u32) -> u32 = "mul.f16x2 {}, {}, {};"
+}
+instruction! {
     /// `value << by`, which is zero from 32 on.
     shift_left(value: u32, by: u32) -> u32 = "shl.b32 {}, {}, {};"
 }

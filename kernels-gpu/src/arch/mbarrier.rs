@@ -4,8 +4,10 @@ use core::arch::asm;
 
 /// Makes the barriers that this thread has set up ready for TMA, the tensor cores and other CTAs.
 pub fn publish_init() {
-    // SAFETY: only orders.
-    unsafe { asm!("fence.mbarrier_init.release.cluster;") }
+    if super::IS_HOPPER_OR_LATER {
+        // SAFETY: only orders.
+        unsafe { asm!("fence.mbarrier_init.release.cluster;") }
+    }
 }
 
 /// An mbarrier. A phase ends when all arrivals, and all bytes that they announced, are in.
@@ -77,13 +79,16 @@ impl Barrier {
         if !super::CHIP.has_run_on_hardware {
             return self.wait_or_trap(parity);
         }
-        // SAFETY: the barrier owns its address.
-        unsafe {
-            asm!(
-                "{{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra WAIT; }}",
-                in(reg32) self.0, in(reg32) parity,
-            );
+        macro_rules! poll {
+            ($how:literal) => {
+                asm!(
+                    concat!("{{ .reg .pred p; WAIT: mbarrier.", $how, ".parity.shared::cta.b64 p, [{}], {}; @!p bra WAIT; }}"),
+                    in(reg32) self.0, in(reg32) parity,
+                )
+            };
         }
+        // SAFETY: the barrier owns its address.
+        unsafe { if super::IS_HOPPER_OR_LATER { poll!("try_wait") } else { poll!("test_wait") } }
     }
 
     /// A fault in kernels that have not run on hardware must not hang a GPU, so their wait traps after

@@ -30,12 +30,22 @@ pub mod warp;
 pub mod wgmma;
 
 /// What the chip of this build has.
-const CHIP: ChipSpec = if cfg!(feature = "sm90") { Chip::Sm90 } else { Chip::Sm100 }.spec();
+const CHIP: ChipSpec = ChipSpec::of(core::cfg_select! {
+    feature = "sm80" => Chip::Sm80,
+    feature = "sm89" => Chip::Sm89,
+    feature = "sm90" => Chip::Sm90,
+    feature = "sm100" => Chip::Sm100,
+});
+
+/// Whether that includes TMA, clusters and PDL. Where it does not, a fence or a hint for them does nothing.
+pub const IS_HOPPER_OR_LATER: bool = CHIP.has_hopper_instructions();
 
 /// The text for eight more registers in a list of operands, once for each `$step`.
+#[cfg(any(feature = "wgmma", feature = "tcgen05"))]
 macro_rules! eight_more {
     ($step:literal) => {
         ", {}, {}, {}, {}, {}, {}, {}, {}"
     };
 }
+#[cfg(any(feature = "wgmma", feature = "tcgen05"))]
 use eight_more;

@@ -70,6 +70,18 @@ pub unsafe fn copy_async(to: u32, from: u64, bytes: u32) {
     asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
 }
 
+/// If `chosen`, the same for all 16 bytes if `is_live`, and else for none. There is no branch.
+///
+/// # Safety
+/// Likewise, if it is chosen.
+#[cfg(feature = "sm80")]
+pub unsafe fn copy_async_if(chosen: bool, is_live: bool, to: u32, from: u64) {
+    asm!(
+        "{{ .reg .pred p, q; setp.ne.b32 p, {}, 0; setp.eq.b32 q, {}, 0; @p cp.async.cg.shared.global [{}], [{}], 16, q; }}",
+        in(reg32) u32::from(chosen), in(reg32) u32::from(is_live), in(reg32) to, in(reg64) from,
+    );
+}
+
 /// Waits for this thread's [`copy_async`] calls.
 pub fn wait_copies() {
     // SAFETY: only waits.
@@ -79,8 +91,10 @@ pub fn wait_copies() {
 /// Orders the ordinary accesses that this thread has made or seen before those of TMA and the tensor
 /// cores.
 pub fn fence_async_proxy() {
-    // SAFETY: only orders.
-    unsafe { asm!("fence.proxy.async.shared::cta;") }
+    if super::IS_HOPPER_OR_LATER {
+        // SAFETY: only orders.
+        unsafe { asm!("fence.proxy.async.shared::cta;") }
+    }
 }
 
 /// Loads two floats.

@@ -13,6 +13,10 @@ pub struct TensorMapParam([u64; 16]);
 pub struct TensorMap(u64);
 
 impl TensorMap {
+    /// One that the host did not encode.
+    #[cfg(not(feature = "tma"))]
+    pub const NONE: Self = Self(0);
+
     /// # Safety
     /// `address` is that of the kernel's parameter for this map.
     pub unsafe fn at(address: u64) -> Self {
@@ -21,6 +25,7 @@ impl TensorMap {
 }
 
 /// The tensor map in a kernel's parameter `$index`. Borrowing it in Rust would make a local copy.
+#[cfg(feature = "tma")]
 macro_rules! tensor_map {
     ([$($kernel:tt)*], $index:literal) => {{
         let address;
@@ -32,6 +37,7 @@ macro_rules! tensor_map {
         $crate::arch::tma::TensorMap::at(address)
     }};
 }
+#[cfg(feature = "tma")]
 pub(crate) use tensor_map;
 
 /// How L2 should treat the lines that a copy reads.

@@ -40,9 +40,9 @@ pub fn lane() -> u32 {
     cta::thread() % LANES
 }
 
-/// True in exactly one lane. Unlike a test of [`lane`], it keeps no register.
+/// True in exactly one lane. From Hopper on it keeps no register, unlike a test of [`lane`].
 pub fn elect() -> bool {
-    elect_sync(EVERY_LANE).is_this_one
+    if super::IS_HOPPER_OR_LATER { elect_sync(EVERY_LANE).is_this_one } else { lane() == 0 }
 }
 
 /// This warp's index in its CTA. The shuffle tells ptxas that all lanes agree.
@@ -53,6 +53,13 @@ pub fn index() -> u32 {
 /// The `value` of another lane.
 pub fn from_lane(value: u32, lane: u32) -> u32 {
     shuffle_index(EVERY_LANE, value, lane, LANES - 1)
+}
+
+/// This lane's own `value`. Short of registers, ptxas works out what follows from the thread's index anew
+/// in every round of a loop, but it does not repeat a shuffle.
+#[cfg(feature = "sm80")]
+pub fn keep(value: u32) -> u32 {
+    from_lane(value, lane())
 }
 
 /// [`from_lane`] for a float.

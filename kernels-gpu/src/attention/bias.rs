@@ -49,6 +49,12 @@ impl<'a, K: Kernel> OnDemand<'a, K> {
         Self { rows, first_key, keys }
     }
 
+    /// The same for the rows of the warp's fragment number `index`.
+    #[cfg(feature = "sm80")]
+    pub fn of_fragment(self, index: usize) -> Self {
+        Self { rows: self.rows.of_fragment(index), ..self }
+    }
+
     fn add_row<const BITS: u32, const STEPS: usize>(
         &self,
         s: &mut Fragment<STEPS>,

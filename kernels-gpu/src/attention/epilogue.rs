@@ -16,16 +16,18 @@ use crate::tile::{self, Fragment, QUAD, STEP};
 const HALF_ROUNDING: f32 = 1.0 / 1024.0;
 const E4M3_ROUNDING: f32 = 1.0 / 12.0;
 
-/// Writes columns of a warp's rows, which have seen all their keys, 16 bytes from each lane at a time.
+/// Writes a fragment whose rows have seen all their keys, 16 bytes from each lane at a time. Its corner is
+/// so many rows below the warp's first, and at that column.
 pub fn write_rows<K: Kernel, const STEPS: usize>(
     params: &Params,
     rows: RowBlock,
-    first_column: u32,
+    [first_row, first_column]: [u32; 2],
     o: &Fragment<STEPS>,
     stats: [RowStats; 2],
 ) {
     for r in 0..2 {
-        let (index, column) = (ThreadLayout::<K>::row(r), first_column + tile::quad_lane() * 8);
+        let (index, column) =
+            (first_row + ThreadLayout::<K>::row(r), first_column + tile::quad_lane() * 8);
         let (row, exists) = (rows.get(params, index), index < rows.count());
         let room = math::opaque(if exists { params.value_dim.saturating_sub(column) } else { 0 });
         let (factor, stats) = stats[r].finish::<K::Element>(row.sink(params));

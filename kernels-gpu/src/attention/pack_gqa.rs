@@ -3,7 +3,7 @@
 
 use core::marker::PhantomData;
 
-use fmha_abi::{PerHead, Tensor, WARP_ROWS, WARPGROUP_WARPS, WarpLayout};
+use fmha_abi::{PerHead, Tensor, WARP_ROWS, WarpLayout};
 
 use crate::arch::{cta, global, warp};
 use crate::kernel::{Kernel, Params};
@@ -202,18 +202,26 @@ impl Row {
 pub struct ThreadLayout<K>(PhantomData<K>);
 
 impl<K: Kernel> ThreadLayout<K> {
-    /// The index in the row block of its row `r`.
+    /// The index in the row block of its row `r`, in its warp's first fragment.
     pub fn row(r: usize) -> u32 {
         let thread = cta::thread();
-        // The first warpgroup is the producer.
-        let warp = thread / warp::LANES - WARPGROUP_WARPS;
+        Self::first_row_of(thread) + thread % warp::LANES / QUAD + r as u32 * 8
+    }
+
+    /// That of its warp's first row.
+    pub fn first_row() -> u32 {
+        Self::first_row_of(cta::thread())
+    }
+
+    fn first_row_of(thread: u32) -> u32 {
+        let warp = thread / warp::LANES - K::CONFIG.producer_warps();
         let place = match K::CONFIG.warp_layout {
             WarpLayout::Stacked => warp,
-            WarpLayout::SplitSlabs => warp % WARPGROUP_WARPS,
+            WarpLayout::SplitSlabs => warp % (K::CONFIG.rows / WARP_ROWS),
             WarpLayout::SplitKeys | WarpLayout::SplitColumns => 0,
             WarpLayout::TmemQuarters => warp / 8 * 8 + warp % 4 * 2 + warp / 4 % 2,
         };
-        place * WARP_ROWS + thread % warp::LANES / QUAD + r as u32 * 8
+        place * K::CONFIG.warp_rows
     }
 
     /// Which part of each tile's keys its warp takes.
@@ -223,9 +231,9 @@ impl<K: Kernel> ThreadLayout<K> {
 
     /// The first column of O that its warp holds, where the warps split the columns.
     pub fn first_column() -> u32 {
-        let is_split = K::CONFIG.warp_layout == WarpLayout::SplitColumns;
-        let warps = if is_split { WARPGROUP_WARPS } else { 1 };
-        cta::thread() / warp::LANES % warps * (K::CONFIG.value_dim / warps)
+        let (splits, row_warps) = (K::CONFIG.column_splits(), K::CONFIG.rows / K::CONFIG.warp_rows);
+        let warp = cta::thread() / warp::LANES - K::CONFIG.producer_warps();
+        warp / row_warps % splits * (K::CONFIG.value_dim / splits)
     }
 }
 
@@ -235,6 +243,8 @@ pub struct ThreadRows<'a, K> {
     params: &'a Params,
     block: RowBlock,
     keys: u32,
+    /// The rows of the warp's earlier fragments.
+    skipped: u32,
     kernel: PhantomData<K>,
 }
 
@@ -242,7 +252,13 @@ impl<'a, K: Kernel> ThreadRows<'a, K> {
     /// # Safety
     /// The block's sequence may have so many `keys`: they are within the launch's limit.
     pub unsafe fn new(params: &'a Params, block: RowBlock, keys: u32) -> Self {
-        Self { params, block, keys, kernel: PhantomData }
+        Self { params, block, keys, skipped: 0, kernel: PhantomData }
+    }
+
+    /// The same for the rows of its warp's fragment number `index`.
+    #[cfg(feature = "sm80")]
+    pub fn of_fragment(self, index: usize) -> Self {
+        Self { skipped: index as u32 * WARP_ROWS, ..self }
     }
 
     /// The kernel's parameters.
@@ -262,7 +278,7 @@ impl<'a, K: Kernel> ThreadRows<'a, K> {
 
     /// This thread's row `r`.
     pub fn get(self, r: usize) -> Row {
-        self.block.get(self.params, ThreadLayout::<K>::row(r))
+        self.block.get(self.params, self.skipped + ThreadLayout::<K>::row(r))
     }
 
     /// Where a row stands among the keys.

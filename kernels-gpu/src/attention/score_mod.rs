@@ -28,6 +28,12 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
         Self { rows, unmasked, scale }
     }
 
+    /// The same for the rows of the warp's fragment number `index`.
+    #[cfg(feature = "sm80")]
+    pub fn of_fragment(&self, index: usize) -> Self {
+        Self { rows: self.rows.of_fragment(index), ..*self }
+    }
+
     /// The factor on `q.k`.
     pub fn scale(&self) -> f32 {
         self.scale
@@ -41,6 +47,12 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
     /// Whether the mask rules let every row see all `count` keys from `first_key` on.
     pub fn is_unmasked(&self, first_key: u32, count: u32) -> bool {
         self.unmasked.covers(first_key, count)
+    }
+
+    /// Whether [`Self::apply`] would do nothing to the tile at `first_key`.
+    #[cfg(feature = "sm80")]
+    pub fn leaves_alone(&self, first_key: u32) -> bool {
+        K::CONFIG.scores == Scores::Plain && self.is_unmasked(first_key, K::CONFIG.keys)
     }
 
     /// Whether [`Self::apply`] would only scale the tile at `first_key`.

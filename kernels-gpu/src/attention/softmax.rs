@@ -155,10 +155,31 @@ impl<K: Kernel> Softmax<K> {
             return p;
         }
         cold_path();
-        let (p, rescale) = self.step(s, scale);
-        let p = p.pack::<K::Element>();
-        rescale.apply(o);
-        p
+        self.rescaling_step(s, scale, o)
+    }
+
+    /// The same for `M` fragments of rows, with one branch for all. The first tile has no max to keep.
+    #[cfg(feature = "sm80")]
+    pub fn lazy_steps<const M: usize, const N: usize, const O: usize>(
+        each: &mut [Self; M],
+        params: &Params,
+        is_first: bool,
+        s: &[Fragment<N>; M],
+        scale: f32,
+        o: &mut [Fragment<O>; M],
+    ) -> [Packed<N>; M] {
+        use core::array::from_fn;
+        if !is_first & (params.lazy_max != 0) {
+            let lazy: [_; M] = from_fn(|m| each[m].lazy_p(&s[m], scale, true));
+            if (0..M).fold(true, |all, m| all & lazy[m].is_in_range) {
+                return from_fn(|m| {
+                    each[m].add(lazy[m].sums);
+                    Packed(lazy[m].p.0)
+                });
+            }
+        }
+        cold_path();
+        from_fn(|m| each[m].rescaling_step(&s[m], scale, &mut o[m]))
     }
 
     /// The first half of a lazy step, and whether that was all. If it was not, or is not `allowed` in
@@ -240,6 +261,19 @@ impl<K: Kernel> Softmax<K> {
             stats.sum = quad_reduce(stats.sum, |a, b| a + b) * to_common_exponent::<K>();
         }
         self.0
+    }
+
+    /// A [`Self::step`] that also packs P and rescales `o`.
+    fn rescaling_step<const N: usize, const O: usize>(
+        &mut self,
+        s: &Fragment<N>,
+        scale: f32,
+        o: &mut Fragment<O>,
+    ) -> Packed<N> {
+        let (p, rescale) = self.step(s, scale);
+        let p = p.pack::<K::Element>();
+        rescale.apply(o);
+        p
     }
 
     /// S must stay for a second try, so P is packed at once.

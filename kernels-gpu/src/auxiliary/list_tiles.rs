@@ -3,6 +3,7 @@
 use fmha_abi::{LIST_TILES_THREADS, ListTilesParams};
 
 use crate::arch::{cta, global, math, pdl, shared, warp};
+use crate::attention::mask::WORD_KEYS;
 
 /// The most words of a mask's row in a KV tile.
 const MAX_TILE_WORDS: u32 = 4;
@@ -28,17 +29,21 @@ pub unsafe fn run(params: &ListTilesParams) {
     let (mut listed, mut tile) = (0, warp::lane());
     while tile - warp::lane() < params.tiles {
         let (mut bits, mut row) = (0, warp::index() * ROWS_IN_FLIGHT);
+        let first_key = tile * params.tile_keys;
         while row < rows {
             math::keep_rolled();
             for nth in 0..ROWS_IN_FLIGHT * MAX_TILE_WORDS {
-                let word = tile * params.tile_words + nth % MAX_TILE_WORDS;
-                let exists = (nth % MAX_TILE_WORDS < params.tile_words) & (word < params.words);
+                let word = first_key / WORD_KEYS + nth % MAX_TILE_WORDS;
+                let exists =
+                    (word * WORD_KEYS < first_key + params.tile_keys) & (word < params.words);
                 let address = row_address(row + nth / MAX_TILE_WORDS) + u64::from(word) * 4;
                 // SAFETY: the row exists, and has that word.
                 bits |= unsafe { global::load_if::<32>(exists, address) };
             }
             row += ROWS_IN_FLIGHT * warp::LANES;
         }
+        // A short tile has only a part of its word.
+        bits = bits >> (first_key % WORD_KEYS) << WORD_KEYS.saturating_sub(params.tile_keys);
         // SAFETY: shared memory has a word for each warp, and barriers part writes from reads.
         let shown = unsafe {
             shared::store(shared::base() + warp::index() * 4, warp::ballot(bits != 0));

@@ -72,7 +72,7 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     ) {
         descale::<K, _>(self.params, work.rows(), &mut o);
         if Self::is_complete(work) {
-            return write_rows::<K, _>(self.params, work.rows(), first_column, &o, stats);
+            return write_rows::<K, _>(self.params, work.rows(), [0, first_column], &o, stats);
         }
         let first = first_column / STEP * QUAD + tile::quad_lane();
         for r in 0..2 {

@@ -47,24 +47,24 @@ impl Stored {
     }
 }
 
-/// Writes a warp's part of O for `rows`, from `first_column` on: as a `partial` result if it is a split's, and
-/// else to the output.
+/// Writes a fragment of O for `rows`: as a `partial` result if it is a split's, and else to the output. Its
+/// `corner` is as for [`write_rows`].
 pub fn deliver<K: Kernel, const STEPS: usize>(
     params: &Params,
     rows: RowBlock,
     partial: PartialNumber,
-    first_column: u32,
+    corner @ [first_row, first_column]: [u32; 2],
     o: &mut Fragment<STEPS>,
     stats: [RowStats; 2],
 ) {
     descale::<K, _>(params, rows, o);
     let Some(number) = partial.get().filter(|_| K::CONFIG.splits_in_queue) else {
-        return write_rows::<K, _>(params, rows, first_column, o, stats);
+        return write_rows::<K, _>(params, rows, corner, o, stats);
     };
     let stored = Stored::new(params, K::CONFIG.value_dim, number);
     let first = first_column / (2 * STEP) * QUAD + tile::quad_lane();
     for r in 0..2 {
-        let (row, RowStats { max, sum }) = (ThreadLayout::<K>::row(r), stats[r]);
+        let (row, RowStats { max, sum }) = (first_row + ThreadLayout::<K>::row(r), stats[r]);
         let (factor, exists) = (normaliser::<K, _>(o, r, stats[r].inverse()), row < rows.count());
         let pack = |low: f32, high: f32| K::Element::pack(low * factor, high * factor);
         for step in (0..STEPS).step_by(2) {

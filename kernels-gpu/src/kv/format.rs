@@ -116,10 +116,14 @@ impl CacheFormat for E4m3 {
         shared::wait_copies();
         let lane = warp::lane();
         let own = tile.swizzled(lane / ROW_LANES, lane % ROW_LANES * 2 * VECTOR_BYTES);
-        let mut offset = 0;
+        // Each warp finds the periods that it has copied at this distance, two at a time.
+        let (turn, warps) = (gather::own_turn::<K>(), K::CONFIG.gathering_warps().min(S::ROWS / 8));
+        let (spacing, are_paired) =
+            (warps * PERIOD_BYTES, (S::BYTES / PERIOD_BYTES / warps).is_multiple_of(2));
+        let mut offset = if turn < warps { turn * PERIOD_BYTES } else { S::BYTES };
         while offset < math::opaque(S::BYTES) {
             math::keep_rolled();
-            let places = [own + offset, own + offset + PERIOD_BYTES];
+            let places = [own + offset, own + offset + if are_paired { spacing } else { 0 }];
             // SAFETY: the places lie in the tile, and this lane has copied to them.
             let vectors = places.map(|place| unsafe { shared::load_u32x4(place) });
             for (&place, vector) in places.iter().zip(&vectors) {
@@ -132,7 +136,7 @@ impl CacheFormat for E4m3 {
                     };
                 }
             }
-            offset += 2 * PERIOD_BYTES;
+            offset += if are_paired { 2 * spacing } else { spacing };
         }
     }
 

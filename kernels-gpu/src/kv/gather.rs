@@ -1,11 +1,16 @@
 //! Fills tiles without TMA: it reads exactly what is asked for, and writes zeros for the rest.
 
-use fmha_abi::PANEL_BYTES;
+use fmha_abi::{MIN_BOX_KEYS, PANEL_BYTES};
 
 use crate::arch::{global, math, shared, warp};
 use crate::attention::mask::KeySet;
 use crate::kernel::Kernel;
-use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
+use crate::tile::{STEP, STEP_BYTES, Shape, SharedTile, VECTOR_BYTES};
+
+/// This warp's number among those that gather a tile, which take batches of its rows in turn.
+pub fn own_turn<K: Kernel>() -> u32 {
+    if K::CONFIG.gathering_warps() > 1 { warp::index() } else { 0 }
+}
 
 /// Starts copying rows by `cp.async`, with `row_lanes` lanes to each. `source(row)` is where a row lies, or
 /// zero for a row of zeros; it is also asked about rows past the tile. Each vector lands `spread` times as
@@ -20,9 +25,11 @@ pub unsafe fn copy_rows<K: Kernel, S: Shape>(
     spread: u32,
     source: impl Fn(u32) -> u64,
 ) {
-    let most = K::CONFIG.gather.batch_rows;
+    let warps = K::CONFIG.gathering_warps();
+    let share = if warps > 1 { (S::ROWS / warps).max(MIN_BOX_KEYS) } else { warp::LANES };
+    let most = K::CONFIG.gather.batch_rows.min(share);
     let batch = if S::ROWS.is_multiple_of(most) { most } else { warp::LANES / 2 };
-    let mut first = 0;
+    let mut first = own_turn::<K>() * batch;
     while first < math::opaque(S::ROWS) {
         math::keep_rolled();
         let lane = warp::lane();
@@ -43,7 +50,7 @@ pub unsafe fn copy_rows<K: Kernel, S: Shape>(
                 unsafe { shared::copy_async(to, from + u64::from(byte), live) };
             }
         }
-        first += batch;
+        first += batch * warps;
     }
 }
 
@@ -84,4 +91,41 @@ pub unsafe fn copy_transposed<S: Shape>(
             first_row += IN_FLIGHT;
         }
     }
+}
+
+/// The same into a tile that has a row for each key.
+///
+/// # Safety
+/// Likewise.
+pub unsafe fn transpose<K: Kernel, S: Shape>(
+    tile: &mut SharedTile<S>,
+    source: u64,
+    stride: u64,
+    rows: u32,
+    first_key: u32,
+    visible: KeySet,
+) {
+    // A task is one step of a key's columns, and neighbouring lanes have neighbouring keys.
+    let mut task = own_turn::<K>() * warp::LANES + warp::lane();
+    while task < math::opaque(S::BYTES / STEP_BYTES) {
+        math::keep_rolled();
+        let (key, first_row) = (task % S::ROWS, task / S::ROWS * STEP);
+        let mut from = source + u64::from(first_key + key) * 2 + u64::from(first_row) * stride;
+        let mut pairs = [0; STEP as usize / 2];
+        for row in 0..STEP {
+            let exists = visible.contains(first_key + key) & (first_row + row / 8 * 8 < rows);
+            // SAFETY: the caller's promise; `rows` is a multiple of eight.
+            pairs[row as usize / 2] |=
+                unsafe { global::load_if::<16>(exists, from) } << (row % 2 * 16);
+            from += stride;
+        }
+        let [a, b, c, d, e, f, g, h] = pairs;
+        // SAFETY: the places lie in the tile, and are this task's.
+        unsafe {
+            shared::store_u32x4(tile.swizzled(key, 2 * first_row), [a, b, c, d]);
+            shared::store_u32x4(tile.swizzled(key, 2 * first_row + VECTOR_BYTES), [e, f, g, h]);
+        }
+        task += K::CONFIG.gathering_warps() * warp::LANES;
+    }
+    warp::sync();
 }

@@ -5,7 +5,6 @@
 
 use fmha_abi::PANEL_BYTES;
 
-use super::load::gather;
 use super::tiles::{QTile, Queries};
 use crate::arch::tma::CachePolicy;
 use crate::arch::{global, math, warp};
@@ -23,7 +22,7 @@ pub fn load<K: Kernel>(
     first: u32,
     pipe: &mut Producer<QTile<K>>,
 ) {
-    let stage = pipe.acquire();
+    let mut stage = pipe.acquire();
     // TMA gives zeros for the rows past the tensor's last token.
     let ends_with_tensor = !K::CONFIG.sparse & (params.queries.offsets == 0);
     let is_whole = (first + K::CONFIG.q_tile_rows <= rows.count()) | ends_with_tensor;
@@ -41,12 +40,18 @@ pub fn load<K: Kernel>(
             return warp::sync();
         }
     }
+    gather::<K>(params, rows, first, &mut stage);
+    stage.commit_copies(K::CONFIG.gather);
+}
+
+/// Starts the same by `cp.async`.
+pub fn gather<K: Kernel>(params: &Params, rows: RowBlock, first: u32, tile: &mut QTile<K>) {
     let source = |row| {
         let row = first + row % K::CONFIG.rows;
         if row < rows.count() { rows.get(params, row).address(&params.q) } else { 0 }
     };
     // SAFETY: every source is a row of Q.
-    unsafe { gather::<K, _>(stage, params.q_format, params.q_row_bytes, source) };
+    unsafe { super::load::gather::<K, _>(tile, params.q_format, params.q_row_bytes, source) };
 }
 
 /// Fetches Q's tensor map ahead of its first use.

@@ -1,6 +1,6 @@
 //! The KV tiles that a mask does not wholly hide from a row block, as an earlier kernel has listed them.
 
-use fmha_abi::{Loaders, Scores};
+use fmha_abi::Scores;
 
 use crate::arch::{global, math, warp};
 use crate::attention::pack_gqa::RowBlock;
@@ -18,7 +18,7 @@ impl TileList {
 
     /// Whether the launch has lists. Only the persistent scheduler uses them.
     pub fn is_on<K: Kernel>(params: &Params) -> bool {
-        let is_persistent = K::CONFIG.loaders == Loaders::ByOperand || K::CONFIG.sparse;
+        let is_persistent = K::CONFIG.is_prefill() || K::CONFIG.sparse;
         is_persistent
             && K::CONFIG.scores == Scores::Full
             && math::opaque(params.tile_lists.tiles) != 0

@@ -1,6 +1,7 @@
-//! Decode for up to 16 rows. Each consumer warp takes a quarter of every tile's keys.
+//! Decode. Each of four consumer warps takes a quarter of every tile's keys, of the rows, or of O's columns,
+//! as the kernel's `WarpLayout` says.
 //!
-//! wgmma would pad the rows to 64, and one warp would do the whole softmax.
+//! Hopper uses it for up to 16 rows. wgmma would pad those to 64, and one warp would do the whole softmax.
 
 use fmha_abi::CacheFormat;
 
@@ -48,15 +49,18 @@ fn attend<K: Kernel, M: WarpMma<K>, const S: usize, const O: usize>(
     for n in 0..work.kv_tiles() {
         let first_key = work.first_key::<K>(params, n) + own_keys;
         let mut inputs = work.bias_and_mask::<K>(params, first_key);
-        let mut s = mma.qk::<S>(pipes.kv.wait().as_ref(), lane(), own_keys);
+        let k = pipes.kv.wait();
+        let mut s = mma.qk::<S>(k.as_ref(), lane(), own_keys);
+        let v_in_k = (K::CONFIG.reads_v_in_k && params.values_in_keys != 0).then_some(k);
+        let wait_for_v = || v_in_k.unwrap_or_else(|| pipes.kv.wait());
         score_mod.apply(&mut s, first_key, &mut inputs);
         if !skipper.keeps(params, &s, 1.0) {
-            drop(pipes.kv.wait());
+            drop(wait_for_v());
             continue;
         }
         let (p, rescale) = softmax.step(&s, 1.0);
         rescale.apply(&mut o);
-        M::pv(&mut o, &p, pipes.kv.wait().as_ref(), lane(), own_keys);
+        M::pv(&mut o, &p, wait_for_v().as_ref(), lane(), own_keys);
     }
     drop(mma);
     skipper.report(params, work.rows(), work.kv_tiles());

@@ -2,6 +2,7 @@
 
 use super::{AfterLoads, Order, WarpMma, ldmatrix};
 use crate::arch::mma_sync::mma;
+use crate::attention::pack_gqa::ThreadLayout;
 use crate::kernel::Kernel;
 use crate::kv::tiles::{KTile, QTile, VTile};
 use crate::pipeline::Full;
@@ -18,8 +19,10 @@ impl<K: Kernel> WarpMma<K> for HalfMma<K> {
     fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, first: u32) -> Fragment<S> {
         // Two accumulators halve the chain of MMAs that wait for each other.
         let (mut even, mut odd) = (Fragment::<S>::ZERO, Fragment::<S>::ZERO);
+        let own_rows = ThreadLayout::<K>::first_row() % K::CONFIG.rows;
         for depth in 0..K::CONFIG.head_dim / STEP {
-            let q = ldmatrix(&self.0, lane, [0, depth * STEP_BYTES], Order::DownFirst, false);
+            let q =
+                ldmatrix(&self.0, lane, [own_rows, depth * STEP_BYTES], Order::DownFirst, false);
             let s = if depth % 2 == 0 { &mut even } else { &mut odd };
             for step in 0..S {
                 let corner = [first + step as u32 * STEP, depth * STEP_BYTES];
@@ -41,10 +44,10 @@ impl<K: Kernel> WarpMma<K> for HalfMma<K> {
         lane: u32,
         first: u32,
     ) {
-        let p = p.pack::<K::Element>();
+        let (p, own_columns) = (p.pack::<K::Element>(), ThreadLayout::<K>::first_column());
         for depth in 0..S {
             for step in 0..O {
-                let (key, column) = (first + depth as u32 * STEP, step as u32 * STEP);
+                let (key, column) = (first + depth as u32 * STEP, own_columns + step as u32 * STEP);
                 let v = if K::CONFIG.v_transposed {
                     ldmatrix(v, lane, [column, 2 * key], Order::AcrossFirst, false)
                 } else {

@@ -35,7 +35,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     params: &Params,
     maps: TensorMaps,
 ) {
-    const { assert!(S == S_STEPS && O == O_STEPS * WARPGROUP_WARPS as usize) };
+    const { assert!(S == S_STEPS && O == O_STEPS) };
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
     // SAFETY: the scratch has room for two stages of S, the combiner synchronises the CTA, and each warp
     // then takes the ends that it was counted for.

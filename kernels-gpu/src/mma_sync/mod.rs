@@ -3,7 +3,14 @@
 pub mod decode;
 mod e4m3;
 mod half;
+#[cfg(feature = "sm90")]
 pub mod mla;
+#[cfg(feature = "sm80")]
+pub mod prefill;
+
+use core::marker::PhantomData;
+
+use fmha_abi::PANEL_BYTES;
 
 use crate::arch::mbarrier::Barrier;
 use crate::arch::{mma_sync, shared, warp};
@@ -54,7 +61,30 @@ enum Order {
     AcrossFirst,
 }
 
-/// Loads the operand of 16 rows by 32 bytes whose `corner` is that row and byte of a tile.
+/// Which 16 bytes a lane names to `ldmatrix`, in the operand at the corner of a tile.
+struct Reader<S>(u32, PhantomData<S>);
+
+impl<S: Shape> Reader<S> {
+    fn new(lane: u32, order: Order) -> Self {
+        let (down, across) = match order {
+            Order::DownFirst => (lane / 8 % 2, lane / 16),
+            Order::AcrossFirst => (lane / 16, lane / 8 % 2),
+        };
+        Self(S::swizzled(0, down * 8 + lane % 8, across * VECTOR_BYTES), PhantomData)
+    }
+
+    /// Loads the operand of 16 rows by 32 bytes whose `corner` is that row and byte.
+    fn load(&self, tile: &SharedTile<S>, [row, byte]: [u32; 2], transposed: bool) -> [u32; 4] {
+        assert!(row < S::ROWS && byte < S::ROW_BYTES);
+        // In this form four registers serve a whole tile, and the rest is an instruction's constant.
+        let within = byte % PANEL_BYTES;
+        let address = (self.0 ^ within) + tile.address() + tile.offset(row, byte - within);
+        // SAFETY: corners are multiples of the operand's size, so it lies in the tile, which is borrowed.
+        unsafe { mma_sync::ldmatrix(address, transposed) }
+    }
+}
+
+/// One such load.
 fn ldmatrix<S: Shape>(
     tile: &SharedTile<S>,
     lane: u32,
@@ -62,13 +92,5 @@ fn ldmatrix<S: Shape>(
     order: Order,
     transposed: bool,
 ) -> [u32; 4] {
-    let (down, across) = match order {
-        Order::DownFirst => (lane / 8 % 2, lane / 16),
-        Order::AcrossFirst => (lane / 16, lane / 8 % 2),
-    };
-    let [row, byte] = corner;
-    assert!(row < S::ROWS && byte < S::ROW_BYTES);
-    let address = tile.swizzled(row + down * 8 + lane % 8, byte + across * VECTOR_BYTES);
-    // SAFETY: corners are multiples of the operand's size, so it lies in the tile, which is borrowed.
-    unsafe { mma_sync::ldmatrix(address, transposed) }
+    Reader::new(lane, order).load(tile, corner, transposed)
 }

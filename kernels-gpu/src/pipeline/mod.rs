@@ -100,6 +100,16 @@ impl<T: Payload> Pipeline<T> {
         Consumer(self, PhantomData)
     }
 
+    /// What its first stage holds, for a kernel that has no other and needs no mbarriers.
+    ///
+    /// # Safety
+    /// The CTA's own barrier parts the writes there from the reads.
+    #[cfg(feature = "sm80")]
+    pub unsafe fn only_stage(self) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { T::at(self.address) }
+    }
+
     /// Moves on by `stages`, at most one lap.
     fn advance(&mut self, stages: u32) {
         self.stage += stages;

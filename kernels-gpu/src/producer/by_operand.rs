@@ -66,9 +66,14 @@ pub unsafe fn schedule<K: Kernel>(params: &Params) {
     }
     // SAFETY: the caller's promise.
     let (mut sender, validator, mut scheduler) = unsafe {
-        (WorkSender::new(storage.work().producer()), storage.validator(), storage.persistent())
+        (
+            WorkSender::new(storage.work().producer()),
+            storage.validator().start(),
+            storage.persistent(),
+        )
     };
-    while scheduler.send_next(&mut sender, validator.verdict()) {
+    scheduler.start();
+    while scheduler.send_next(sender.with_verdict(validator.verdict())) {
         wait_for_inputs(params);
         validator.check::<K>(|| sender.last().0);
         cta::wait_for_prompt();

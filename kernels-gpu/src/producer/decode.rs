@@ -5,6 +5,7 @@ use fmha_abi::WARPGROUP_WARPS;
 use super::storage::SharedStorage;
 use super::{WARPS, interleaved};
 use crate::arch::{cta, warp};
+use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::softmax::RowStats;
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
@@ -57,7 +58,7 @@ pub unsafe fn run<K: Kernel, R: Release, const O: usize>(
     while let (work, true) = work_tiles.receive() {
         combiner.begin(&work);
         let (o, stats) = attend(params, &work, &mut pipes);
-        combiner.add(&work, 0, o, work_tiles.validated(stats));
+        combiner.add(&work, ThreadLayout::<K>::first_column(), o, work_tiles.validated(stats));
         combiner.finish(&work);
     }
 }

@@ -12,7 +12,7 @@ use fmha_abi::LOAD_WARPS;
 
 use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
-use crate::arch::{pdl, shared, warp};
+use crate::arch::{IS_HOPPER_OR_LATER, pdl, shared, warp};
 use crate::combine::kernel::record;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::tiles::{KvTile, QTile};
@@ -161,7 +161,7 @@ impl<'a, K: Kernel> Scheduler<'a, K> {
         q_pipe: Option<Producer<QTile<K>>>,
     ) -> Self {
         // SAFETY: the caller's promise.
-        let (pipe, validator) = unsafe { (storage.work().producer(), storage.validator()) };
+        let (pipe, validator) = unsafe { (storage.work().producer(), storage.validator().start()) };
         Self { sender: WorkSender::new(pipe), validator, maps, q_pipe }
     }
 
@@ -180,7 +180,7 @@ impl<'a, K: Kernel> Scheduler<'a, K> {
     fn run_stream_k<const HELD: usize>(mut self, params: &Params) {
         let validator = self.validator.with(params);
         // The lengths of a larger batch would have to be searched twice.
-        let mut is_speculating = StreamK::<K, HELD>::holds_all(params);
+        let mut is_speculating = IS_HOPPER_OR_LATER && StreamK::<K, HELD>::holds_all(params);
         if !is_speculating {
             pdl::wait();
         }
@@ -210,7 +210,8 @@ impl<'a, K: Kernel> Scheduler<'a, K> {
         pdl::wait();
         // SAFETY: this is the scheduler warp, and `self` is used up.
         let mut scheduler = unsafe { SharedStorage::<K>::new(params).persistent() };
-        while scheduler.send_next(&mut self.sender, self.validator.verdict()) {
+        scheduler.start();
+        while scheduler.send_next(self.sender.with_verdict(self.validator.verdict())) {
             self.load_q(params, &self.sender.last().0);
             self.validator.check::<K>(|| self.sender.last().0);
             self.sender.wait_for_demand();

@@ -5,9 +5,12 @@
 //!       └───────────────────work tiles──────────────────────►┘
 //! ```
 //!
-//! A family of kernels picks [`interleaved`] or [`by_operand`], as its `Loaders` say.
+//! A family of kernels picks [`interleaved`] or [`by_operand`], as its `Loaders` say. In a `cooperative` one
+//! the consumers do that work themselves.
 
 pub mod by_operand;
+#[cfg(feature = "sm80")]
+pub mod cooperative;
 #[cfg(any(feature = "mma_sync", feature = "wgmma"))]
 pub mod decode;
 pub mod interleaved;

@@ -59,7 +59,7 @@ impl<'a, K: Kernel> SharedStorage<'a, K> {
     pub fn stages(self) -> Stages {
         match K::CONFIG.loaders {
             Loaders::Interleaved => Stages { q: 1, k: self.params.shared.stages.k, v: 0 },
-            Loaders::BySlab => K::CONFIG.min_stages,
+            Loaders::BySlab | Loaders::Cooperative => K::CONFIG.min_stages,
             Loaders::ByOperand => self.params.shared.stages,
         }
     }
@@ -106,14 +106,14 @@ impl<'a, K: Kernel> SharedStorage<'a, K> {
     /// The scheduler warp's checks.
     ///
     /// # Safety
-    /// Only that warp calls this, and once.
+    /// Only that warp uses them, and it starts them once.
     pub unsafe fn validator(self) -> Validator<'a> {
         // SAFETY: the words are kept for this.
         let variable = |offset| unsafe { WarpVariable::at(shared::base() + VALIDATOR + offset) };
         Validator::new(self.params, [0, 4, 8].map(variable))
     }
 
-    /// The persistent scheduler, once the previous kernel has ended or if that does not matter.
+    /// The persistent scheduler.
     ///
     /// # Safety
     /// Likewise.

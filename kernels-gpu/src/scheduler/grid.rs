@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use crate::arch::cta;
+use crate::arch::{IS_HOPPER_OR_LATER, cta};
 use crate::kernel::{Kernel, Params};
 
 /// A CTA's place in the grid.
@@ -18,7 +18,8 @@ pub struct GridPlace {
 impl GridPlace {
     /// This CTA's. Only a kernel whose warps split the keys has clusters: more rows are too slow to send.
     pub fn new<K: Kernel>(params: &Params) -> Self {
-        let rank_bits = if K::CONFIG.key_splits() > 1 { params.stream_k.cluster_log2 } else { 0 };
+        let has_clusters = IS_HOPPER_OR_LATER && K::CONFIG.key_splits() > 1;
+        let rank_bits = if has_clusters { params.stream_k.cluster_log2 } else { 0 };
         let (cohort, member) = params.stream_k.cohort_size.div_rem(cta::index() >> rank_bits);
         Self { cohort, member, rank: cta::index() & ((1 << rank_bits) - 1), rank_bits }
     }

@@ -24,6 +24,15 @@ const IS_PRESENT: u32 = 1;
 const LAST_WAS_VALID: u32 = 2;
 
 impl Contents {
+    /// This lane's word of the message for `work`.
+    fn own_word_for(work: Option<WorkTile>, flags: u32) -> u32 {
+        match work {
+            Some(work) => Self { work, flags: IS_PRESENT | flags }.own_word(),
+            // SAFETY: it is all `u32`s, and is marked as absent.
+            None => Self { work: unsafe { zeroed() }, flags }.own_word(),
+        }
+    }
+
     /// The word at this lane's [`own_offset`]. Had one lane to store them all, the scheduler would need
     /// a register for each at once.
     fn own_word(self) -> u32 {
@@ -57,9 +66,20 @@ impl Payload for Message {
 }
 
 impl Message {
+    /// Writes a work tile, or word that there are no more. The whole warp calls this together.
+    #[cfg(feature = "sm80")]
+    pub fn write(&mut self, work: Option<WorkTile>) {
+        self.store(Contents::own_word_for(work, 0));
+    }
+
+    fn store(&mut self, own_word: u32) {
+        // SAFETY: the stage is held, and lanes that share a word give it the same value.
+        unsafe { shared::store(self.0 + own_offset(), own_word) };
+    }
+
     /// The work tile, and whether there is one. As an `Option` it would be copied under a condition, and
     /// ptxas would keep the last one's registers for the other case.
-    fn read(&self) -> (WorkTile, bool) {
+    pub fn read(&self) -> (WorkTile, bool) {
         // SAFETY: the stage is held, and holds contents.
         let contents = unsafe {
             let vectors =
@@ -92,25 +112,19 @@ impl WorkSender {
         self.pipe.peek(|_| ());
     }
 
-    /// Sends a work tile, or word that there are no more, with the verdict on the one before.
-    pub fn send(&mut self, work: Option<WorkTile>, last_was_valid: bool) {
-        self.send_unless(work, last_was_valid, || false);
+    /// What sends a work tile, or word that there are no more, with this verdict on the one before.
+    pub fn with_verdict(&mut self, last_was_valid: bool) -> impl FnOnce(Option<WorkTile>) {
+        move |work| _ = self.send_unless(work, last_was_valid, || false)
     }
 
-    /// Likewise, unless at the last moment it `is_stale`. Tells whether it was sent.
+    /// Sends one, unless at the last moment it `is_stale`. Tells whether it was sent.
     pub fn send_unless(
         &mut self,
         work: Option<WorkTile>,
         last_was_valid: bool,
         is_stale: impl FnOnce() -> bool,
     ) -> bool {
-        let verdict = u32::from(last_was_valid) * LAST_WAS_VALID;
-        let own_word = |work, flag: u32| Contents { work, flags: flag | verdict }.own_word();
-        let word = match work {
-            Some(work) => own_word(work, IS_PRESENT),
-            // SAFETY: it is all `u32`s, and is marked as absent.
-            None => own_word(unsafe { zeroed() }, 0),
-        };
+        let word = Contents::own_word_for(work, u32::from(last_was_valid) * LAST_WAS_VALID);
         let is_sent = !is_stale();
         if is_sent {
             self.send_words(word);
@@ -128,10 +142,9 @@ impl WorkSender {
             // The other warps have set up the pipelines meanwhile.
             cta::wait_for_prompt();
         }
-        let stage = self.pipe.acquire();
+        let mut stage = self.pipe.acquire();
         self.last = Message(stage.0);
-        // SAFETY: the stage is empty, and lanes that share a word give it the same value.
-        unsafe { shared::store(stage.0 + own_offset(), word) };
+        stage.store(word);
         stage.commit();
     }
 }

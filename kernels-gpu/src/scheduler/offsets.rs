@@ -24,10 +24,9 @@ const ASCENDING: u32 = 2;
 const ALL_GOOD: u32 = 3;
 
 impl<'a> QueryOffsets<'a> {
-    /// It reads nothing yet, and keeps what it finds in `order`.
-    pub fn new(params: &'a Params, order: WarpVariable) -> Self {
-        order.set(UNKNOWN);
-        Self { params, order }
+    /// Comes first. It reads nothing yet, and later keeps what it finds in `order`.
+    pub fn start(self) {
+        self.order.set(UNKNOWN);
     }
 
     /// All the tokens of the tensor that `sequences` claim, however many the launch serves.

@@ -8,7 +8,6 @@
 use fmha_abi::QUEUE_OFFSET;
 
 use super::lengths::SeqLens;
-use super::message::WorkSender;
 use super::split_plan::SplitPlan;
 use super::split_table;
 use super::work_tile::{Split, WorkTile};
@@ -56,13 +55,21 @@ impl<'a, K: Kernel> Persistent<'a, K> {
             | TileList::is_on::<K>(params)
     }
 
-    /// Before the first work tile.
-    pub fn new(params: &'a Params, [plan, rest @ ..]: [WarpVariable; 4]) -> Self {
-        let has_own_tile = params.side_by_side == 0;
-        let plan = SplitPlan::choose(params, plan);
-        rest.iter().for_each(|variable| variable.set(0));
-        let [sequence, tiles_before, partials_before] = rest;
+    /// With its state in these variables.
+    pub fn new(
+        params: &'a Params,
+        [plan, sequence, tiles_before, partials_before]: [WarpVariable; 4],
+    ) -> Self {
+        let (has_own_tile, plan) = (params.side_by_side == 0, SplitPlan::new(plan));
         Self { params, plan, has_own_tile, sequence, tiles_before, partials_before }
+    }
+
+    /// Comes before the first work tile, once the previous kernel has ended or if that does not matter.
+    pub fn start(&self) {
+        self.plan.choose(self.params);
+        for variable in [self.sequence, self.tiles_before, self.partials_before] {
+            variable.set(0);
+        }
     }
 
     /// Follows the last work tile, and leaves the counters zero if this CTA is the last to use them.
@@ -154,8 +161,8 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         None
     }
 
-    /// Sends the next work tile or word that there are none, with the `verdict` on the last. Tells which.
-    pub fn send_next(&mut self, sender: &mut WorkSender, verdict: bool) -> bool {
+    /// Sends the next work tile, or word that there are none. Tells which.
+    pub fn send_next(&mut self, send: impl FnOnce(Option<WorkTile>)) -> bool {
         let (params, number) = (self.params, self.take());
         let found = match params.queries.offsets == 0 && !SplitPlan::<K>::is_on(params) {
             true => self.find_in_even_batch(number),
@@ -171,7 +178,7 @@ impl<'a, K: Kernel> Persistent<'a, K> {
                 & (it.split.count <= room.max(1))
         };
         let Some(Coordinates { sequence, kv_head, row_block, split }) = found.filter(exists) else {
-            sender.send(None, verdict);
+            send(None);
             return false;
         };
         if K::CONFIG.splits_in_queue {
@@ -197,7 +204,7 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         // Where there is nothing to see, one hidden tile spares every role a special case.
         let tiles = if start < end { [start, end] } else { [count, count + 1] };
         let split = split.for_consumers();
-        sender.send(Some(WorkTile { rows, keys, tiles, split, list }), verdict);
+        send(Some(WorkTile { rows, keys, tiles, split, list }));
         true
     }
 }

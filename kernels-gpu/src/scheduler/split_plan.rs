@@ -17,17 +17,16 @@ use crate::kernel::{Kernel, Params};
 /// Past this, combining a row takes longer than the splits save.
 const MAX_SPLITS: u32 = 64;
 
-// The model counts time in KV tiles.
-/// Starting a work tile and writing its output.
-const WORK_TILE_COST: f32 = 1.0;
-/// Writing a partial result in its place, and reading that back.
+// The model counts time in KV tiles, and these three in the kernel's `overhead_in_tiles`.
+/// Writing a partial result in place of the output, and reading that back.
 const PARTIAL_COST: f32 = 1.5;
-/// The share of its excess over the mean by which the longest work tile ends late.
-const TAIL: f32 = 0.8;
 /// The least time that combining takes.
 const COMBINE_COST: f32 = 1.0;
-/// With fewer KV tiles than this for each CTA, a second wave costs more than it could save.
+/// With a smaller share than this for each CTA, a second wave costs more than it could save.
 const SHORT_SHARE: f32 = 12.0;
+
+/// The share of its excess over the mean by which the longest work tile ends late.
+const TAIL: f32 = 0.8;
 /// The search ends at a time within this factor of a perfect balance.
 const GOOD_ENOUGH: f32 = 1.06;
 
@@ -56,23 +55,29 @@ impl<K: Kernel> SplitPlan<K> {
         K::CONFIG.splits_in_queue && math::opaque(params.queue.partials) != 0
     }
 
-    /// The quickest. The whole warp calls this together.
-    pub fn choose(params: &Params, splits_per_tile: WarpVariable) -> Self {
-        let plan = Self { splits_per_tile, kernel: PhantomData };
+    /// One that is kept in this variable.
+    pub fn new(splits_per_tile: WarpVariable) -> Self {
+        Self { splits_per_tile, kernel: PhantomData }
+    }
+
+    /// Makes it the quickest. The whole warp calls this together.
+    pub fn choose(self, params: &Params) {
+        let splits_per_tile = self.splits_per_tile;
         if !Self::is_on(params) {
-            return plan;
+            return;
         }
         let (mut best, mut least_time) = (0, f32::MAX);
+        let unit = K::CONFIG.overhead_in_tiles as f32;
         splits_per_tile.set(0);
         for waves in 1..math::opaque(MAX_WAVES + 2) {
             math::keep_rolled();
-            let totals = plan.totals(params);
-            let (time, share) = (totals.time(), totals.kv_tiles as f32 * per(cta::count()));
+            let totals = self.totals(params);
+            let (time, share) = (totals.time(unit), totals.kv_tiles as f32 * per(cta::count()));
             if (time < least_time) & (totals.partials <= params.queue.partials) {
                 (best, least_time) = (splits_per_tile.get(), time);
             }
             // No finer plan can cost less than this.
-            let floor = share + COMBINE_COST + waves as f32 * (WORK_TILE_COST + PARTIAL_COST);
+            let floor = share + unit * COMBINE_COST + waves as f32 * (unit + unit * PARTIAL_COST);
             if least_time <= floor * GOOD_ENOUGH {
                 break;
             }
@@ -81,12 +86,12 @@ impl<K: Kernel> SplitPlan<K> {
             // Planning is much of a short step's time. One wave has at most a partial result for each CTA.
             let has_room =
                 (totals.work_tiles <= cta::count()) & (cta::count() <= params.queue.partials);
-            if (waves == 1) & (share < SHORT_SHARE) & (least_time > floor + share) & has_room {
-                return plan;
+            if (waves == 1) & (share < unit * SHORT_SHARE) & (least_time > floor + share) & has_room
+            {
+                return;
             }
         }
         splits_per_tile.set(best);
-        plan
     }
 
     /// The splits of each of a sequence's row blocks.
@@ -131,13 +136,13 @@ impl<K: Kernel> SplitPlan<K> {
 
 impl Totals {
     /// Whole waves of the mean work tile, and a tail for those that are longer.
-    fn time(&self) -> f32 {
+    fn time(&self, unit: f32) -> f32 {
         let per_work_tile = per(self.work_tiles.max(1));
         let waves = quotient_rounded_up(self.work_tiles, cta::count());
         let (mean, longest) = (self.kv_tiles as f32 * per_work_tile, self.longest as f32);
-        let overhead = WORK_TILE_COST + PARTIAL_COST * self.partials as f32 * per_work_tile;
+        let overhead = unit + unit * PARTIAL_COST * self.partials as f32 * per_work_tile;
         let busy = waves as f32 * (mean + overhead) + (longest - mean) * TAIL;
-        max(busy, longest + overhead) + if self.partials > 0 { COMBINE_COST } else { 0.0 }
+        max(busy, longest + overhead) + if self.partials > 0 { unit * COMBINE_COST } else { 0.0 }
     }
 }
 

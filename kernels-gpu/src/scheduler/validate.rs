@@ -37,11 +37,17 @@ pub struct Validator<'a> {
 }
 
 impl<'a> Validator<'a> {
-    /// Before the first work tile.
+    /// With its state in these variables.
     pub fn new(params: &'a Params, [order, known_valid, verdict]: [WarpVariable; 3]) -> Self {
-        known_valid.set(u32::MAX);
-        verdict.set(1);
-        Self { params, offsets: QueryOffsets::new(params, order), known_valid, verdict }
+        Self { params, offsets: QueryOffsets { params, order }, known_valid, verdict }
+    }
+
+    /// Comes before the first work tile.
+    pub fn start(self) -> Self {
+        self.known_valid.set(u32::MAX);
+        self.verdict.set(1);
+        self.offsets.start();
+        self
     }
 
     /// The same, reading another form of the parameters.

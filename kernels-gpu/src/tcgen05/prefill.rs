@@ -97,7 +97,7 @@ fn attend<K: Kernel, const S: usize>(
     while let (work, true) = work_tiles.receive() {
         let stats = work_tiles.validated(softmax.attend::<S>(params, &work, params.lazy_max != 0));
         softmax.for_each_part(&work, |column, mut o| {
-            deliver::<K, _>(params, work.rows(), work.partial(), column, &mut o, stats);
+            deliver::<K, _>(params, work.rows(), work.partial(), [0, column], &mut o, stats);
         });
     }
 }

@@ -32,6 +32,15 @@ pub trait Shape {
     const PANELS: u32 = Self::ROW_BYTES / Self::PANEL_ROW_BYTES;
     /// From one panel to the next.
     const PANEL_STRIDE: u32 = Self::ROWS * Self::PANEL_ROW_BYTES;
+
+    /// Where a byte really lies, in a tile at `start`.
+    fn swizzled(start: u32, row: u32, byte: u32) -> u32 {
+        let phase = row % 8 / (PANEL_BYTES / Self::PANEL_ROW_BYTES);
+        start
+            + row * Self::PANEL_ROW_BYTES
+            + ((byte % PANEL_BYTES) ^ (phase * VECTOR_BYTES))
+            + byte / PANEL_BYTES * Self::PANEL_STRIDE
+    }
 }
 
 /// The right to use a tile: to read it through `&`, and to write it through `&mut`. It cannot be copied,
@@ -81,10 +90,6 @@ impl<S: Shape> SharedTile<S> {
 
     /// Where a byte really lies.
     pub fn swizzled(&self, row: u32, byte: u32) -> u32 {
-        let phase = row % 8 / (PANEL_BYTES / S::PANEL_ROW_BYTES);
-        self.address
-            + row * S::PANEL_ROW_BYTES
-            + ((byte % PANEL_BYTES) ^ (phase * VECTOR_BYTES))
-            + byte / PANEL_BYTES * S::PANEL_STRIDE
+        S::swizzled(self.address, row, byte)
     }
 }

@@ -8,7 +8,7 @@ use proptest::strategy::Union;
 
 use super::mixed::step;
 use crate::case::{Blocks, Case, Lists, Pages, Pool, Rules, Scores, Storage};
-use crate::harness::{Harness, chip, describe};
+use crate::harness::{Harness, chip, describe, is_portable, with_skipping};
 use crate::outputs::{Outputs, expect_same_bits};
 use crate::run::Run;
 use crate::sample::Sample;
@@ -210,7 +210,10 @@ fn a_prompt_is_batch_invariant_beside_63_decodes(harness: &Harness) -> Result<()
 /// Few or many queries under the given layers, in any mode that the device has.
 fn in_any_mode(harness: &Harness, layers: &[Layer]) -> impl Strategy<Value = Case> {
     let cases = prop_oneof![cases(layers), prefill_cases(layers)].boxed();
-    let mut modes: Vec<Layer> = vec![over_an_e4m3_cache, with_e4m3_queries, skipping];
+    let mut modes: Vec<Layer> = vec![over_an_e4m3_cache, with_e4m3_queries];
+    if !is_portable(harness.widest_device()) {
+        modes.push(skipping);
+    }
     if chip(harness.widest_device()) == Chip::Sm90 {
         modes.extend([sage_over_int8 as Layer, sage_quantising]);
     }
@@ -233,8 +236,9 @@ fn reruns_in_each_mode_agree(harness: &Harness) -> Result<()> {
     let mixed = step(&[(1, 3000), (400, 400), (1, 70), (70, 700), (3, 1000)]);
     for dim in [128, 256] {
         let case = Case { kv_heads: 8, group: 2, ..mixed.clone() }.with_dim(dim);
-        let skips = Case { scores: Scores::Falling, skip_softmax: Some(0.01), ..case.clone() };
-        let mut cases = vec![case.clone().with_e4m3_cache(), case.clone().in_e4m3(), skips];
+        let falling = Case { scores: Scores::Falling, ..case.clone() };
+        let mut cases = vec![case.clone().with_e4m3_cache(), case.clone().in_e4m3()];
+        cases.extend(with_skipping(harness.widest_device(), &falling, 0.01));
         if chip(harness.widest_device()) == Chip::Sm90 {
             cases.push(case.with_sage(DType::Bf16, Blocks::default()));
         }

@@ -29,7 +29,7 @@ checks! { "early_start":
     mask_comes_from_the_run_before: Capture,
     scale_comes_from_the_run_before: Capture,
     e4m3_scales_come_from_the_run_before: Capture,
-    sage_quantises_what_the_run_before_writes: CaptureOnHopper,
+    sage_quantises_what_the_run_before_writes: Capture + Hopper,
     lists_come_from_the_run_before: Capture,
     the_pool_comes_from_the_run_before: Capture,
 }

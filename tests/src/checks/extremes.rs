@@ -6,7 +6,7 @@ use fmha::{BiasType, DType, Splits};
 use crate::case::{
     Bias, BiasPattern, Blocks, Case, Mask, MaskPattern, Part, Rules, ScoreLayout, Scores, Values,
 };
-use crate::harness::{Harness, describe};
+use crate::harness::{Harness, describe, with_skipping};
 use crate::outputs::{Outputs, expect_same_bits};
 use crate::run::Run;
 use crate::sample::{Sample, narrow};
@@ -42,8 +42,9 @@ fn run_changed(
 fn one_key_with_a_huge_score(harness: &Harness) -> Result<()> {
     for (dtype, size) in [(DType::F16, 2664.0), (DType::Bf16, 10752.0), (DType::Bf16, 133_120.0)] {
         let case = Case { dtype, values: Values::Ones, lengths: vec![1], ..Case::of_dim(128) };
-        let skipping = Case { skip_softmax: Some(0.5), ..case.clone() };
-        for case in [case.clone(), skipping, case.with_dim(512)].into_iter().flat_map(few_and_many)
+        let skipping = with_skipping(harness.device(), &case, 0.5);
+        for case in
+            [case.clone(), case.with_dim(512)].into_iter().chain(skipping).flat_map(few_and_many)
         {
             let prepare = |sample: &mut Sample| {
                 for part in [Part::Q, Part::K] {
@@ -115,11 +116,11 @@ fn a_true_overflow_is_infinite(harness: &Harness) -> Result<()> {
 fn nan_in_a_visible_key_or_value_shows(harness: &Harness) -> Result<()> {
     let peaked =
         Case { scores: Scores::OneAboveRest { key: 0 }, scale: Some(9.0), ..Case::default() };
-    let skipping = Case { skip_softmax: Some(100.0), ..peaked.clone() };
+    let skipping = with_skipping(harness.device(), &peaked, 100.0);
     let e4m3 = Case::default().with_e4m3_cache();
     let both = [Case::default(), e4m3.clone(), e4m3.with_dim(512), Case::default().in_e4m3()];
     let cases = both.into_iter().flat_map(|case| [(case.clone(), Part::K), (case, Part::V)]);
-    for (case, part) in cases.chain([(skipping, Part::K)]) {
+    for (case, part) in cases.chain(skipping.map(|case| (case, Part::K))) {
         for case in few_and_many(case) {
             let prepare = |sample: &mut Sample| {
                 sample.change(&case, part, |at, column, old| {

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use fmha::{DType, HeadValues, KernelInfo};
+use fmha::{Chip, DType, HeadValues, KernelInfo};
 
 use super::prefill::for_each_kernel;
 use crate::case::{Blocks, Case, ListPattern, Lists, Rules, Scores, Sinks, Storage};
-use crate::harness::{Harness, describe, emulator_like};
+use crate::harness::{Harness, Skip, chip, describe, emulator_like, is_portable};
 use crate::outputs::Outputs;
 use crate::run::Run;
 use crate::sample::{Sample, epsilon};
@@ -17,8 +17,8 @@ checks! { "kernels":
     each_decode_kernel_runs,
     each_sparse_kernel_runs,
     each_wide_kernel_runs,
-    each_e4m3_kernel_runs: Hopper,
-    each_general_kernel_runs: Hopper,
+    each_e4m3_kernel_runs,
+    each_general_kernel_runs,
     each_sage_kernel_runs: Hopper,
     each_skipping_kernel_runs: Hopper,
     widest_heads_with_sixteen_rows,
@@ -123,7 +123,13 @@ fn each_wide_kernel_runs(harness: &Harness) -> Result<()> {
     expect_each_runs(harness, wide_variants(), |name| name.starts_with("mla"))
 }
 
+fn skip_on_sm100(harness: &Harness) -> Result<()> {
+    ensure!(chip(harness.device()) != Chip::Sm100, Skip("sm100 has no such kernel".into()));
+    Ok(())
+}
+
 fn each_e4m3_kernel_runs(harness: &Harness) -> Result<()> {
+    skip_on_sm100(harness)?;
     let on_fp8_cores = prompts(&[128, 256]).step_by(2).map(Case::in_e4m3);
     expect_each_runs(harness, e4m3_decode_variants().chain(on_fp8_cores), |name| {
         name.contains("_e4m3") && (name.starts_with("decode") || name.starts_with("prefill"))
@@ -131,7 +137,9 @@ fn each_e4m3_kernel_runs(harness: &Harness) -> Result<()> {
 }
 
 fn each_general_kernel_runs(harness: &Harness) -> Result<()> {
-    expect_each_runs(harness, general_variants(), |name| name.ends_with("general"))
+    skip_on_sm100(harness)?;
+    let wide = prompts(&[512]).flat_map(|case| [case.clone(), case.with_values_in_keys(576, 512)]);
+    expect_each_runs(harness, general_variants().chain(wide), |name| name.ends_with("general"))
 }
 
 fn each_sage_kernel_runs(harness: &Harness) -> Result<()> {
@@ -151,8 +159,7 @@ fn expect_each_runs(
     is_in_family: fn(&str) -> bool,
 ) -> Result<()> {
     let device = harness.device();
-    let mut unused: BTreeSet<_> = KernelInfo::all()
-        .filter(|kernel| kernel.capabilities.contains(&device.info().capability))
+    let mut unused: BTreeSet<_> = KernelInfo::of(chip(device))
         .map(|kernel| kernel.name)
         .filter(|name| is_in_family(name))
         .collect();
@@ -177,9 +184,7 @@ fn widest_heads_with_sixteen_rows(harness: &Harness) -> Result<()> {
 /// The user's driver does the real compiling, and may spill where the pinned ptxas did not.
 fn none_uses_local_memory(harness: &Harness) -> Result<()> {
     let device = harness.device();
-    for kernel in
-        KernelInfo::all().filter(|kernel| kernel.capabilities.contains(&device.info().capability))
-    {
+    for kernel in KernelInfo::of(chip(device)) {
         let bytes = device.load_kernel(kernel.name)?.local_bytes;
         ensure!(bytes == 0, "{} uses {bytes} bytes of local memory", kernel.name);
     }
@@ -202,7 +207,8 @@ fn emulator_agrees_with_gpu(harness: &Harness) -> Result<()> {
     // change the rounding of many f16 weights.
     let wide = wide_variants().map(|case| Case { scores: Scores::Coarse, ..case });
     let decode = variants().chain(sparse_variants()).chain(wide).chain([with_options]);
-    let modes = e4m3_decode_variants().chain(general_variants()).chain(skipping_variants());
+    let modes = e4m3_decode_variants().chain(general_variants());
+    let modes = modes.chain(skipping_variants().filter(|_| !is_portable(gpu)));
     for case in decode.chain(for_each_kernel(long)).chain(modes) {
         let sample = Sample::new(&case)?;
         let (real, emulated) = (Run::new(gpu, &sample)?.once()?, Run::new(&twin, &sample)?.once()?);

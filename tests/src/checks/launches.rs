@@ -10,14 +10,14 @@ use fmha_driver::{Launch, Pdl};
 use super::lists::at_each_width;
 use super::mixed::step;
 use crate::case::{Case, Mask, MaskPattern, Rules, Sinks, Statistics, Storage};
-use crate::harness::{Harness, describe};
+use crate::harness::{Harness, describe, is_portable};
 use crate::run::Run;
 use crate::sample::Sample;
 use crate::spy::{Call, Spy};
 
 checks! { "launches":
     a_batch_of_few_rows_takes_one,
-    clusters_join_ragged_sequences,
+    clusters_join_ragged_sequences: NotPortable,
     a_second_joins_many_rows,
     a_second_joins_ragged_and_empty_sequences,
     a_second_adds_sinks_once,
@@ -26,7 +26,7 @@ checks! { "launches":
     a_mixed_step_takes_two,
     wide_and_sparse_runs_only_launch,
     pdl_can_be_turned_off,
-    clusters_are_no_larger_than_the_driver_allows,
+    clusters_are_no_larger_than_the_driver_allows: NotPortable,
     a_workspace_waits_for_its_last_stream,
     a_graph_has_a_header_of_its_own: Capture,
 }
@@ -57,7 +57,7 @@ fn launches_under(spy: Spy, pdl: bool, sample: &Sample) -> Result<Vec<Launch>> {
 }
 
 /// Holds a case to the accuracy rule on a whole GPU, where its launches must be as `expected`.
-fn verify(harness: &Harness, case: &Case, expected: fn(&[Launch]) -> bool) -> Result<()> {
+fn verify(harness: &Harness, case: &Case, expected: impl Fn(&[Launch]) -> bool) -> Result<()> {
     let verify = || {
         let (device, sample) = (harness.widest_device(), Sample::new(case)?);
         let launches = launches(device, &sample)?;
@@ -125,7 +125,7 @@ fn a_second_joins_many_rows(harness: &Harness) -> Result<()> {
 /// A sequence of one tile is never cut, and one shorter than `q_len` has queries that see no key.
 fn a_second_joins_ragged_and_empty_sequences(harness: &Harness) -> Result<()> {
     for storage in Storage::EACH {
-        for lengths in [vec![0, 900, 2, 257], vec![0, 0]] {
+        for lengths in [vec![0, 900, 2], vec![257, 0], vec![0, 0]] {
             verify_in_two_launches(harness, Case { storage, lengths, ..many_rows(64) })?;
         }
     }
@@ -156,14 +156,13 @@ fn a_prompt_takes_one(harness: &Harness) -> Result<()> {
     })
 }
 
-/// One serves its short sequences, and one beside it the long ones.
+/// One serves its short sequences, and one the long ones. With PDL they run side by side.
 fn a_mixed_step_takes_two(harness: &Harness) -> Result<()> {
     let case = step(&[(1, 300), (100, 100), (1, 20)]);
-    verify(
-        harness,
-        &Case { splits: Splits::Fixed(1), ..case },
-        |launches| matches!(launches, [decode, prefill] if (decode.pdl, prefill.pdl) == (Pdl::Off, Pdl::Independent)),
-    )
+    let pdl = if is_portable(harness.device()) { Pdl::Off } else { Pdl::Independent };
+    verify(harness, &Case { splits: Splits::Fixed(1), ..case }, |launches| {
+        launches.iter().map(|launch| launch.pdl).eq([Pdl::Off, pdl])
+    })
 }
 
 fn wide_and_sparse_runs_only_launch(harness: &Harness) -> Result<()> {

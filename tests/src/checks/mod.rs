@@ -1,16 +1,14 @@
 //! The checks, one group to a file.
 
-/// Lists a group's functions as its `CHECKS`. `name: Need` restricts where one runs.
+/// Lists a group's functions as its `CHECKS`. `name: Need + Need` restricts where one runs.
 macro_rules! checks {
-    ($group:literal: $($body:ident $(: $needs:ident)?),* $(,)?) => {
+    ($group:literal: $($body:ident $(: $need:ident $(+ $more:ident)*)?),* $(,)?) => {
         pub const CHECKS: &[crate::Check] = &[$(crate::Check {
             name: concat!($group, "::", stringify!($body)),
-            needs: checks!(@needs $($needs)?),
+            needs: &[$(crate::Need::$need $(, crate::Need::$more)*)?],
             body: $body,
         }),*];
     };
-    (@needs) => { crate::Needs::AnyDevice };
-    (@needs $needs:ident) => { crate::Needs::$needs };
 }
 
 mod append;

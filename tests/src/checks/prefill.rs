@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use fmha::{Align, DType, HeadValues, KernelInfo, Splits, Tensors};
+use fmha::{Align, Chip, DType, HeadValues, KernelInfo, Splits, Tensors};
 
 use super::kernels::serves_a_mode;
 use super::mixed::step;
 use crate::case::{Case, Rules, Scores, Sinks, Statistics, Storage, Values};
-use crate::harness::{Harness, describe, expect_prefill};
+use crate::harness::{Harness, chip, describe, expect_prefill};
 use crate::run::Run;
 use crate::sample::{POISON, Sample};
 
@@ -87,10 +87,11 @@ fn causal_in_both_alignments(harness: &Harness) -> Result<()> {
 /// Where a width has two heights, so little work takes the lower, and batch invariance the taller.
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let device = harness.widest_device();
-    let own = KernelInfo::all().filter(|it| it.capabilities.contains(&device.info().capability));
-    let names = own.map(|kernel| kernel.name);
+    let names = KernelInfo::of(device.chip()?).map(|kernel| kernel.name);
     let mut unused: BTreeSet<_> =
         names.filter(|name| name.starts_with("prefill") && !serves_a_mode(name)).collect();
+    // With the A100's shared memory, a twin with longer tiles always does this one's work.
+    unused.retain(|name| chip(device) != Chip::Sm80 || !name.ends_with("d256"));
     for dtype in [DType::Bf16, DType::F16] {
         let cases = [Splits::Fixed(1), Splits::BatchInvariant].map(|splits| Case {
             dtype,

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::case::{Blocks, Case, Rules, Scores, Sinks, Statistics, Values};
-use crate::harness::{Harness, chip};
+use crate::harness::{Harness, chip, with_skipping};
 use crate::strategies::{extreme, masked, prefill_cases, sometimes_packed};
 
 checks! { "prefill_numerics":
@@ -96,7 +96,9 @@ fn huge_scores_in_the_approximate_modes(harness: &Harness) -> Result<()> {
             rules: Rules::causal(),
             ..Case::prefill(70, 300)
         };
-        harness.verify_prefill(&Case { skip_softmax: Some(0.01), ..case.clone() })?;
+        if let Some(skipping) = with_skipping(harness.device(), &case, 0.01) {
+            harness.verify_prefill(&skipping)?;
+        }
         harness.verify_prefill(&case.clone().in_e4m3().unscaled())?;
         if chip(harness.device()) == Chip::Sm90 {
             let case = case.with_sage(DType::Int8, Blocks::of([1, 512, 512]));

@@ -26,7 +26,7 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
     let (grid, blocks) = (Grid::choose(target, sms, work, config, problem.splits)?, work.blocks);
     let shared =
         SharedMemory::for_decode(target, config, blocks.rows, grid.cluster(), grid.is_exclusive);
-    let access = Access::new(problem, config);
+    let access = Access::new(target, problem, config);
 
     // The workspace has the header, the partial results, and the split table if a combine kernel follows.
     let partial_bytes = (blocks.rows * workspace_row_bytes(config.value_dim)) as usize;

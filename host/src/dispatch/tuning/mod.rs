@@ -1,6 +1,7 @@
 //! What dispatch assumes about each chip's speed.
 
 mod sm100;
+mod sm80;
 mod sm90;
 
 use fmha_abi::Chip;
@@ -19,8 +20,12 @@ pub(super) struct Tuning {
     pub(super) decode_cost: f64,
     /// A key costs this much more in a prefill kernel with small CTAs.
     pub(super) small_cta_cost: f64,
+    /// Prefill with fewer row blocks than this for each SM takes as long as with this many.
+    pub(super) least_ctas_per_sm: f64,
     /// The softmax takes as long as the MMAs of so many columns.
     pub(super) softmax_cost_in_columns: f64,
+    /// Planning prefill's splits and combining them takes about as long as this many KV tiles.
+    pub(super) splitting_cost_in_tiles: usize,
     /// Prefill plans its splits in the time of this many keys.
     pub(super) planning_cost_in_keys: f64,
     /// Beginning and ending a work tile takes as long as this many keys.
@@ -38,6 +43,7 @@ impl Tuning {
         match chip {
             Chip::Sm90 => &sm90::TUNING,
             Chip::Sm100 => &sm100::TUNING,
+            _ => &sm80::TUNING,
         }
     }
 }

@@ -75,7 +75,7 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
         if K::CONFIG.sage {
             sage::restore_mean(rows, &mut stats);
         }
-        write_rows::<K, _>(params, work.rows(), 0, &o, stats);
+        write_rows::<K, _>(params, work.rows(), [0, 0], &o, stats);
         // Without this, ptxas cannot tell that the warp is together again.
         warp::sync();
     }

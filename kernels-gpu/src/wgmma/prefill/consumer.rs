@@ -77,8 +77,9 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
         // Epilogue: the last PV and the output, beside the first QK of the next work tile.
         let (rows, partial, v) = (work.rows(), work.partial(), pipes.v.wait());
         let softmax = softmax.or_nan(pipes.work_tiles.last_was_valid());
-        let epilogue =
-            |o: &mut Fragment<O>| deliver::<K, _>(params, rows, partial, 0, o, softmax.finish());
+        let epilogue = |o: &mut Fragment<O>| {
+            deliver::<K, _>(params, rows, partial, [0, 0], o, softmax.finish())
+        };
         // A branch round the QK alone would make ptxas serialise the MMAs.
         if !pipes.work_tiles.has_next() {
             drop(ping_pong.turn(|| mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, v)));

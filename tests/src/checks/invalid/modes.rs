@@ -7,7 +7,7 @@ use super::problems;
 use super::tensors::{self, Defect, cut, cut_rows};
 use crate::buffers::{DeviceTensor, Rows};
 use crate::case::{Blocks, Case};
-use crate::harness::{Harness, chip};
+use crate::harness::{Harness, chip, is_portable, with_skipping};
 use crate::sample::Sample;
 
 pub fn bad_modes_are_refused_by_name(harness: &Harness) -> Result<()> {
@@ -55,7 +55,8 @@ pub fn bad_modes_are_refused_by_name(harness: &Harness) -> Result<()> {
         ("skip_softmax", exact().with_skip_softmax(f32::INFINITY)),
         ("v_transposed", exact().with_skip_softmax(1.0).with_v_transposed(true)),
     ];
-    problems::expect_each_refused(harness.device(), &cache().with_skip_softmax(1.0), problems)
+    let good = if is_portable(harness.device()) { cache() } else { cache().with_skip_softmax(1.0) };
+    problems::expect_each_refused(harness.device(), &good, problems)
 }
 
 pub fn bad_tensors_of_modes_are_refused_by_name(harness: &Harness) -> Result<()> {
@@ -83,8 +84,9 @@ pub fn bad_tensors_of_modes_are_refused_by_name(harness: &Harness) -> Result<()>
     ];
     refuse(Case::default().in_e4m3(), of_8_bit_queries)?;
     refuse(Case::default().with_e4m3_cache(), undeclared)?;
-    let skipping = Case { skip_softmax: Some(1.0), ..Case::default() };
-    refuse(skipping, &[("skip_counts", |all| cut(&mut all.skip_counts, 1))])?;
+    if let Some(skipping) = with_skipping(harness.widest_device(), &Case::default(), 1.0) {
+        refuse(skipping, &[("skip_counts", |all| cut(&mut all.skip_counts, 1))])?;
+    }
     if chip(harness.widest_device()) == Chip::Sm90 {
         let given =
             Case::default().with_sage(DType::Int8, Blocks { has_offsets: true, sizes: None });

@@ -18,8 +18,8 @@ checks! { "modes_random":
     e4m3_queries_on_any_kernel,
     sage_with_given_scales: Hopper,
     sage_with_its_own_scales: Hopper,
-    skip_softmax_with_plain_scores,
-    skip_softmax_on_any_kernel,
+    skip_softmax_with_plain_scores: NotPortable,
+    skip_softmax_on_any_kernel: NotPortable,
 }
 
 /// With no score option, which would choose another kernel.

@@ -28,7 +28,7 @@ checks! { "sage":
     zeros_and_empty_sequences: Hopper,
     a_cache_with_no_room: Hopper,
     long_sums_and_small_weights: Hopper,
-    a_graph_follows_changed_data: CaptureOnHopper,
+    a_graph_follows_changed_data: Capture + Hopper,
 }
 
 /// Over int8 with score offsets, and quantising bf16.

@@ -5,20 +5,33 @@ use fmha::{Chip, DType, Splits};
 
 use super::{decode_and_prefill, in_each_cache, under_each_rule, with_each_option};
 use crate::case::{Case, ListPattern, Lists, Mask, MaskPattern, Part, Scores};
-use crate::harness::{Harness, chip, describe};
+use crate::checks::invalid::expect_refused;
+use crate::harness::{Harness, chip, describe, is_portable};
 use crate::outputs::expect_same_bits;
 use crate::run::Run;
 use crate::sample::Sample;
 
 checks! { "skip_softmax":
-    tiles_just_below_the_threshold_are_skipped,
-    the_threshold_follows_a_creeping_maximum,
-    one_row_keeps_a_tile_for_its_group,
-    each_split_keeps_its_first_tile,
-    the_threshold_is_at_most_one,
-    counts_add_up_over_runs: Capture,
-    within_its_bound_with_each_cache_rule_and_option,
-    a_factor_of_zero_is_exact_attention,
+    only_hopper_and_sm100_have_it,
+    tiles_just_below_the_threshold_are_skipped: NotPortable,
+    the_threshold_follows_a_creeping_maximum: NotPortable,
+    one_row_keeps_a_tile_for_its_group: NotPortable,
+    each_split_keeps_its_first_tile: NotPortable,
+    the_threshold_is_at_most_one: NotPortable,
+    counts_add_up_over_runs: Capture + NotPortable,
+    within_its_bound_with_each_cache_rule_and_option: NotPortable,
+    a_factor_of_zero_is_exact_attention: NotPortable,
+}
+
+fn only_hopper_and_sm100_have_it(harness: &Harness) -> Result<()> {
+    let device = harness.device();
+    [Case::default(), Case::prefill(200, 200), Case::mla(4)].into_iter().try_for_each(|case| {
+        let problem = Case { skip_softmax: Some(0.5), ..case }.problem();
+        match is_portable(device) {
+            true => expect_refused(device.plan(&problem), "skip_softmax"),
+            false => Ok(device.supports(&problem)?),
+        }
+    })
 }
 
 /// The logarithm of the threshold is minus this.
