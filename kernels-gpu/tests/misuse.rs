@@ -99,6 +99,6 @@ fn consuming_from_a_producer<K: Kernel>(k: &mut Producer<KTile<K>>) {
 fn making_addresses_up<K: Kernel>(params: &Params, barrier: Barrier) {
     KTile::<K>::at(1024); //~ E0133
     Pipeline::<KTile<K>>::new(barrier, 1024, 0, 1); //~ E0133
-    Params::new(fmha_abi::Params { workspace: 1024, ..**params }); //~ E0133
+    Params::new(fmha_abi::Params { header: 1024, ..**params }); //~ E0133
     RowBlock::new(params, false, 1024, Span::default(), [0, 0]); //~ E0133
 }
