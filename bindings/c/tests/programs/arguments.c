@@ -16,7 +16,7 @@ static void devices(fmha_device *device) {
   EXPECT(info.sm_count == 4 && info.cuda_major == 0 && strlen(info.name) > 0);
 
   fmha_device *other = device;
-  INVALID(fmha_device_open_emulator(2, &other), "chip is 2");
+  INVALID(fmha_device_open_emulator(99, &other), "chip is 99");
   EXPECT(other == NULL);
   fmha_status status = fmha_device_open(1000, &other);
   EXPECT(status == FMHA_ERROR_NO_DRIVER || status == FMHA_ERROR_NO_DEVICE);
