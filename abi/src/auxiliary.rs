@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Bias, Divisor, Lengths, MaskRules, Paging, Tensor};
 
-/// Threads in a CTA of the kernels that combine, merge, append and work on masks.
+/// Threads in a CTA of the kernels that combine, merge, append, copy and work on masks.
 pub const AUXILIARY_THREADS: u32 = 128;
 
 /// The most partial results that one launch merges.
@@ -34,6 +34,10 @@ pub struct MergeParams {
     pub rows: u32,
     /// Groups of eight columns in a row.
     pub vectors: u64,
+    /// If the LSEs are `[outer, heads, tokens]` and the rows are by token, so many heads. Otherwise one.
+    pub heads: Divisor,
+    /// Likewise so many tokens.
+    pub tokens: Divisor,
 }
 
 /// What the kernel that packs a mask is told.
@@ -82,44 +86,6 @@ pub struct ListTilesParams {
 
 /// Threads in a CTA of that kernel.
 pub const LIST_TILES_THREADS: u32 = 1024;
-
-/// New rows of K or of V, and where they go.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct RowCopy {
-    /// The new rows, by token and head.
-    pub from: Tensor,
-    /// The cache.
-    pub to: Tensor,
-    /// The size of a new row, or zero for a V that lies in K.
-    pub row_bytes: u64,
-    /// The f32 that a row is divided by as it is quantised. Without it, that is 1.
-    pub scale: u64,
-    /// Bytes from one head's scale to the next; zero when all share one.
-    pub scale_stride: u64,
-}
-
-/// What the kernel that appends to the cache is told.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct AppendParams {
-    /// One i32 for each token, counted through all pages.
-    pub slots: u64,
-    /// New tokens.
-    pub tokens: u32,
-    /// KV heads.
-    pub heads: Divisor,
-    /// Pages in the pool. A dense cache has one for each sequence, and a packed cache is one.
-    pub pages: u32,
-    /// Slots in a page.
-    pub page_size: Divisor,
-    /// K and V.
-    pub copies: [RowCopy; 2],
-    /// The [`CacheFormat`](crate::CacheFormat) that 16-bit rows become. `Half` copies any rows.
-    pub format: u32,
-    /// 1 when those rows are f16, 0 for bf16.
-    pub from_f16: u32,
-}
 
 /// Threads in a CTA of a kernel that quantises for Sage.
 pub const QUANTISE_THREADS: u32 = 256;

@@ -20,6 +20,8 @@ pub enum Job {
     Quantise(Element, u32),
     /// Writes new keys and values into the cache.
     Append,
+    /// Copies slots or pages within the cache.
+    CopySlots,
     /// Packs a mask of bytes into bits.
     PackMask,
     /// Lists the KV tiles that a mask does not hide.

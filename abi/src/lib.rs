@@ -5,6 +5,7 @@
 #![no_std]
 
 mod auxiliary;
+mod cache;
 mod chip;
 mod config;
 mod divisor;
@@ -17,6 +18,7 @@ mod softcap;
 mod workspace;
 
 pub use auxiliary::*;
+pub use cache::*;
 pub use chip::*;
 pub use config::*;
 pub use divisor::*;

@@ -72,12 +72,28 @@ pub struct Bias {
 pub struct Lengths {
     /// One i32 count for each sequence.
     pub counts: u64,
-    /// For a packed tensor, the i32 token at which each sequence starts, and then the last's end.
+    /// The i32 place at which each sequence starts, and then the last's end. They count the tokens of a packed
+    /// tensor, or the entries of a CSR page table.
     pub offsets: u64,
-    /// Tokens in a packed tensor, or in each sequence when there are neither counts nor offsets.
+    /// The largest offset, or the tokens in each sequence when there are neither counts nor offsets.
     pub tokens: u32,
     /// The largest count that the launch can serve. A sequence with more gets NaN.
     pub max: u32,
+    /// Tokens that each sequence has beyond its count, at most `max`. With offsets it may be negative.
+    pub added: u32,
+    /// Tokens from one offset to the next.
+    pub unit: u32,
+    /// Beside offsets of keys, the i32 place at which each sequence's *room* ends. There are then always counts.
+    pub ends: u64,
+    /// Such a sequence has `(room & room_mask) + (count & count_mask) + added` tokens. So one formula serves
+    /// packed keys, both forms of a CSR table and left padding.
+    pub room_mask: u32,
+    /// See `room_mask`.
+    pub count_mask: u32,
+    /// Tokens that it may have past its room.
+    pub spare: u32,
+    /// 1 when the offsets are left padding.
+    pub has_padding: u32,
 }
 
 /// K or V.
@@ -98,7 +114,7 @@ pub struct Cache {
 pub struct Paging {
     /// Rows of i32 page ids. Without it each sequence is one page.
     pub table: u64,
-    /// Bytes from one row of the table to the next.
+    /// Bytes from one row of the table to the next. A CSR table is one row that all sequences share.
     pub table_stride: u64,
     /// Keys in a page.
     pub page_size: Divisor,
@@ -148,6 +164,30 @@ pub struct MaskRules {
     pub prefix: u32,
     /// The chunk size, or zero for none.
     pub chunk: Divisor,
+}
+
+/// For each query token, one bit for each of its sequence's last keys.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct TailMask {
+    /// Where it lies, by sequence and token as Q does.
+    pub tensor: Tensor,
+    /// How many keys it covers, or zero when there is no such mask.
+    pub keys: u32,
+    /// The 32-bit words in a row.
+    pub words: u32,
+}
+
+/// For each sequence, runs of positions whose tokens all see each other.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ranges {
+    /// The i32 start and end of each.
+    pub address: u64,
+    /// How many each sequence has.
+    pub count: u32,
+    /// Aligns the end.
+    pub padding: u32,
 }
 
 /// How stream-K divides the work. The kernels' `scheduler::stream_k` explains the terms.
@@ -251,7 +291,7 @@ pub struct Params {
     pub tensor_keys: u32,
     /// 1 when a row max may be kept until P shows that it is far too low.
     pub lazy_max: u32,
-    /// 1 when there is a device scale, a soft cap, a bias, ALiBi or a mask.
+    /// 1 when there is a device scale, a soft cap, a bias, ALiBi or either mask.
     pub has_score_mods: u32,
     /// 1 in both launches of a packed batch, when prefill runs beside decode and not after it.
     pub side_by_side: u32,
@@ -277,6 +317,10 @@ pub struct Params {
     pub bias: Bias,
     /// One bit for each query and key, in 32-bit words.
     pub mask: Tensor,
+    /// The same for the last keys alone.
+    pub tail_mask: TailMask,
+    /// The ranges that lift the causal rule.
+    pub ranges: Ranges,
     /// ALiBi slopes.
     pub slopes: PerHead,
     /// The output.

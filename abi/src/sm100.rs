@@ -39,6 +39,7 @@ macro_rules! sm100_kernels {
             }
             once {
                 "append_sm100": Append {};
+                "copy_sm100": CopySlots {};
                 "pack_mask_sm100": PackMask {};
                 "list_tiles_sm100": ListTiles {};
             }

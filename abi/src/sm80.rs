@@ -43,6 +43,7 @@ macro_rules! sm80_kernels {
             }
             once {
                 "append_sm80": Append {};
+                "copy_sm80": CopySlots {};
                 "pack_mask_sm80": PackMask {};
                 "list_tiles_sm80": ListTiles {};
             }

@@ -74,6 +74,7 @@ macro_rules! sm90_kernels {
                 "prefill_sm90_e4m3_d128": WgmmaFp8 { dim: 128, rows: 192 };
                 "prefill_sm90_e4m3_d256": WgmmaFp8 { dim: 256 };
                 "append_sm90": Append {};
+                "copy_sm90": CopySlots {};
                 "pack_mask_sm90": PackMask {};
                 "list_tiles_sm90": ListTiles {};
             }

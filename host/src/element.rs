@@ -54,11 +54,11 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that a tensor can hold: [`bf16`], [`f16`](struct@f16), `f32`, `i32`, `u32`, `u16`,
-/// `i8` or `u8`.
+/// A Rust type that a tensor can hold: [`bf16`], [`f16`](struct@f16), `f32`, `i64`, `i32`, `u32`,
+/// `u16`, `i8` or `u8`.
 ///
 /// `u8` stands for the bits of either 8-bit type. `u16` stands for those of either 16-bit float, for
-/// bindings that lack those types, and `i32` likewise for the `u32` words of a mask.
+/// bindings that lack those types. `i32` and `u32` stand for each other, so `u32::MAX` is -1.
 pub trait Element: Pod + sealed::Sealed {}
 
 pub(crate) use sealed::Kind;
@@ -71,6 +71,7 @@ mod sealed {
         F16,
         Bits16,
         F32,
+        I64,
         I32,
         U32,
         U8,
@@ -92,7 +93,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(bf16 => Bf16, f16 => F16, u16 => Bits16, f32 => F32, i32 => I32, u32 => U32, u8 => U8, i8 => I8);
+elements!(bf16 => Bf16, f16 => F16, u16 => Bits16, f32 => F32, i64 => I64, i32 => I32, u32 => U32, u8 => U8, i8 => I8);
 
 impl Kind {
     pub(crate) const fn bytes(self) -> usize {
@@ -100,6 +101,7 @@ impl Kind {
             Self::U8 | Self::I8 | Self::E4m3 => 1,
             Self::Bf16 | Self::F16 | Self::Bits16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
+            Self::I64 => 8,
         }
     }
 
@@ -110,6 +112,7 @@ impl Kind {
                 (self, wanted),
                 (Self::Bits16, Self::Bf16 | Self::F16)
                     | (Self::I32, Self::U32)
+                    | (Self::U32, Self::I32)
                     | (Self::U8, Self::E4m3 | Self::I8)
             )
     }
@@ -122,6 +125,7 @@ impl fmt::Display for Kind {
             Self::F16 => "f16",
             Self::Bits16 => "u16",
             Self::F32 => "f32",
+            Self::I64 => "i64",
             Self::I32 => "i32",
             Self::U32 => "u32",
             Self::U8 => "u8",

@@ -66,11 +66,12 @@ pub enum Error {
         /// The most keys that one sequence may have.
         max: usize,
     },
-    /// [`Plan::check`](crate::Plan::check) found a bad entry in `cu_seqlens_q` or `cu_seqlens_k`.
+    /// [`Plan::check`](crate::Plan::check) found a bad offset, or a bad entry of `left_padding`,
+    /// `last_page_lens` or a CSR page table.
     #[error("{argument}[{entry}] is {value}, but must be {allowed}")]
     #[non_exhaustive]
     BadOffset {
-        /// Which of the two it is.
+        /// The tensor's name.
         argument: &'static str,
         /// The index of the entry.
         entry: usize,

@@ -52,14 +52,17 @@
 //! | prefill, or draft tokens | [`Problem::with_q_len`] |
 //! | prompts, chunks and single tokens in one call | [`Problem::with_packed_queries`], [`Cache::packed`] |
 //! | an additive bias, or ALiBi | [`Problem::with_bias`], [`alibi_slopes`] |
-//! | any mask, such as a tree of drafts | [`Problem::with_mask`], [`MaskPacker`] |
+//! | a server's index arrays, from its sequences' pages | [`Step`], [`Cache::csr`] |
+//! | a tree of drafts, and keeping those that were accepted | [`Problem::with_tail_mask`], [`Copier`] |
+//! | images whose tokens see each other | [`Problem::with_ranges`] |
+//! | any other mask | [`Problem::with_mask`], [`MaskPacker`] |
 //! | MLA, whose values are part of its keys | [`Problem::with_values_in_keys`] |
 //! | a list of keys for each query | [`Problem::with_indices`] |
 //! | DeepSeek-V4's compressed entries beside a window | [`Compressed`] |
 //! | an FP8 cache, or FP8 queries too | [`Problem::with_cache_dtype`], [`Scale`] |
 //! | SageAttention: 8-bit MMAs with a scale for each block | [`Sage`] |
 //! | leaving out tiles of negligible weight | [`Problem::with_skip_softmax`] |
-//! | writing new keys and values into the cache | [`Appender`] |
+//! | RoPE, and writing new keys and values into the cache | [`Appender`], [`Rope`] |
 //! | a shared prefix, or keys sharded across GPUs | [`Merger`] |
 //!
 //! [`mod@reference`] computes the same problem in f64 on the host.
@@ -73,7 +76,7 @@
 //! | `cust` | the buffers and streams of the `cust` crate as arguments of any safe `run` |
 
 mod alibi;
-mod appender;
+mod cache;
 #[cfg(feature = "cudarc")]
 mod cudarc_adapter;
 #[cfg(feature = "cust")]
@@ -89,9 +92,10 @@ mod merger;
 mod plan;
 mod problem;
 pub mod reference;
+mod step;
 
 pub use alibi::alibi_slopes;
-pub use appender::{Append, AppendPointers, Appender};
+pub use cache::{Append, AppendPointers, Appender, Copier, Copies, CopyPointers, Rope};
 #[cfg(feature = "emulator")]
 pub use device::EmulatorOptions;
 pub use device::{
@@ -107,5 +111,6 @@ pub use merger::Merger;
 pub use plan::{Plan, Pointers, Tensors};
 pub use problem::{
     Align, BiasType, Cache, Compressed, HeadValues, Layout, Problem, Sage, Scale, ScoreStrides,
-    Sizes, Splits, Strides, TransposedStrides,
+    Sizes, Splits, StepSize, Strides, TransposedStrides,
 };
+pub use step::{Step, StepIndex, StepLimits};

@@ -39,6 +39,8 @@ pub struct Merger {
     device: Device,
     dtype: DType,
     value_dim: usize,
+    /// The heads and the tokens of an LSE that is by head. With one of each, it is in the order of the rows.
+    lse_axes: [usize; 2],
     kernel: Kernel,
 }
 
@@ -61,7 +63,14 @@ impl Merger {
         }
         check_value_dim(value_dim)?;
         let kernel = device.load(Job::Merge(dtype.element()))?;
-        Ok(Self { device: device.clone(), dtype, value_dim, kernel })
+        Ok(Self { device: device.clone(), dtype, value_dim, lse_axes: [1; 2], kernel })
+    }
+
+    /// Takes outputs as `[batch, tokens, heads, value_dim]` and each LSE as `[batch, heads, tokens]`, as
+    /// FlashAttention gives them. Packed tokens are a batch of one.
+    pub fn with_lse_by_head(self, heads: usize, tokens: usize) -> Result<Self> {
+        below("heads * tokens", heads.max(1).saturating_mul(tokens.max(1)), INDEX_BITS)?;
+        Ok(Self { lse_axes: [heads, tokens], ..self })
     }
 
     /// Queues the merge on `stream`, after checking each tensor's type, size and device.
@@ -142,10 +151,10 @@ impl Merger {
         if parts.iter().any(|&(_, part_lse)| part_lse == lse) {
             return Err(Error::invalid("lse", "a part's lse", "separate memory"));
         }
-        let (device, rows) = (&self.device, wanted.rows);
+        let (device, shape) = (&self.device, [wanted.rows, self.value_dim]);
         // SAFETY: the caller's promises. The kernel is this type's merge, and the counts are in range.
         unsafe {
-            dispatch::merge(device, self.kernel, stream, parts, out, lse, rows, self.value_dim)
+            dispatch::merge(device, self.kernel, stream, parts, out, lse, shape, self.lse_axes)
         }
     }
 
@@ -155,6 +164,14 @@ impl Merger {
             return Err(Error::invalid("parts", format_args!("{parts} long"), allowed));
         }
         below("rows", rows, INDEX_BITS)?;
+        let period = self.lse_axes[0] * self.lse_axes[1];
+        if !rows.is_multiple_of(period) {
+            return Err(Error::invalid(
+                "rows",
+                rows,
+                format_args!("a multiple of heads * tokens ({period})"),
+            ));
+        }
         let output = |name| Operand::rows(name, self.dtype.kind(), rows * self.value_dim);
         Ok(Operands {
             rows,

@@ -78,6 +78,11 @@ macro_rules! entry {
             crate::auxiliary::append::run(&params)
         });
     };
+    ($name:tt $element:ident CopySlots {}) => {
+        export!($name, (params: fmha_abi::CopyParams), {
+            crate::auxiliary::copy::run(&params)
+        });
+    };
     ($name:tt $element:ident PackMask {}) => {
         export!($name, (params: fmha_abi::PackMaskParams), {
             crate::auxiliary::pack_mask::run(&params)

@@ -26,12 +26,12 @@ impl Params {
         Self(params)
     }
 
-    /// Whether the queries or the keys are packed.
+    /// Whether the queries or the keys have offsets.
     pub fn is_packed(&self) -> bool {
         self.queries.offsets | self.keys.offsets != 0
     }
 
-    /// The same where neither is, in a form that lets the compiler see so.
+    /// The same where neither has, in a form that lets the compiler see so.
     pub fn unpacked(&self) -> Self {
         assert!(!self.is_packed());
         let unpacked = |lengths| fmha_abi::Lengths { offsets: 0, ..lengths };

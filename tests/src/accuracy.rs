@@ -4,7 +4,7 @@ use std::convert::identity;
 use std::fmt;
 
 use fmha::reference::{self, Inputs, Output, Row};
-use fmha::{DType, Problem, Result, bf16, f16};
+use fmha::{DType, Layout, Problem, Result, bf16, f16};
 
 use crate::sample::widen;
 
@@ -194,7 +194,10 @@ impl fmt::Display for Report {
 }
 
 fn row_of<'a>(output: &'a Output, problem: &Problem, row: &Row) -> &'a [f64] {
-    let index = problem.lse_strides().offset(row.sequence, row.token, row.head);
+    // The reference's rows follow Q's, as the LSE's do unless they have a layout of their own.
+    let layout = if problem.packed_queries().is_some() { Layout::Bshd } else { problem.layout() };
+    let strides = problem.clone().with_lse_layout(layout).lse_strides();
+    let index = strides.offset(row.sequence, row.token, row.head);
     &output.out[index * problem.value_dim()..][..problem.value_dim()]
 }
 

@@ -1,12 +1,12 @@
 //! The tensors of a sample, on a device.
 
 use anyhow::{Result, bail, ensure};
-use fmha::{Buffer, DType, Device, Element, Pointers, Problem, Tensors, View};
+use fmha::{Buffer, DType, Device, Element, Pointers, Problem, Tensors, View, ViewMut};
 
 use crate::SetIfSome;
 use crate::case::Statistics;
 use crate::outputs::Outputs;
-use crate::sample::{HostTensor, POISON, POISON_F32, Sample};
+use crate::sample::{Extras, HostTensor, POISON, POISON_F32, Sample};
 
 /// Poisoned elements after each output, to catch a write past its end.
 pub const GUARD: usize = 64;
@@ -34,6 +34,7 @@ pub struct Buffers {
     pub cu_seqlens_k: Option<Buffer<i32>>,
     pub kv_lens: Option<Buffer<i32>>,
     pub page_table: Option<Buffer<i32>>,
+    pub extras: Extras<Buffer<i32>>,
     pub indices: Option<Buffer<i32>>,
     pub compressed_k: Option<Rows>,
     pub compressed_page_table: Option<Buffer<i32>>,
@@ -80,7 +81,22 @@ impl Rows {
         }
     }
 
-    fn view(&self) -> View<'_> {
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        match self {
+            Self::Of16(rows) => rows.buffer.view_mut().offset(rows.lead),
+            Self::Of8(rows) => rows.buffer.view_mut().offset(rows.lead),
+        }
+    }
+
+    /// The bits of the whole buffer, in 16 as on the host.
+    pub fn download(&self) -> fmha::Result<Vec<u16>> {
+        match self {
+            Self::Of16(rows) => rows.buffer.to_vec(),
+            Self::Of8(rows) => Ok(rows.buffer.to_vec()?.into_iter().map(u16::from).collect()),
+        }
+    }
+
+    pub fn view(&self) -> View<'_> {
         match self {
             Self::Of16(rows) => rows.view(),
             Self::Of8(rows) => rows.view(),
@@ -113,7 +129,12 @@ impl Buffers {
         let cache = |tensor| Rows::upload(device, tensor, sample.problem.cache_dtype());
         let [q_scale, k_scale, v_scale] =
             sample.scales.each_ref().map(|scales| list(device, scales));
+        let mut extras = Extras::default();
+        for (to, from) in extras.each_mut().into_iter().zip(sample.extras.each()) {
+            *to = list(device, from)?;
+        }
         Ok(Self {
+            extras,
             q: Rows::upload(device, &sample.q, sample.problem.dtype())?,
             k: cache(&sample.k)?,
             v: sample.v.as_ref().map(cache).transpose()?,
@@ -169,6 +190,9 @@ impl Buffers {
         for (to, from) in self.scales.iter_mut().zip(&sample.scales) {
             write(to.as_mut(), from.as_ref())?;
         }
+        for (to, from) in self.extras.each_mut().into_iter().zip(sample.extras.each()) {
+            write(to.as_mut(), from.as_ref())?;
+        }
         write(self.score_offsets.as_mut(), sample.score_offsets.as_ref())?;
         write(self.cu_seqlens_q.as_mut(), sample.cu_seqlens_q.as_ref())?;
         write(self.cu_seqlens_k.as_mut(), sample.cu_seqlens_k.as_ref())?;
@@ -199,6 +223,11 @@ impl Buffers {
             .set(self.cu_seqlens_k.as_ref(), Tensors::cu_seqlens_k)
             .set(self.kv_lens.as_ref(), Tensors::kv_lens)
             .set(self.page_table.as_ref(), Tensors::page_table)
+            .set(self.extras.page_offsets.as_ref(), Tensors::page_offsets)
+            .set(self.extras.last_page_lens.as_ref(), Tensors::last_page_lens)
+            .set(self.extras.left_padding.as_ref(), Tensors::left_padding)
+            .set(self.extras.tail_mask.as_ref(), Tensors::tail_mask)
+            .set(self.extras.ranges.as_ref(), Tensors::ranges)
             .set(self.indices.as_ref(), Tensors::indices)
             .set(self.compressed_k.as_ref().map(Rows::view), Tensors::compressed_k)
             .set(self.compressed_page_table.as_ref(), Tensors::compressed_page_table)
@@ -232,6 +261,13 @@ impl Buffers {
         pointers.cu_seqlens_k = address(&self.cu_seqlens_k);
         pointers.kv_lens = address(&self.kv_lens);
         pointers.page_table = address(&self.page_table);
+        [
+            pointers.page_offsets,
+            pointers.last_page_lens,
+            pointers.left_padding,
+            pointers.tail_mask,
+            pointers.ranges,
+        ] = self.extras.each().map(address);
         pointers.indices = address(&self.indices);
         pointers.compressed_k = self.compressed_k.as_ref().map_or(0, Rows::address);
         pointers.compressed_page_table = address(&self.compressed_page_table);

@@ -13,6 +13,7 @@ pub trait SetIfSome: Sized {
 
 impl SetIfSome for fmha::Append<'_> {}
 impl SetIfSome for fmha::Compressed {}
+impl SetIfSome for fmha::Copies<'_> {}
 impl SetIfSome for fmha::Problem {}
 impl SetIfSome for fmha::Tensors<'_> {}
 impl SetIfSome for fmha::reference::Inputs<'_> {}

@@ -11,6 +11,7 @@ const HEADS: usize = 32;
 const KV_HEADS: usize = 8;
 pub const KEYS: usize = 4096;
 const PAGE_SIZE: usize = 16;
+const PAGES: usize = BATCH * KEYS / PAGE_SIZE;
 const ONE_ROW_FOR_ALL: ScoreStrides = ScoreStrides::new(0, 0, 0);
 
 /// Something that a caller may ask for.
@@ -54,6 +55,9 @@ pub const FEATURES: &[Feature] = &[
     Feature::new("head dim 512", Basis::HeadDim(512), |p| p),
     Feature::new("head dim 576, value dim 512", Basis::HeadDim(576), |p| p.with_value_dim(512)),
     Feature::new("paged cache", Basis::Cache(paged(KEYS)), |p| p),
+    Feature::new("CSR page table", Basis::Cache(Cache::csr(PAGES, PAGE_SIZE, PAGES)), |p| {
+        p.with_max_kv_len(KEYS)
+    }),
     Feature::new("packed cache", Basis::Cache(Cache::packed(BATCH * KEYS)), |p| {
         p.with_max_kv_len(KEYS)
     }),
@@ -69,6 +73,9 @@ pub const FEATURES: &[Feature] = &[
     Feature::option("prefix", |p| p.with_prefix(4)),
     Feature::option("sinks", |p| p.with_sinks(HeadValues::PerHead)),
     Feature::option("custom mask", |p| p.with_mask(ONE_ROW_FOR_ALL)),
+    Feature::option("tail mask", |p| p.with_tail_mask(32)),
+    Feature::option("ranges", |p| p.with_causal(true).with_ranges(4)),
+    Feature::option("left padding", |p| p.with_left_padding(true)),
     Feature::option("bias", |p| p.with_bias(BiasType::F32, ONE_ROW_FOR_ALL)),
     Feature::option("ALiBi", |p| p.with_alibi_slopes(HeadValues::PerHead)),
     Feature::option("softcap", |p| p.with_softcap(30.0)),

@@ -30,7 +30,9 @@ pub use workspace::Workspace;
 use crate::dispatch::{Dispatch, Target};
 use crate::error::cuda_version;
 use crate::problem::Checked;
-use crate::{Appender, Chip, DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels};
+use crate::{
+    Appender, Chip, Copier, DType, Error, MaskPacker, Merger, Plan, Problem, Result, kernels,
+};
 
 /// A CUDA context on one GPU, or an emulated GPU.
 ///
@@ -42,6 +44,7 @@ pub struct Device {
     pdl: bool,
     /// The chip whose kernels were asked for in place of the GPU's own.
     chosen: Option<Chip>,
+    sm_budget: u32,
 }
 
 struct Shared {
@@ -158,6 +161,23 @@ impl Device {
         Ok(Self { chosen, ..self.clone() })
     }
 
+    /// The same device, whose plans divide their work as if it had only `sms` multiprocessors.
+    ///
+    /// That suits a stream of a green context, and leaves room for the kernels of communication on another stream.
+    /// CUDA still chooses which multiprocessors those are.
+    pub fn with_sm_budget(&self, sms: u32) -> Result<Self> {
+        match self.info().sm_count {
+            most if (1..=most).contains(&sms) => Ok(Self { sm_budget: sms, ..self.clone() }),
+            most => Err(Error::invalid("sm_budget", sms, format_args!("from 1 to {most}"))),
+        }
+    }
+
+    /// The multiprocessors that its plans count on: all of the context's, unless it has a
+    /// [budget](Self::with_sm_budget).
+    pub fn sm_budget(&self) -> u32 {
+        self.sm_budget
+    }
+
     /// The chip whose kernels it plans with, or why it has none.
     pub fn chip(&self) -> Result<Chip> {
         support::chip(self.info(), self.chosen)
@@ -181,10 +201,7 @@ impl Device {
         let mut kernels = load(&dispatch)?;
         // The driver tells how large a cluster may be only of a kernel that is loaded.
         if dispatch.largest_cluster() > kernels.max_cluster() {
-            let target = Target {
-                max_cluster: kernels.max_cluster(),
-                ..Target::new(self.driver().info(), self.chip()?, self.pdl())
-            };
+            let target = Target { max_cluster: kernels.max_cluster(), ..self.target()? };
             dispatch = Dispatch::choose(target, &checked)?;
             kernels = load(&dispatch)?;
         }
@@ -211,6 +228,12 @@ impl Device {
     /// capture.
     pub fn appender(&self, problem: &Problem) -> Result<Appender> {
         Appender::new(self, problem)
+    }
+
+    /// Loads the kernel that copies within the cache of `problem`. Like planning, this comes before any
+    /// capture.
+    pub fn copier(&self, problem: &Problem) -> Result<Copier> {
+        Copier::new(self, problem)
     }
 
     /// Loads the kernel that packs masks. Like planning, this comes before any capture.
@@ -273,7 +296,7 @@ impl Device {
             #[cfg(feature = "cudarc")]
             context_owner: std::sync::OnceLock::new(),
         });
-        Ok(Self { shared, pdl, chosen })
+        Ok(Self { sm_budget: shared.info.sm_count, shared, pdl, chosen })
     }
 
     /// Keeps `context` alive for as long as this device or anything made from it.
@@ -327,7 +350,14 @@ impl Device {
     }
 
     fn choose(&self, problem: &Checked) -> Result<Dispatch> {
-        Dispatch::choose(Target::new(self.driver().info(), self.chip()?, self.pdl()), problem)
+        Dispatch::choose(self.target()?, problem)
+    }
+
+    fn target(&self) -> Result<Target<'_>> {
+        Ok(Target {
+            sms: self.sm_budget,
+            ..Target::new(self.driver().info(), self.chip()?, self.pdl())
+        })
     }
 }
 

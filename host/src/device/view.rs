@@ -49,6 +49,11 @@ impl View<'_> {
         Self { address, len: self.len - skipped, ..self }
     }
 
+    /// Keeps at most the first `elements`, as for a step's part of a buffer that is sized for the largest.
+    pub fn take(self, elements: usize) -> Self {
+        Self { len: self.len.min(elements), ..self }
+    }
+
     /// The address, if type, size and device are what `operand` asks.
     pub(crate) fn checked_address(&self, device: &Device, operand: &Operand) -> Result<u64> {
         operand.check_given(self.kind, self.len)?;
@@ -66,6 +71,11 @@ impl ViewMut<'_> {
     /// Skips the first `elements`, like [`View::offset`].
     pub fn offset(self, elements: usize) -> Self {
         Self(self.0.offset(elements))
+    }
+
+    /// Keeps at most the first `elements`, like [`View::take`].
+    pub fn take(self, elements: usize) -> Self {
+        Self(self.0.take(elements))
     }
 }
 

@@ -28,13 +28,28 @@ pub(super) struct Access {
     pub(super) q_box_heads: u32,
     q_map: Option<TensorMapSpec>,
     has_tma: bool,
+    config: Config,
 }
 
 impl Access {
     pub(super) fn new(target: Target<'_>, problem: &Checked, config: Config) -> Self {
-        let has_tma = ChipSpec::of(target.chip).has_hopper_instructions();
+        Self::with_tma_if(ChipSpec::of(target.chip).has_hopper_instructions(), problem, config)
+    }
+
+    /// The same for the tensors of a smaller `step`.
+    pub(super) fn in_step(&self, step: &Checked) -> Self {
+        Self::with_tma_if(self.has_tma, step, self.config)
+    }
+
+    fn with_tma_if(has_tma: bool, problem: &Checked, config: Config) -> Self {
         let (caches, q_map) = (CacheAccess::all(problem, config), query_map(problem, config));
-        Self { caches, q_box_heads: q_map.map_or(0, |map| map.box_extents[1]), q_map, has_tma }
+        Self {
+            caches,
+            q_box_heads: q_map.map_or(0, |map| map.box_extents[1]),
+            q_map,
+            has_tma,
+            config,
+        }
     }
 
     /// The maps in the order of a kernel's parameters, for the addresses in `params`. Where one is missing,
@@ -57,6 +72,7 @@ impl Access {
             }
         };
         let of_cache = |index: usize, cache: &mut fmha_abi::Cache| {
+            cache.box_keys = self.caches[index].params.box_keys;
             encode(self.caches[index].map, cache.tensor.address, &mut cache.box_keys)
         };
         Ok(Some([
@@ -162,7 +178,9 @@ impl CacheAccess {
                 1
             }
             Cache::Dense { .. } | Cache::Packed { .. } => config.keys,
-            Cache::Paged { page_size, .. } => {
+            // Padding moves the tiles off the pages' edges.
+            Cache::Paged { table_width: 2.., .. } if problem.counting.left_padding => 1,
+            Cache::Paged { page_size, .. } | Cache::Csr { page_size, .. } => {
                 1 << (page_size | config.keys as usize).trailing_zeros()
             }
         };

@@ -5,7 +5,8 @@ use fmha_abi::{ListTilesParams, Params, WORKSPACE_HEADER_BYTES};
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
 use super::access::Access;
-use super::params;
+use super::{params, tile_lists};
+use crate::problem::Checked;
 use crate::{Pointers, Result};
 use fmha_abi::KernelSpec;
 
@@ -45,15 +46,18 @@ impl Call {
         driver: &dyn Driver,
         (kernel, helper_kernels): &(Kernel, Vec<Kernel>),
         stream: Stream,
+        step: Option<&Checked>,
         pointers: &Pointers,
         source_pages: u64,
     ) -> Result<()> {
-        let mut params = params::with_addresses(self.params, pointers);
+        let access = step.map(|step| self.access.in_step(step));
+        let params = step.map_or(self.params, |step| params::in_step(self.params, step));
+        let mut params = params::with_addresses(params, pointers);
         params.source_paging.table = source_pages;
-        let maps = self.access.tensor_maps(driver, &mut params)?;
+        let maps = access.as_ref().unwrap_or(&self.access).tensor_maps(driver, &mut params)?;
         let helpers = || self.helpers.iter().zip(helper_kernels);
         // SAFETY: each kernel gets its own arguments below, and the caller vouches for memory.
-        let run = |kernel: &Kernel, launch, arguments: &[&[u8]]| unsafe {
+        let run = |kernel: &Kernel, launch: &Launch, arguments: &[&[u8]]| unsafe {
             driver.launch(*kernel, launch, stream, arguments)
         };
         for (Helper { launch, task, .. }, kernel) in helpers() {
@@ -61,7 +65,9 @@ impl Call {
                 task.mask.address = pointers.mask;
                 task.lists = pointers.workspace + WORKSPACE_HEADER_BYTES as u64;
                 params.tile_lists.address = task.lists;
-                run(kernel, launch, &[bytes_of(&task)])?;
+                let launch =
+                    step.map_or(*launch, |step| tile_lists::in_step(&mut task, *launch, step));
+                run(kernel, &launch, &[bytes_of(&task)])?;
             }
         }
         let params = bytes_of(&params);

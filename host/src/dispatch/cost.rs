@@ -33,7 +33,7 @@ pub(super) fn most_splits(target: Target<'_>, problem: &Checked, config: Config)
         let blocks = sequences
             * shape.kv_heads
             * shape.gqa_rows(tokens as u32).div_ceil(config.rows) as usize;
-        blocks as f64 / f64::from(target.device.sm_count * config.ctas_per_sm)
+        blocks as f64 / f64::from(target.sms * config.ctas_per_sm)
     };
     let has_context = problem.max_len >= problem.q_len + cost_in_tiles / 2 * config.keys as usize;
     let seen = if problem.rules.right_edge().is_some() { 0.5 } else { 1.0 };
@@ -84,8 +84,7 @@ fn prefill_time(target: Target<'_>, problem: &Checked, config: Config) -> f64 {
     };
     let per_head = padded(shape.packed_queries, problem.q_len, shape.group_size(), config.rows);
     let keys = padded(packed_keys, reach(problem), 1, config.keys) * f64::from(config.keys);
-    let per_sm =
-        per_head * (shape.batch * shape.kv_heads) as f64 / f64::from(target.device.sm_count);
+    let per_sm = per_head * (shape.batch * shape.kv_heads) as f64 / f64::from(target.sms);
     let per_sm = match shape.packed_queries.is_none() && problem.rules.right_edge().is_none() {
         true => per_sm.ceil(),
         false => per_sm + 0.25,
@@ -117,8 +116,7 @@ pub(super) fn persistent_pays(
         true => tokens as f64 * f64::from(problem.shape.gqa_rows(1).div_ceil(block_rows)),
         false => f64::from(problem.shape.gqa_rows(tokens as u32).div_ceil(block_rows)),
     };
-    let heads_per_sm =
-        sequences as f64 * problem.shape.kv_heads as f64 / f64::from(target.device.sm_count);
+    let heads_per_sm = sequences as f64 * problem.shape.kv_heads as f64 / f64::from(target.sms);
     // A CTA of decode takes about as long with few rows as with many.
     let cost = if sparse {
         f64::from(block_rows) * STREAM_K_COST
@@ -162,5 +160,5 @@ pub(super) fn decode_sms_beside_prefill(
     let relative_time =
         prefill_rows / (problem.shape.batch as f64 * target.tuning().rows_at_memory_speed);
     let share = (1.0 - relative_time).max(target.tuning().sms_that_fill_memory);
-    Some((f64::from(target.device.sm_count) * share).ceil() as u32)
+    Some((f64::from(target.sms) * share).ceil() as u32)
 }

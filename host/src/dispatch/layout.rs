@@ -1,10 +1,10 @@
 //! Strides, lengths, pages and rules, in the form that every kernel takes them.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Bias, Divisor, Lengths, MaskRules, Paging, Tensor, UNBOUNDED};
+use fmha_abi::{Bias, Divisor, Lengths, MaskRules, Paging, Scale, Tensor, UNBOUNDED};
 
-use crate::problem::Checked;
-use crate::{Align, Cache, ScoreStrides, Strides};
+use crate::problem::{BlockScales, Checked, Counting, ScaleLayout};
+use crate::{Align, Cache, Pointers, ScoreStrides, Strides};
 
 /// A tensor that has no address yet.
 pub(super) fn tensor(strides: Strides, element_bytes: usize) -> Tensor {
@@ -34,20 +34,66 @@ pub(super) fn mask(problem: &Checked) -> Tensor {
 
 /// The lengths of the queries, and of the keys.
 pub(super) fn lengths(problem: &Checked) -> [Lengths; 2] {
-    let keys = match problem.cache {
-        Cache::Packed { tokens } => tokens,
-        Cache::Dense { .. } | Cache::Paged { .. } => problem.max_len,
-    };
-    [
-        (problem.shape.packed_queries.unwrap_or(problem.q_len), problem.limits.queries),
-        (keys, problem.limits.keys),
-    ]
-    .map(|(tokens, max)| Lengths {
-        counts: 0,
-        offsets: 0,
+    let Counting { appended_keys, left_padding } = problem.counting;
+    let lengths = |tokens: usize, max: usize| Lengths {
         tokens: tokens as u32,
         max: max as u32,
-    })
+        ..Lengths::zeroed()
+    };
+    let keys = match problem.cache {
+        Cache::Packed { tokens } => tokens,
+        Cache::Csr { entries, .. } => entries,
+        cache if left_padding => cache.max_len() - appended_keys,
+        Cache::Dense { .. } | Cache::Paged { .. } => problem.max_len,
+    };
+    let unit = if let Cache::Csr { page_size, .. } = problem.cache { page_size } else { 1 };
+    [
+        lengths(problem.shape.packed_queries.unwrap_or(problem.q_len), problem.limits.queries),
+        Lengths {
+            added: appended_keys as u32,
+            unit: unit as u32,
+            has_padding: left_padding.into(),
+            ..lengths(keys, problem.limits.keys)
+        },
+    ]
+}
+
+/// Those of the `keys`, with the addresses of whichever tensors a run gives for them.
+pub(super) fn keys_at(keys: Lengths, pointers: &Pointers) -> Lengths {
+    let Pointers { kv_lens, last_page_lens, left_padding, .. } = *pointers;
+    let offsets = pointers.cu_seqlens_k | pointers.page_offsets | left_padding;
+    if offsets == 0 {
+        return Lengths { counts: kv_lens, ..keys };
+    }
+    // A count that is masked out is still read.
+    let all_of_it = Lengths { offsets, ends: offsets + 4, counts: offsets, room_mask: !0, ..keys };
+    if left_padding != 0 {
+        Lengths { ends: kv_lens, spare: keys.added, ..all_of_it }
+    } else if last_page_lens != 0 {
+        let added = keys.unit.wrapping_neg();
+        Lengths { counts: last_page_lens, count_mask: !0, added, ..all_of_it }
+    } else if kv_lens != 0 {
+        Lengths { counts: kv_lens, room_mask: 0, count_mask: !0, ..all_of_it }
+    } else {
+        all_of_it
+    }
+}
+
+/// The factors on a tensor with so many `heads`, of which `kv_heads` may have their own.
+pub(super) fn scale(layout: ScaleLayout, heads: usize, kv_heads: usize) -> Scale {
+    let (outer, head, block) = match layout {
+        ScaleLayout::Absent | ScaleLayout::PerTensor => (0, 0, 1),
+        ScaleLayout::PerKvHead => (0, 1, 1),
+        ScaleLayout::PerSequenceAndKvHead => (kv_heads, 1, 1),
+        ScaleLayout::PerBlock(BlockScales { tokens, count }) => (heads * count, count, tokens),
+    };
+    Scale { outer: outer as u32, head: head as u32, block_log2: block.ilog2(), ..Scale::zeroed() }
+}
+
+/// A tensor with so many i32 for each query token, and no gaps.
+pub(super) fn per_token(problem: &Checked, len: usize) -> Tensor {
+    let outer = if problem.shape.packed_queries.is_some() { 0 } else { problem.q_len * len };
+    tensor(Strides::new(outer, len, 0), size_of::<i32>())
 }
 
 /// The pages of K and V.
@@ -60,6 +106,7 @@ pub(super) fn paging(cache: Cache, batch: usize, table_stride: Option<usize>) ->
     let (pages, page_size, table_stride) = match cache {
         Cache::Dense { .. } => (batch, 1, 0),
         Cache::Packed { .. } => (1, 1, 0),
+        Cache::Csr { pages, page_size, .. } => (pages, page_size, 0),
         Cache::Paged { pages, page_size, table_width } => {
             (pages, page_size, table_stride.unwrap_or(table_width))
         }

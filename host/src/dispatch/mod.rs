@@ -2,6 +2,7 @@
 
 mod access;
 mod auxiliary;
+mod cache;
 mod call;
 mod cost;
 mod layout;
@@ -19,7 +20,8 @@ mod tuning;
 
 use fmha_driver::{DeviceInfo, Driver, Kernel, Pdl, Stream};
 
-pub(crate) use self::auxiliary::{append, merge, pack_mask};
+pub(crate) use self::auxiliary::{merge, pack_mask};
+pub(crate) use self::cache::{append, copy};
 use self::call::Call;
 use self::route::{Route, Scheduler};
 use self::sage::Quantising;
@@ -52,6 +54,8 @@ impl Loaded {
 pub(crate) struct Target<'a> {
     pub(crate) device: &'a DeviceInfo,
     pub(crate) chip: Chip,
+    /// The multiprocessors to plan for.
+    pub(crate) sms: u32,
     pub(crate) pdl: bool,
     pub(crate) max_cluster: u32,
 }
@@ -60,7 +64,13 @@ impl<'a> Target<'a> {
     /// With the largest cluster that CUDA calls portable, if the chip has clusters.
     pub(crate) fn new(device: &'a DeviceInfo, chip: Chip, pdl: bool) -> Self {
         let is_hopper = ChipSpec::of(chip).has_hopper_instructions();
-        Self { device, chip, pdl: pdl && is_hopper, max_cluster: if is_hopper { 8 } else { 1 } }
+        Self {
+            device,
+            chip,
+            sms: device.sm_count,
+            pdl: pdl && is_hopper,
+            max_cluster: if is_hopper { 8 } else { 1 },
+        }
     }
 
     /// The most shared memory that a CTA may have.
@@ -84,7 +94,7 @@ impl Dispatch {
     }
 
     fn within_limits(target: Target<'_>, problem: &Checked) -> Result<Self> {
-        let Target { device, pdl, .. } = target;
+        let Target { sms, pdl, .. } = target;
         if problem.is_sage() && !problem.dtype.is_8_bit() {
             let mut attention = Self::within_limits(target, &sage::int8_problem(problem)?)?;
             attention.calls[0].params.source_paging = layout::main_paging(problem);
@@ -98,8 +108,7 @@ impl Dispatch {
             let mut call = if route.scheduler == Scheduler::Persistent {
                 persistent::call(target, problem, route, taken)?
             } else {
-                let sms = decode_sms.unwrap_or(device.sm_count);
-                stream_k::call(target, sms, problem, route)?
+                stream_k::call(target, decode_sms.unwrap_or(sms), problem, route)?
             };
             call.params.side_by_side = decode_sms.is_some().into();
             call.launch.pdl = match (decode_sms, route.scheduler) {
@@ -141,6 +150,8 @@ impl Dispatch {
         Ok(Loaded(self.calls.iter().map(both).collect::<Result<_>>()?, quantiser))
     }
 
+    /// `step` is the problem as it is in this run, if that is smaller than was planned.
+    ///
     /// # Safety
     /// As for [`Plan::run_raw`](crate::Plan::run_raw), and `kernels` came from [`Self::load`].
     pub(crate) unsafe fn launch(
@@ -148,12 +159,14 @@ impl Dispatch {
         driver: &dyn Driver,
         kernels: &Loaded,
         stream: Stream,
+        step: Option<&Checked>,
         pointers: &Pointers,
     ) -> Result<()> {
-        if self.is_empty {
+        if self.is_empty || step.is_some_and(Checked::is_empty) {
             return Ok(());
         }
-        let page_table = pointers.page_table;
+        // With Sage a step is as large as its plan, and the calls are those of another problem.
+        let (step, page_table) = (step.filter(|step| !step.is_sage()), pointers.page_table);
         let pointers = match self.quantising.as_ref().zip(kernels.1) {
             Some((quantising, kernel)) => {
                 // SAFETY: the caller's promises.
@@ -163,7 +176,7 @@ impl Dispatch {
         };
         self.calls.iter().zip(&kernels.0).try_for_each(|(call, kernels)| {
             // SAFETY: the caller's promises.
-            unsafe { call.launch(driver, kernels, stream, pointers, page_table) }
+            unsafe { call.launch(driver, kernels, stream, step, pointers, page_table) }
         })
     }
 }

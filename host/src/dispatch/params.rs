@@ -2,15 +2,18 @@
 
 use bytemuck::Zeroable;
 use fmha_abi::{
-    CacheFormat, Config, DECODE_TOKENS, Divisor, Params, PerHead, Scores, Tensor, UNBOUNDED,
+    CacheFormat, Config, DECODE_TOKENS, Divisor, Lengths, Params, PerHead, Ranges, Scores,
+    TailMask, Tensor, UNBOUNDED,
 };
 
 use super::access::Access;
-use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
+use super::layout::{
+    bias, keys_at, lengths, main_paging, mask, paging, per_token, rules, scale, tensor,
+};
 use super::route::{Route, Scheduler};
 use super::sparse;
-use crate::problem::{BlockScales, Checked, ScaleLayout};
-use crate::{Cache, Error, HeadValues, Pointers, Result};
+use crate::problem::Checked;
+use crate::{Error, HeadValues, Pointers, Result};
 
 /// How rows are cut into blocks. In a packed batch the counts are bounds.
 #[derive(Clone, Copy, Debug)]
@@ -63,26 +66,10 @@ fn window_tiles(problem: &Checked, config: Config) -> u32 {
     let reach = |edge: Option<usize>| edge.unwrap_or(usize::MAX).min(chunk);
     let keys = tokens
         .saturating_add(reach(problem.rules.window_left))
-        .saturating_add(reach(problem.rules.right_edge()));
+        .saturating_add(reach(problem.rules.right_edge().filter(|_| problem.rules.ranges == 0)));
     match problem.indices {
         None => (keys / config.keys as usize + 2).min(UNBOUNDED as usize) as u32,
         Some(_) => UNBOUNDED,
-    }
-}
-
-/// The factors on a tensor with so many `heads`.
-fn scale(layout: ScaleLayout, heads: usize) -> fmha_abi::Scale {
-    let (outer, head, block) = match layout {
-        ScaleLayout::Absent | ScaleLayout::PerTensor => (0, 0, 1),
-        ScaleLayout::PerKvHead => (0, 1, 1),
-        ScaleLayout::PerBlock(BlockScales { tokens, count }) => (heads * count, count, tokens),
-    };
-    fmha_abi::Scale {
-        address: 0,
-        outer: outer as u32,
-        head: head as u32,
-        block_log2: block.ilog2(),
-        padding: 0,
     }
 }
 
@@ -115,7 +102,7 @@ pub(super) fn without_addresses(
     let [q_scales, k_scales, v_scales] = problem.scales();
     let v_scales = if problem.values_in_keys() { k_scales } else { v_scales };
     let is_last = route.serves_the_longest(problem);
-    let config = route.config;
+    let (config, kv_heads) = (route.config, problem.shape.kv_heads);
     let (cap_series, score_scale) =
         (problem.cap_series().filter(|_| config.scores == Scores::Capped))
             .unwrap_or((Zeroable::zeroed(), problem.scale));
@@ -127,9 +114,9 @@ pub(super) fn without_addresses(
         q_format: if problem.dtype.is_8_bit() { CacheFormat::E4m3 } else { CacheFormat::Half }
             as u32,
         cache_format: problem.format.code() as u32,
-        q_scale: scale(q_scales, problem.shape.heads),
-        k_scale: scale(k_scales, problem.shape.kv_heads),
-        v_scale: scale(v_scales, problem.shape.kv_heads),
+        q_scale: scale(q_scales, problem.shape.heads, kv_heads),
+        k_scale: scale(k_scales, kv_heads, kv_heads),
+        v_scale: scale(v_scales, kv_heads, kv_heads),
         skip_factor: problem.skip_factor().unwrap_or(0.0),
         k: k.params,
         v: v.params,
@@ -139,6 +126,12 @@ pub(super) fn without_addresses(
         slopes: per_head(problem.scores.alibi_slopes),
         bias: bias(problem),
         mask: mask(problem),
+        tail_mask: TailMask {
+            tensor: per_token(problem, problem.scores.tail_words()),
+            keys: problem.scores.tail_mask as u32,
+            words: problem.scores.tail_words() as u32,
+        },
+        ranges: Ranges { count: problem.rules.ranges as u32, ..Ranges::zeroed() },
         queries,
         keys,
         paging: main_paging(problem),
@@ -161,13 +154,29 @@ pub(super) fn without_addresses(
         scale: score_scale,
         softcap: problem.scores.softcap.unwrap_or(0.0),
         cap_series,
-        tensor_keys: match problem.cache {
-            Cache::Paged { .. } => u32::MAX,
-            cache => cache.extents(problem.shape.batch).1 as u32,
-        },
+        tensor_keys: tensor_keys(problem),
         has_score_mods: (!problem.scores.are_plain()).into(),
         ..Params::zeroed()
     }
+}
+
+fn tensor_keys(problem: &Checked) -> u32 {
+    if problem.cache.page_size().is_some() { u32::MAX } else { problem.cache.extents(0).1 as u32 }
+}
+
+/// Keeps the kernels within the tensors of a smaller `step`. The schedulers divide whatever work they find.
+pub(super) fn in_step(mut params: Params, step: &Checked) -> Params {
+    let [queries, keys] = lengths(step);
+    params.batch = step.shape.batch as u32;
+    params.queries.tokens = queries.tokens;
+    params.keys = Lengths { max: keys.max.min(params.keys.max), ..keys };
+    params.paging = main_paging(step);
+    params.tensor_keys = tensor_keys(step);
+    params.lse = tensor(step.strides.lse, size_of::<f32>());
+    if let Some(pool) = step.compressed {
+        params.compressed.paging = paging(pool.cache, step.shape.batch, None);
+    }
+    params
 }
 
 /// Places in the workspace come as offsets.
@@ -190,10 +199,11 @@ pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params 
     params.has_statistics = (pointers.lse | pointers.row_max | pointers.row_sum != 0).into();
     params.bias.tensor.address = pointers.bias;
     params.mask.address = pointers.mask;
+    params.tail_mask.tensor.address = pointers.tail_mask;
+    params.ranges.address = pointers.ranges;
     params.device_scale = pointers.scale;
     params.queries.offsets = pointers.cu_seqlens_q;
-    params.keys.offsets = pointers.cu_seqlens_k;
-    params.keys.counts = pointers.kv_lens;
+    params.keys = keys_at(params.keys, pointers);
     params.paging.table = pointers.page_table;
     params.list.tensor.address = pointers.indices;
     params.compressed.cache.tensor.address = pointers.compressed_k;

@@ -3,7 +3,7 @@
 use fmha_abi::{
     Job, MAX_WAVES, Params, QUEUE_ENTRY_BYTES, Queue, WORKSPACE_HEADER_BYTES, queue_partial_bytes,
 };
-use fmha_driver::{DeviceInfo, Launch, Pdl};
+use fmha_driver::{Launch, Pdl};
 
 use super::access::Access;
 use super::call::{Call, Helper, Task};
@@ -32,8 +32,7 @@ pub(super) fn call(
     route: Route,
     taken: usize,
 ) -> Result<Call> {
-    let (device, config) = (target.device, route.config);
-    let ctas = device.sm_count * config.ctas_per_sm;
+    let (config, ctas) = (route.config, target.sms * route.config.ctas_per_sm);
     params::check_scale_counts(problem)?;
     let blocks = RowBlocks::new(problem, route, config.rows)?;
     let access = Access::new(target, problem, config);
@@ -69,7 +68,7 @@ pub(super) fn call(
         params: Params {
             shared: memory.layout,
             persistent: 1,
-            queue: queue(device, problem, blocks, partials),
+            queue: queue(target, problem, blocks, partials),
             tile_lists: listing.lists,
             partials: start as u64,
             split_table: if combiner.is_some() { split_table as u64 } else { 0 },
@@ -88,21 +87,21 @@ pub(super) fn call(
 /// The kernel that combines the route's splits.
 fn combiner(target: Target<'_>, Route { config, .. }: Route) -> Option<Helper> {
     let kernel = kernels::find(target.chip, Job::CombineQueue(config.element))?;
-    let (blocks, threads) = (target.device.sm_count, kernel.threads);
+    let (blocks, threads) = (target.sms, kernel.threads);
     let launch = Launch { blocks, cluster: 1, threads, shared_bytes: 0, pdl: Pdl::Off };
     Some(Helper { kernel, launch, task: Task::CombineQueue { dim: config.value_dim } })
 }
 
-fn queue(device: &DeviceInfo, problem: &Checked, blocks: RowBlocks, partials: u32) -> Queue {
+fn queue(target: Target<'_>, problem: &Checked, blocks: RowBlocks, partials: u32) -> Queue {
     let head_bytes = problem.max_len
         * (problem.shape.head_dim + problem.shape.value_dim)
         * problem.format.element_bytes();
-    let fitting = (device.l2_bytes / L2_SHARE / head_bytes.max(1)) as u32;
+    let fitting = (target.device.l2_bytes / L2_SHARE / head_bytes.max(1)) as u32;
     // Where work tiles differ in length, the last run of heads needs enough short ones to even out the long.
     let is_uneven = problem.rules.right_edge().is_some() && 4 * problem.q_len > problem.max_len;
-    let least = if is_uneven { (2 * device.sm_count).div_ceil(blocks.per_head) } else { 1 };
+    let least = if is_uneven { (2 * target.sms).div_ceil(blocks.per_head) } else { 1 };
     // Keeping K and V in L2 pushes code out, which only a long call over whole prompts makes up for.
-    let keys_per_sm = blocks.in_batch as usize * problem.max_len / device.sm_count as usize;
+    let keys_per_sm = blocks.in_batch as usize * problem.max_len / target.sms as usize;
     let keeps_kv = 2 * problem.q_len > problem.max_len && keys_per_sm >= KEYS_TO_KEEP;
     // Sequences that share a head's bias then read it from L2.
     let by_head =

@@ -181,8 +181,12 @@ fn serves(config: &Config, problem: &Checked) -> bool {
         Some(CacheFormat::E4m3) => problem.format.is_8_bit() && !problem.dtype.is_8_bit(),
     };
     let has_scores = match config.scores {
-        Scores::Plain => problem.scale_folds_into_exp() && problem.scores.are_plain(),
-        Scores::Capped => problem.scores.are_at_most_capped() && problem.cap_series().is_some(),
+        Scores::Plain => {
+            problem.scale_folds_into_exp()
+                && problem.is_at_most_capped()
+                && problem.scores.are_plain()
+        }
+        Scores::Capped => problem.is_at_most_capped() && problem.cap_series().is_some(),
         Scores::Full => true,
     };
     let has_skipping = match problem.skip_factor() {

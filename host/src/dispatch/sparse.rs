@@ -3,8 +3,7 @@
 use bytemuck::Zeroable;
 use fmha_abi::{Compressed, Config, Divisor, List};
 
-use super::layout::{paging, tensor};
-use crate::Strides;
+use super::layout::{paging, per_token};
 use crate::problem::{Checked, CheckedCompressed};
 
 /// The most entries that a sequence of so many `keys` has.
@@ -25,12 +24,7 @@ pub(super) fn tiles(problem: &Checked, config: Config, keys: usize) -> [u32; 2] 
 
 pub(super) fn list(problem: &Checked, len: Option<usize>) -> List {
     let Some(len) = len else { return List::zeroed() };
-    let outer = if problem.shape.packed_queries.is_some() { 0 } else { problem.q_len * len };
-    List {
-        tensor: tensor(Strides::new(outer, len, 0), size_of::<i32>()),
-        len: len as u32,
-        given: 1,
-    }
+    List { tensor: per_token(problem, len), len: len as u32, given: 1 }
 }
 
 pub(super) fn compressed(problem: &Checked, cache: fmha_abi::Cache) -> Compressed {

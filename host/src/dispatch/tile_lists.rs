@@ -93,3 +93,10 @@ impl Listing {
         })
     }
 }
+
+/// Keeps that launch within the mask of a smaller `step`.
+pub(super) fn in_step(task: &mut ListTilesParams, launch: Launch, step: &Checked) -> Launch {
+    task.words = step.max_len.div_ceil(32) as u32;
+    let lists = step.shape.batch as u32 * task.kv_heads.get() * task.blocks.get();
+    Launch { blocks: launch.blocks.min(lists), ..launch }
+}

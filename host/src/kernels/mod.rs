@@ -57,6 +57,7 @@ pub(crate) fn summary(kernel: &KernelSpec) -> String {
         }
         Job::ListTiles => "finds the tiles that a mask hides".to_owned(),
         Job::Append => "appends to the cache".to_owned(),
+        Job::CopySlots => "copies slots of the cache".to_owned(),
         Job::PackMask => "packs a mask into bits".to_owned(),
     }
 }

@@ -7,11 +7,14 @@ use crate::problem::{Checked, Role};
 use crate::reference::{Inputs, is_visible, listed, reach};
 use crate::{Cache, Error, Problem, Result};
 
+const TOKENS: &str = "packed tokens";
+
 impl Inputs<'_> {
     /// [`Plan::check`](crate::Plan::check) for lengths, offsets, page tables and lists that are on the
     /// host. It looks at no other tensor, so it may start from [`Inputs::default`].
     pub fn check_indices(&self, problem: &Problem) -> Result<()> {
         let problem = Checked::new(problem)?;
+        self.check_lengths(&problem)?;
         Indices::read(|role| self.checked(&problem, role).map(Cow::from))?.check(&problem)
     }
 }
@@ -20,6 +23,9 @@ impl Inputs<'_> {
 pub(super) struct Indices<'a> {
     kv_lens: Cow<'a, [i32]>,
     page_table: Cow<'a, [i32]>,
+    page_offsets: Cow<'a, [i32]>,
+    last_page_lens: Cow<'a, [i32]>,
+    left_padding: Cow<'a, [i32]>,
     cu_seqlens_q: Cow<'a, [i32]>,
     cu_seqlens_k: Cow<'a, [i32]>,
     indices: Cow<'a, [i32]>,
@@ -32,6 +38,9 @@ impl<'a> Indices<'a> {
         Ok(Self {
             kv_lens: read(Role::KvLens)?,
             page_table: read(Role::PageTable)?,
+            page_offsets: read(Role::PageOffsets)?,
+            last_page_lens: read(Role::LastPageLens)?,
+            left_padding: read(Role::LeftPadding)?,
             cu_seqlens_q: read(Role::CuSeqlensQ)?,
             cu_seqlens_k: read(Role::CuSeqlensK)?,
             indices: read(Role::Indices)?,
@@ -44,11 +53,27 @@ impl<'a> Indices<'a> {
     pub(super) fn check(&self, problem: &Checked) -> Result<()> {
         if let Some(tokens) = problem.shape.packed_queries {
             let offsets = &self.cu_seqlens_q[..=problem.shape.batch];
-            check_offsets("cu_seqlens_q", offsets, tokens, ("q_len", problem.q_len))?;
+            check_offsets("cu_seqlens_q", offsets, (TOKENS, tokens), ("q_len", problem.q_len))?;
         }
-        if let Cache::Packed { tokens } = problem.cache {
-            let offsets = &self.cu_seqlens_k[..=problem.shape.batch];
-            check_offsets("cu_seqlens_k", offsets, tokens, ("max_kv_len", problem.max_len))?;
+        // Beside lengths, offsets may leave any room.
+        let bound =
+            ("max_kv_len", if self.kv_lens.is_empty() { problem.max_len } else { usize::MAX });
+        match problem.cache {
+            Cache::Packed { tokens } => {
+                let offsets = &self.cu_seqlens_k[..=problem.shape.batch];
+                check_offsets("cu_seqlens_k", offsets, (TOKENS, tokens), bound)?;
+            }
+            Cache::Csr { entries, .. } => {
+                let (offsets, any) =
+                    (&self.page_offsets[..=problem.shape.batch], (bound.0, usize::MAX));
+                check_offsets(
+                    "page_offsets",
+                    offsets,
+                    ("entries in the page table", entries),
+                    any,
+                )?;
+            }
+            Cache::Dense { .. } | Cache::Paged { .. } => {}
         }
         for index in 0..problem.shape.batch {
             let sequence = self.sequence(problem, index)?;
@@ -61,30 +86,65 @@ impl<'a> Indices<'a> {
     /// Refuses a bad length. The offsets have been checked.
     pub(super) fn sequence(&self, problem: &Checked, index: usize) -> Result<Sequence> {
         let span = |offsets: &[i32]| offsets[index] as usize..offsets[index + 1] as usize;
-        let max = problem.max_len;
-        let kv_len = match (problem.cache, self.kv_lens.get(index)) {
-            (Cache::Packed { .. }, _) => span(&self.cu_seqlens_k).len(),
-            (_, None) => max,
-            (_, Some(&value)) => usize::try_from(value)
+        let entry_within = |argument, values: &[i32], [least, most]: [usize; 2]| {
+            let (value, allowed) = (values[index], format!("from {least} to {most}"));
+            let entry = usize::try_from(value).ok().filter(|entry| (least..=most).contains(entry));
+            entry.ok_or(Error::BadOffset { argument, entry: index, value, allowed })
+        };
+        let slots = match problem.cache {
+            Cache::Packed { .. } => span(&self.cu_seqlens_k),
+            Cache::Csr { page_size, .. } => {
+                let entries = span(&self.page_offsets);
+                entries.start * page_size..entries.end * page_size
+            }
+            Cache::Dense { .. } | Cache::Paged { .. } => 0..problem.cache.max_len(),
+        };
+        let padding = match self.kv_lens.get(index) {
+            Some(&length) if problem.counting.left_padding && length >= 0 => {
+                entry_within("left_padding", &self.left_padding, [0, length as usize])?
+            }
+            _ => 0,
+        };
+        let (appended, most) =
+            (problem.counting.appended_keys, slots.len().min(padding + problem.max_len));
+        let end = match (self.kv_lens.get(index), problem.cache) {
+            (Some(&value), _) => usize::try_from(value)
                 .ok()
-                .filter(|&kv_len| kv_len <= max)
-                .ok_or(Error::BadLength { sequence: index, value, max })?,
+                .map(|length| length + appended)
+                .filter(|&end| end <= most)
+                .ok_or(Error::BadLength {
+                    sequence: index,
+                    value,
+                    max: most.saturating_sub(appended),
+                })?,
+            (None, Cache::Csr { page_size, .. }) if !slots.is_empty() => {
+                let full = slots.len() - page_size;
+                full + entry_within(
+                    "last_page_lens",
+                    &self.last_page_lens,
+                    [1, most.saturating_sub(full)],
+                )?
+            }
+            (None, _) => most,
         };
         let tokens =
             problem.shape.packed_queries.map_or(0..problem.q_len, |_| span(&self.cu_seqlens_q));
-        Ok(Sequence { index, tokens, kv_len })
+        Ok(Sequence { index, tokens, first_key: slots.start + padding, kv_len: end - padding })
     }
 
     fn check_pages(&self, problem: &Checked, sequence: &Sequence) -> Result<()> {
         let table = ("page_table", &*self.page_table, problem.strides.page_table);
-        let Some(pages) = Pages::of(problem.cache, table, sequence.index) else { return Ok(()) };
+        let Some(pages) = Pages::of(problem.cache, table, sequence.index, sequence.first_key)
+        else {
+            return Ok(());
+        };
         let Some(count) = problem.indices else {
             return sequence.keys_read(problem).into_iter().try_for_each(|keys| pages.check(keys));
         };
         sequence.queries(problem).try_for_each(|(token, position)| {
             let list = problem.list(&self.indices, count, sequence.index, token);
             listed(Some(list), sequence.kv_len)
-                .filter(|&key| is_visible(problem, position, key))
+                .filter(|&key| is_visible(problem, position, 0, key))
                 .try_for_each(|key| pages.check(key..key + 1))
         })
     }
@@ -93,7 +153,7 @@ impl<'a> Indices<'a> {
         let Some(pool) = problem.compressed else { return Ok(()) };
         let table =
             ("compressed_page_table", &*self.compressed_page_table, pool.page_table_stride());
-        let Some(pages) = Pages::of(pool.cache, table, sequence.index) else { return Ok(()) };
+        let Some(pages) = Pages::of(pool.cache, table, sequence.index, 0) else { return Ok(()) };
         let complete = |position| pool.complete(position, sequence.kv_len);
         let mut queries = sequence.queries(problem);
         let Some(count) = pool.indices else {
@@ -113,6 +173,8 @@ pub(super) struct Sequence {
     pub(super) index: usize,
     /// Where its queries are on the token axis of Q.
     pub(super) tokens: Range<usize>,
+    /// Where its keys start, among the slots that its row of the page table names.
+    pub(super) first_key: usize,
     pub(super) kv_len: usize,
 }
 
@@ -121,7 +183,7 @@ impl Sequence {
     pub(super) fn keys_read(&self, problem: &Checked) -> [Range<usize>; 2] {
         let Some(last) = self.tokens.len().checked_sub(1) else { return [0..0, 0..0] };
         let position = |query| problem.rules.position(query, self.tokens.len(), self.kv_len);
-        reach(problem, [0, last].map(position), self.kv_len)
+        reach(problem, [0, last].map(position), 0, self.kv_len)
     }
 
     /// The token and the position of each query.
@@ -131,13 +193,13 @@ impl Sequence {
     }
 }
 
-/// One sequence's row of a page table.
+/// One sequence's row of a page table. A CSR table is one row for all.
 struct Pages<'a> {
     argument: &'static str,
     sequence: usize,
     ids: &'a [i32],
-    pages: usize,
-    page_size: usize,
+    first_key: usize,
+    cache: Cache,
 }
 
 impl<'a> Pages<'a> {
@@ -146,23 +208,37 @@ impl<'a> Pages<'a> {
         cache: Cache,
         (argument, table, stride): (&'static str, &'a [i32], usize),
         sequence: usize,
+        first_key: usize,
     ) -> Option<Self> {
-        let Cache::Paged { pages, page_size, table_width: 1.. } = cache else { return None };
-        Some(Self { argument, sequence, ids: &table[sequence * stride..], pages, page_size })
+        (cache.page_size().is_some() && cache.max_len() > 0).then(|| Self {
+            argument,
+            sequence,
+            ids: &table[sequence * stride..],
+            first_key,
+            cache,
+        })
     }
 
     /// Names the first page of `keys` that is not in the pool.
     fn check(&self, keys: Range<usize>) -> Result<()> {
-        let &Self { argument, sequence, ids, pages, page_size } = self;
+        let &Self { argument, sequence, ids, first_key, cache } = self;
+        let (pages, page_size) = cache.extents(0);
         if keys.is_empty() {
             return Ok(());
         }
-        (keys.start / page_size..keys.end.div_ceil(page_size)).try_for_each(|entry| {
-            match usize::try_from(ids[entry]) {
-                Ok(page) if page < pages => Ok(()),
-                _ => Err(Error::BadPage { argument, sequence, entry, value: ids[entry], pages }),
+        let mut entries =
+            (first_key + keys.start) / page_size..(first_key + keys.end).div_ceil(page_size);
+        let is_bad = |&entry: &usize| !usize::try_from(ids[entry]).is_ok_and(|page| page < pages);
+        match (entries.find(is_bad), cache) {
+            (None, _) => Ok(()),
+            (Some(entry), Cache::Csr { .. }) => {
+                let allowed = format!("one of the pool's {pages} pages");
+                Err(Error::BadOffset { argument, entry, value: ids[entry], allowed })
             }
-        })
+            (Some(entry), _) => {
+                Err(Error::BadPage { argument, sequence, entry, value: ids[entry], pages })
+            }
+        }
     }
 }
 
@@ -170,13 +246,13 @@ impl<'a> Pages<'a> {
 fn check_offsets(
     argument: &'static str,
     offsets: &[i32],
-    tokens: usize,
+    (unit, tokens): (&str, usize),
     (bound_name, bound): (&str, usize),
 ) -> Result<()> {
     for (entry, &value) in offsets.iter().enumerate() {
         let previous = offsets[entry.saturating_sub(1)];
         let allowed = if value < 0 || value as usize > tokens {
-            format!("from 0 to {tokens}, the number of packed tokens")
+            format!("from 0 to {tokens}, the number of {unit}")
         } else if value < previous {
             format!("at least {previous}, the entry before it")
         } else if (value - previous) as usize > bound {

@@ -6,6 +6,7 @@ mod pointers;
 mod scale_input;
 mod tensors;
 
+use std::borrow::Cow;
 use std::ffi::c_void;
 use std::fmt;
 
@@ -14,7 +15,7 @@ pub use tensors::Tensors;
 
 use crate::dispatch::{Dispatch, Loaded};
 use crate::problem::{Checked, Operands};
-use crate::{Device, Problem, Result, StreamRef, Workspace};
+use crate::{Device, Problem, Result, StepSize, StreamRef, Workspace};
 
 /// A checked [`Problem`] with its kernels loaded, made by [`Device::plan`].
 ///
@@ -82,15 +83,18 @@ impl Plan {
         let stream = stream.into();
         self.device.check_owns("stream", stream.origin)?;
         self.device.check_owns("workspace", workspace.buffer().device().origin())?;
+        let step = self.in_step(tensors.step_size(&self.checked))?;
         let pointers = Pointers {
             workspace: workspace.address(),
             workspace_bytes: workspace.bytes(),
-            ..tensors.pointers(&self.device, &self.operands)?
+            ..tensors.pointers(&self.device, &step.operands)?
         };
         workspace.claim(stream)?;
         // SAFETY: the stream and all the memory belong to this context, each tensor is large enough,
         // and the workspace's other runs come first. Freeing a buffer waits for the work that uses it.
-        stream.launch_using(tensors.views(), || unsafe { self.launch(stream.handle, &pointers) })
+        stream.launch_using(tensors.views(), || unsafe {
+            self.launch(stream.handle, &step, &pointers)
+        })
     }
 
     /// Queues attention on a `CUstream`, where null is the default stream.
@@ -101,14 +105,15 @@ impl Plan {
     /// # Safety
     /// - `stream` is a live stream of the plan's context.
     /// - Each address is memory of that context with at least as many elements as
-    ///   [`Problem::sizes`] gives, and stays allocated until the work is done.
+    ///   [`Problem::sizes`] gives for the run's [extents](Pointers::step), and stays allocated until the work is done.
     /// - The outputs and the workspace overlap neither each other nor any input.
     /// - The workspace's first [`Workspace::HEADER_BYTES`] were zeroed before its first run, and
     ///   nothing but runs, one at a time, has written to it since. With a
     ///   [`workspace_header`](Pointers::workspace_header), that holds for the header instead.
     pub unsafe fn run_raw(&self, stream: *mut c_void, pointers: &Pointers) -> Result<()> {
+        let stream = fmha_driver::Stream(stream.expose_provenance());
         // SAFETY: the caller's promises.
-        unsafe { self.launch(fmha_driver::Stream(stream.expose_provenance()), pointers) }
+        unsafe { self.launch(stream, &self.in_step(pointers.step)?, pointers) }
     }
 
     /// Makes the checks of [`Plan::run`] on the tensors, then reads back the lengths, offsets, page
@@ -120,9 +125,10 @@ impl Plan {
     ///
     /// This waits for the device, so it is for debugging and for input from outside.
     pub fn check(&self, tensors: &Tensors<'_>) -> Result<()> {
-        let pointers = tensors.pointers(&self.device, &self.operands)?;
+        let step = tensors.step_size(&self.checked);
+        let pointers = tensors.pointers(&self.device, &self.in_step(step)?.operands)?;
         // SAFETY: the tensors are borrowed, belong to this context and are large enough.
-        unsafe { self.check_raw(&pointers) }
+        unsafe { self.check_raw(&Pointers { step, ..pointers }) }
     }
 
     /// [`Plan::check`] for device addresses. It needs no workspace.
@@ -131,18 +137,49 @@ impl Plan {
     /// The lengths, offsets, page tables, lists, scales, score offsets, sinks and slopes, where given, are memory of
     /// the plan's context with at least as many elements as [`Problem::sizes`] gives.
     pub unsafe fn check_raw(&self, pointers: &Pointers) -> Result<()> {
-        pointers.check_tensors(&self.operands)?;
+        let step = self.in_step(pointers.step)?;
+        step.check(pointers)?;
         // SAFETY: the caller's promise.
-        unsafe { device_input::check(self.device.driver(), &self.checked, pointers) }
+        unsafe { device_input::check(self.device.driver(), &step.problem, pointers) }
+    }
+
+    fn in_step(&self, size: StepSize) -> Result<Step<'_>> {
+        let problem = self.problem.in_step(&self.checked, size)?;
+        let operands = match &problem {
+            Cow::Borrowed(_) => Cow::Borrowed(&self.operands),
+            Cow::Owned(problem) => Cow::Owned(problem.operands()),
+        };
+        Ok(Step { problem, operands })
     }
 
     /// # Safety
     /// As for [`Plan::run_raw`].
-    unsafe fn launch(&self, stream: fmha_driver::Stream, pointers: &Pointers) -> Result<()> {
-        pointers.check_tensors(&self.operands)?;
+    unsafe fn launch(
+        &self,
+        stream: fmha_driver::Stream,
+        step: &Step<'_>,
+        pointers: &Pointers,
+    ) -> Result<()> {
+        step.check(pointers)?;
         pointers.check_workspace(self.workspace_bytes())?;
+        let smaller = matches!(step.problem, Cow::Owned(_)).then_some(&*step.problem);
         // SAFETY: the caller's promises, and the kernels are those that `dispatch` chose.
-        unsafe { self.dispatch.launch(self.device.driver(), &self.kernels, stream, pointers) }
+        unsafe {
+            self.dispatch.launch(self.device.driver(), &self.kernels, stream, smaller, pointers)
+        }
+    }
+}
+
+/// What one run computes, and asks of its tensors. They are borrowed if they are the plan's own.
+struct Step<'a> {
+    problem: Cow<'a, Checked>,
+    operands: Cow<'a, Operands>,
+}
+
+impl Step<'_> {
+    fn check(&self, pointers: &Pointers) -> Result<()> {
+        pointers.check_tensors(&self.operands)?;
+        self.problem.check_lengths(pointers.kv_lens != 0, pointers.last_page_lens != 0)
     }
 }
 

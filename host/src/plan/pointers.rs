@@ -1,7 +1,7 @@
 //! The arguments of a run, as device addresses.
 
 use crate::problem::{Operands, Role, check_alignment, with_tensors};
-use crate::{Error, Result};
+use crate::{Error, Result, StepSize};
 
 /// What `cuMemAlloc` guarantees.
 const WORKSPACE_ALIGNMENT: u64 = 256;
@@ -30,6 +30,8 @@ macro_rules! pointers {
             /// workspace's first, and aligned likewise. The workspace itself then needs no zeroing, and may
             /// serve for other things between runs. See [`Device::graph_header`](crate::Device::graph_header).
             pub workspace_header: u64,
+            /// The extents of this run, where they are less than the plan's.
+            pub step: StepSize,
         }
 
         impl Pointers {
@@ -120,7 +122,8 @@ mod tests {
         assert_eq!(refused(&dense, keys), Some("cu_seqlens_k"));
         assert_eq!(refused(&packed, keys), None);
         assert_eq!(refused(&packed, plain()), Some("cu_seqlens_k"));
-        assert_eq!(refused(&packed, Pointers { kv_lens: 4, ..keys }), Some("kv_lens"));
+        assert_eq!(refused(&packed, Pointers { kv_lens: 4, ..keys }), None);
+        assert_eq!(refused(&packed, Pointers { page_offsets: 4, ..keys }), Some("page_offsets"));
         assert_eq!(refused(&packed, Pointers { page_table: 4, ..keys }), Some("page_table"));
         let packed_queries = dense.with_packed_queries(3);
         assert_eq!(refused(&packed_queries, queries), None);

@@ -80,7 +80,7 @@ mod tests {
 
     /// Of a batch whose only queries, two, are in its last sequence.
     fn complaint(problem: &Problem, kv_len: usize, scales: Scales<'_>) -> Option<String> {
-        let last = Sequence { index: problem.batch() - 1, tokens: 0..2, kv_len };
+        let last = Sequence { index: problem.batch() - 1, tokens: 0..2, first_key: 0, kv_len };
         scales.check(&Checked::new(problem).unwrap(), [last]).err().map(|error| error.to_string())
     }
 

@@ -1,8 +1,8 @@
 //! From what the caller said to what the kernels may rely on.
 
 use super::{
-    Cache, CacheFormat, CheckedCompressed, HeadValues, MaskRules, Problem, Sage, ScaleLayout,
-    ScoreMods, Shape, Sizes, Splits, Strides, TransposedStrides, limits, modes,
+    Cache, CacheFormat, CheckedCompressed, Counting, HeadValues, MaskRules, Problem, Sage,
+    ScaleLayout, ScoreMods, Shape, Sizes, Splits, Strides, TransposedStrides, limits, modes,
 };
 use crate::{DType, Result};
 
@@ -26,7 +26,9 @@ pub(crate) struct CheckedStrides {
     pub(crate) v: Values,
     pub(crate) out: Strides,
     pub(crate) lse: Strides,
-    /// Zero unless the cache is paged.
+    /// Those of an output with no gaps, in rows.
+    pub(crate) rows: Strides,
+    /// Zero unless the page table has rows.
     pub(crate) page_table: usize,
 }
 
@@ -74,6 +76,7 @@ pub(crate) struct Checked {
     /// bf16 or f16, as is a bias of [`BiasType::Output`](crate::BiasType::Output).
     pub(crate) out_dtype: DType,
     pub(crate) cache: Cache,
+    pub(crate) counting: Counting,
     pub(crate) format: CacheFormat,
     /// The length of each query's list of keys, below 2^30.
     pub(crate) indices: Option<usize>,
@@ -94,10 +97,12 @@ impl Checked {
     pub(crate) fn new(problem: &Problem) -> Result<Self> {
         limits::check_shape(problem)?;
         limits::check_cache(problem)?;
+        limits::check_counting(problem)?;
         limits::check_values(problem)?;
         modes::check(problem)?;
         limits::check_compressed(problem)?;
         limits::check_options(problem)?;
+        limits::check_tail_mask_and_ranges(problem)?;
         let (shape, strides) = (problem.shape, problem.resolved_strides());
         limits::check_strides(problem, &strides)?;
         let sizes = Sizes::of(problem, &strides)?;
@@ -117,6 +122,7 @@ impl Checked {
             q_scales: problem.q_scales(),
             out_dtype: problem.out_dtype(),
             cache: problem.cache(),
+            counting: problem.counting,
             format: problem.format(),
             indices: problem.indices(),
             compressed: problem.resolved_compressed(),
@@ -179,15 +185,20 @@ impl Checked {
         self.scores.alibi_slopes.is_none() && self.scale_folds_into_exp()
     }
 
+    /// Whether a kernel for plain scores, or for capped ones, would leave out nothing but a soft cap.
+    pub(crate) fn is_at_most_capped(&self) -> bool {
+        self.scores.are_at_most_capped() && self.rules.ranges == 0
+    }
+
     /// The list of one query, out of `lists` of `count` entries each. `token` is its index on the token
     /// axis of Q.
-    pub(crate) fn list<'a>(
+    pub(crate) fn list<'a, T>(
         &self,
-        lists: &'a [i32],
+        lists: &'a [T],
         count: usize,
         sequence: usize,
         token: usize,
-    ) -> &'a [i32] {
+    ) -> &'a [T] {
         let row =
             if self.shape.packed_queries.is_some() { token } else { sequence * self.q_len + token };
         &lists[row * count..][..count]

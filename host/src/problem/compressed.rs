@@ -98,8 +98,8 @@ impl CheckedCompressed {
     /// The entries from one row of the page table to the next. Zero unless the cache is paged.
     pub(crate) fn page_table_stride(&self) -> usize {
         match self.cache {
-            Cache::Dense { .. } | Cache::Packed { .. } => 0,
             Cache::Paged { table_width, .. } => table_width,
+            Cache::Dense { .. } | Cache::Csr { .. } | Cache::Packed { .. } => 0,
         }
     }
 }

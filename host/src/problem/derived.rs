@@ -71,6 +71,7 @@ impl Problem {
             v: self.v_transposed_strides().map_or(rows, Values::Transposed),
             out: self.out_strides(),
             lse: self.lse_strides(),
+            rows: self.query_strides(None, 1),
             page_table: self.page_table_stride().unwrap_or(0),
         }
     }
@@ -93,7 +94,9 @@ impl Problem {
     pub(super) fn cache_strides(&self, given: Option<Strides>, dim: usize) -> Strides {
         match self.kv.cache {
             Cache::Packed { .. } => Strides::of_packed(given, self.shape.kv_heads, dim),
-            Cache::Dense { max_len: tokens } | Cache::Paged { page_size: tokens, .. } => {
+            Cache::Dense { max_len: tokens }
+            | Cache::Paged { page_size: tokens, .. }
+            | Cache::Csr { page_size: tokens, .. } => {
                 given.unwrap_or(self.strides.layout.gapless(tokens, self.shape.kv_heads, dim))
             }
         }

@@ -65,6 +65,8 @@ pub(crate) enum ScaleLayout {
     PerTensor,
     /// `[kv_heads]`, for Q too.
     PerKvHead,
+    /// `[batch, kv_heads]`, likewise.
+    PerSequenceAndKvHead,
     /// `[batch, the tensor's own heads, count]`.
     PerBlock(BlockScales),
 }
@@ -75,6 +77,7 @@ impl From<Option<Scale>> for ScaleLayout {
             None => Self::Absent,
             Some(Scale::PerTensor) => Self::PerTensor,
             Some(Scale::PerHead) => Self::PerKvHead,
+            Some(Scale::PerSequenceAndHead) => Self::PerSequenceAndKvHead,
         }
     }
 }

@@ -83,13 +83,18 @@ impl Problem {
 
     /// The strides of the LSE, which follow from the layout.
     pub fn lse_strides(&self) -> Strides {
-        self.query_strides(None, 1)
+        let ((_, tokens), heads) = (self.query_extents(), self.shape.heads);
+        match (self.strides.lse_layout, self.shape.packed_queries) {
+            (Some(layout), Some(_)) => Strides { outer: 0, ..layout.gapless(tokens, heads, 1) },
+            (Some(layout), None) => layout.gapless(tokens, heads, 1),
+            (None, _) => self.query_strides(None, 1),
+        }
     }
 
-    /// The entries from one row of the page table to the next, if the cache is paged.
+    /// The entries from one row of the page table to the next, if it has rows.
     pub fn page_table_stride(&self) -> Option<usize> {
         match self.kv.cache {
-            Cache::Dense { .. } | Cache::Packed { .. } => None,
+            Cache::Dense { .. } | Cache::Csr { .. } | Cache::Packed { .. } => None,
             Cache::Paged { table_width, .. } => {
                 Some(self.strides.page_table.unwrap_or(table_width))
             }

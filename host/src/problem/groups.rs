@@ -28,6 +28,15 @@ impl Shape {
     }
 }
 
+/// How `kv_lens` differs from the number of a sequence's keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Counting {
+    /// The keys that it leaves out.
+    pub(crate) appended_keys: usize,
+    /// Whether it includes padding.
+    pub(crate) left_padding: bool,
+}
+
 /// The rules that hide keys by their position.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct MaskRules {
@@ -37,6 +46,8 @@ pub(crate) struct MaskRules {
     pub(crate) window_right: Option<usize>,
     pub(crate) chunk: Option<usize>,
     pub(crate) prefix: usize,
+    /// For each sequence.
+    pub(crate) ranges: usize,
 }
 
 impl MaskRules {
@@ -53,7 +64,7 @@ impl MaskRules {
         }
     }
 
-    /// How far past its own position a query sees, if that is bounded.
+    /// How far past its own position a query in no range sees, if that is bounded.
     pub(crate) fn right_edge(&self) -> Option<usize> {
         if self.causal { Some(0) } else { self.window_right }
     }
@@ -74,6 +85,8 @@ pub(crate) struct ScoreMods {
     pub(crate) softcap: Option<f32>,
     pub(crate) bias: Option<(BiasType, ScoreStrides)>,
     pub(crate) mask: Option<ScoreStrides>,
+    /// The keys that it covers.
+    pub(crate) tail_mask: usize,
     pub(crate) alibi_slopes: Option<HeadValues>,
 }
 
@@ -86,8 +99,17 @@ impl ScoreMods {
 
     /// Whether nothing but a soft cap changes them.
     pub(crate) fn are_at_most_capped(&self) -> bool {
-        let Self { device_scale, softcap: _, bias, mask, alibi_slopes } = self;
-        !device_scale && bias.is_none() && mask.is_none() && alibi_slopes.is_none()
+        let Self { device_scale, softcap: _, bias, mask, tail_mask, alibi_slopes } = self;
+        !device_scale
+            && bias.is_none()
+            && mask.is_none()
+            && *tail_mask == 0
+            && alibi_slopes.is_none()
+    }
+
+    /// The words in a row of the tail mask.
+    pub(crate) fn tail_words(&self) -> usize {
+        self.tail_mask.div_ceil(u32::BITS as usize)
     }
 
     /// Whether a tensor has an entry for each score.

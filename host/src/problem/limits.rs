@@ -1,7 +1,8 @@
 //! The limits that a problem must keep to.
 
 use super::{
-    Cache, CheckedStrides, Problem, ScoreStrides, Shape, Splits, Strides, TransposedStrides, Values,
+    Align, Cache, CheckedStrides, Counting, Problem, ScoreStrides, Shape, Splits, Strides,
+    TransposedStrides, Values,
 };
 use crate::{DType, Error, Result};
 
@@ -110,6 +111,14 @@ pub(super) fn check_cache(problem: &Problem) -> Result<()> {
             below("table_width * page_size", capacity, POSITION_BITS)?;
             below("page_table_stride", problem.strides.page_table.unwrap_or(0), INDEX_BITS)?;
         }
+        Cache::Csr { pages, page_size, .. } => {
+            refuse_table("unset for a CSR table")?;
+            refuse_transposed(problem, "false for a paged cache")?;
+            below("pages", pages, INDEX_BITS)?;
+            positive("page_size", page_size)?;
+            below("page_size", page_size, POSITION_BITS)?;
+            below("entries * page_size", capacity, POSITION_BITS)?;
+        }
         Cache::Packed { tokens } => {
             refuse_table("unset for a packed cache")?;
             refuse_transposed(problem, "false for a packed cache")?;
@@ -121,6 +130,40 @@ pub(super) fn check_cache(problem: &Problem) -> Result<()> {
         return Err(Error::invalid("max_kv_len", problem.max_kv_len(), allowed));
     }
     below("max_kv_len", problem.max_kv_len(), POSITION_BITS)
+}
+
+pub(super) fn check_counting(problem: &Problem) -> Result<()> {
+    let Counting { appended_keys, left_padding } = problem.counting;
+    if appended_keys > problem.max_kv_len() {
+        let allowed = format_args!("at most {}, the most keys of a sequence", problem.max_kv_len());
+        return Err(Error::invalid("appended_keys", appended_keys, allowed));
+    }
+    match problem.kv.cache {
+        _ if !left_padding => Ok(()),
+        Cache::Dense { .. } | Cache::Paged { .. } => {
+            refuse_transposed(problem, "false with left padding")
+        }
+        Cache::Csr { .. } | Cache::Packed { .. } => {
+            Err(Error::invalid("left_padding", true, "false for a CSR table or a packed cache"))
+        }
+    }
+}
+
+/// Both go by a key's position, in kernels that walk the keys in order.
+pub(super) fn check_tail_mask_and_ranges(problem: &Problem) -> Result<()> {
+    let (tail_mask, ranges) = (problem.scores.tail_mask, problem.rules.ranges);
+    below("tail_mask", tail_mask, POSITION_BITS)?;
+    below("batch * ranges", problem.shape.batch.max(1).saturating_mul(ranges), INDEX_BITS)?;
+    if ranges > 0 && problem.rules.align != Align::BottomRight {
+        return Err(Error::invalid("align", "top left", "bottom right with ranges"));
+    }
+    let is_sparse = problem.kv.indices.is_some() || problem.kv.compressed.is_some();
+    for (argument, count) in [("tail_mask", tail_mask), ("ranges", ranges)] {
+        if count > 0 && is_sparse {
+            return Err(Error::invalid(argument, count, "0 with lists or a compressed pool"));
+        }
+    }
+    Ok(())
 }
 
 /// Where V is, against the dims.
@@ -171,6 +214,9 @@ pub(super) fn check_compressed(problem: &Problem) -> Result<()> {
             below("compressed_page_size", page_size, POSITION_BITS)?;
             let capacity = pool.cache.max_len();
             below("compressed_table_width * compressed_page_size", capacity, POSITION_BITS)?;
+        }
+        Cache::Csr { .. } => {
+            return Err(Error::invalid("compressed_cache", "CSR", "dense or paged"));
         }
         Cache::Packed { .. } => {
             return Err(Error::invalid("compressed_cache", "packed", "dense or paged"));
@@ -283,11 +329,20 @@ pub(crate) fn check_rows_are_disjoint(
     [outer, tokens, heads]: [usize; 3],
     dim: usize,
 ) -> Result<()> {
-    let mut axes = [
+    let axes = [
         (strides.outer, outer, "outer"),
         (strides.token, tokens, "token"),
         (strides.head, heads, "head"),
     ];
+    check_axes_are_disjoint(argument, axes, dim)
+}
+
+/// The same along any `axes`, each a stride, an extent and a name.
+pub(crate) fn check_axes_are_disjoint<const N: usize>(
+    argument: &'static str,
+    mut axes: [(usize, usize, &str); N],
+    dim: usize,
+) -> Result<()> {
     axes.sort_unstable();
     let mut reach = dim;
     for (stride, extent, axis) in axes {

@@ -14,15 +14,17 @@ mod quantised;
 mod roles;
 mod setters;
 mod sizes;
+mod step_size;
 mod strides;
 
 pub(crate) use checked::{Checked, CheckedStrides, Limits, Mode, Values};
 pub(crate) use compressed::CheckedCompressed;
 pub use compressed::Compressed;
 pub(crate) use format::{BlockScales, CacheFormat, ScaleLayout};
-pub(crate) use groups::{MaskRules, ScoreMods, Shape};
+pub(crate) use groups::{Counting, MaskRules, ScoreMods, Shape};
 pub(crate) use limits::{
-    INDEX_BITS, POSITION_BITS, below, check_row_strides, check_rows_are_disjoint, check_value_dim,
+    INDEX_BITS, POSITION_BITS, below, check_axes_are_disjoint, check_row_strides,
+    check_rows_are_disjoint, check_value_dim,
 };
 pub(crate) use operands::{Operand, Operands, check_alignment};
 pub use options::{Align, BiasType, Cache, HeadValues, Splits};
@@ -30,6 +32,7 @@ pub use quantised::{Sage, Scale};
 pub(crate) use roles::{Role, with_tensors};
 pub use sizes::Sizes;
 pub(crate) use sizes::span;
+pub use step_size::StepSize;
 pub use strides::{Layout, ScoreStrides, Strides, TransposedStrides};
 
 use crate::{DType, Result};
@@ -59,7 +62,8 @@ use crate::{DType, Result};
 /// | value dim | a multiple of 8, from 8 to 512 |
 /// | either dim, with an 8-bit cache | a multiple of 16 |
 /// | either dim, with [`Sage`] | a multiple of 16, up to 256 |
-/// | queries, keys or compressed entries in a sequence, page size, length of a list | below 2^30 |
+/// | queries, keys or compressed entries in a sequence, page size, length of a list or of a tail mask | below 2^30 |
+/// | the entries of a CSR page table times the page size | below 2^30 |
 /// | `batch * q_len * heads` or, with packed queries, their number times `heads` | below 2^31 |
 /// | packed keys, pages, page-table stride | below 2^31 |
 /// | a stride | below 2^40 bytes |
@@ -85,6 +89,7 @@ pub struct Problem {
     bounds: Bounds,
     types: Types,
     kv: KeysAndValues,
+    counting: Counting,
     strides: GivenStrides,
     rules: MaskRules,
     scale: Option<f32>,
@@ -124,6 +129,7 @@ struct KeysAndValues {
 #[derive(Clone, Debug, Default, PartialEq)]
 struct GivenStrides {
     layout: Layout,
+    lse_layout: Option<Layout>,
     q: Option<Strides>,
     k: Option<Strides>,
     v: Option<Strides>,
@@ -164,6 +170,7 @@ impl Problem {
                 indices: None,
                 compressed: None,
             },
+            counting: Counting::default(),
             strides: GivenStrides::default(),
             rules: MaskRules::default(),
             scale: None,

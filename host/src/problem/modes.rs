@@ -1,7 +1,7 @@
 //! The limits of the modes that trade accuracy for speed: 8-bit types, Sage and Skip-Softmax.
 
 use super::limits::refuse_transposed;
-use super::{Problem, Sage, Splits};
+use super::{Cache, Problem, Sage, Splits};
 use crate::{DType, Error, Result};
 
 /// Elements of an 8-bit row come 16 bytes at a time.
@@ -83,9 +83,15 @@ fn check_sage(problem: &Problem, sage: Sage) -> Result<()> {
         ("indices", problem.kv.indices.is_some()),
         ("compressed", problem.kv.compressed.is_some()),
         ("skip_softmax", problem.skips_tiles()),
+        ("left_padding", problem.counting.left_padding),
+        ("tail_mask", problem.scores.tail_mask > 0),
+        ("ranges", problem.rules.ranges > 0),
     ];
     if let Some((argument, _)) = excluded.into_iter().find(|&(_, is_set)| is_set) {
         return Err(Error::invalid(argument, "set", "unset with sage"));
+    }
+    if let Cache::Csr { .. } = problem.kv.cache {
+        return Err(Error::invalid("cache", "CSR", "dense, paged or packed with sage"));
     }
     if problem.kv.values_in_keys {
         return Err(Error::invalid("values_in_keys", true, "false with sage"));

@@ -57,6 +57,16 @@ impl Operand {
         Self::new(name, kind, 0, Presence::Refused(when))
     }
 
+    /// The same, unless a run leaves it out.
+    pub(crate) fn or_absent(self) -> Self {
+        Self { presence: Presence::Optional, ..self }
+    }
+
+    /// The same with so many `more` elements, unless it is empty.
+    pub(crate) fn longer_by(self, more: usize) -> Self {
+        Self { elements: if self.elements == 0 { 0 } else { self.elements + more }, ..self }
+    }
+
     /// An empty tensor may always be left out, since it may have no address.
     pub(crate) fn check_presence(&self, given: bool) -> Result<()> {
         match self.presence {
@@ -116,10 +126,24 @@ impl Checked {
         Operands(Role::ALL.map(|role| self.operand(role)))
     }
 
+    /// A CSR page table comes with exactly one of the two forms of lengths.
+    pub(crate) fn check_lengths(&self, has_kv_lens: bool, has_last_page_lens: bool) -> Result<()> {
+        match (self.cache, has_kv_lens, has_last_page_lens) {
+            (Cache::Csr { .. }, true, true) => {
+                Err(Error::invalid("last_page_lens", "given", "absent beside kv_lens"))
+            }
+            (Cache::Csr { .. }, false, false) if self.shape.batch > 0 => {
+                let allowed = "given for a CSR page table, unless last_page_lens is";
+                Err(Error::invalid("kv_lens", "absent", allowed))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn operand(&self, role: Role) -> Operand {
         use Presence::{Optional, Refused, Required};
 
-        let Self { cache, compressed, scores, .. } = self;
+        let Self { cache, counting, compressed, scores, .. } = self;
         let (name, elements) = (role.name(), self.sizes.get(role));
         let [q, k, v, out] =
             [self.dtype, self.format.k_dtype(), self.format.v_dtype(), self.out_dtype]
@@ -132,12 +156,20 @@ impl Checked {
             ScaleLayout::PerBlock(_) => Required("for int8 queries"),
             layout => declared(layout != ScaleLayout::Absent),
         };
-        let (dense, paged, packed) =
-            ("for a dense cache", "for a paged cache", "for a packed cache");
-        let (kv_lens, page_table, cu_seqlens_k) = match cache {
-            Cache::Dense { .. } => (Optional, Refused(dense), Refused(dense)),
-            Cache::Paged { .. } => (Required(paged), Required(paged), Refused(paged)),
-            Cache::Packed { .. } => (Refused(packed), Refused(packed), Required(packed)),
+        let kind_of_cache = match cache {
+            Cache::Dense { .. } => "for a dense cache",
+            Cache::Paged { .. } => "for a paged cache",
+            Cache::Csr { .. } => "for a CSR page table",
+            Cache::Packed { .. } => "for a packed cache",
+        };
+        let comes_if =
+            |is_used| if is_used { Required(kind_of_cache) } else { Refused(kind_of_cache) };
+        let is_csr = matches!(cache, Cache::Csr { .. });
+        let kv_lens = match cache {
+            Cache::Paged { .. } => Required(kind_of_cache),
+            _ if counting.left_padding => Required("with left padding"),
+            _ if counting.appended_keys > 0 => Required("with appended keys"),
+            _ => Optional,
         };
         let rows = |kind| Operand::rows(name, kind, elements);
         let of = |kind, presence| Operand::new(name, kind, elements, presence);
@@ -152,10 +184,13 @@ impl Checked {
             Role::Out => rows(out),
             Role::Lse | Role::RowMax | Role::RowSum => of(Kind::F32, Optional),
             Role::KvLens => of(Kind::I32, kv_lens),
-            Role::PageTable => of(Kind::I32, page_table),
+            Role::PageTable => of(Kind::I32, comes_if(cache.page_size().is_some())),
+            Role::PageOffsets => of(Kind::I32, comes_if(is_csr)),
+            Role::LastPageLens => of(Kind::I32, if is_csr { Optional } else { comes_if(false) }),
+            Role::LeftPadding => of(Kind::I32, declared(counting.left_padding)),
             Role::CuSeqlensQ if elements > 0 => of(Kind::I32, Required("for packed queries")),
             Role::CuSeqlensQ => of(Kind::I32, Refused("unless queries are packed")),
-            Role::CuSeqlensK => of(Kind::I32, cu_seqlens_k),
+            Role::CuSeqlensK => of(Kind::I32, comes_if(matches!(cache, Cache::Packed { .. }))),
             Role::Indices => of(Kind::I32, declared(self.indices.is_some())),
             Role::CompressedK => Operand { presence: declared(compressed.is_some()), ..rows(k) },
             Role::CompressedPageTable => match compressed.map(|pool| pool.cache) {
@@ -170,6 +205,8 @@ impl Checked {
                 of(kind, declared(scores.bias.is_some()))
             }
             Role::Mask => of(Kind::U32, declared(scores.mask.is_some())),
+            Role::TailMask => of(Kind::U32, declared(scores.tail_mask > 0)),
+            Role::Ranges => of(Kind::I32, declared(self.rules.ranges > 0)),
             Role::Scale => of(Kind::F32, declared(scores.device_scale)),
             Role::Sinks => of(Kind::F32, declared(self.sinks.is_some())),
             Role::AlibiSlopes => of(Kind::F32, declared(scores.alibi_slopes.is_some())),

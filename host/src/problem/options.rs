@@ -23,6 +23,16 @@ pub enum Cache {
         /// Page-table entries for each sequence.
         table_width: usize,
     },
+    /// The same with a page table in compressed sparse rows. Made by [`Cache::csr`].
+    #[non_exhaustive]
+    Csr {
+        /// Pages in the pool.
+        pages: usize,
+        /// Slots in a page.
+        page_size: usize,
+        /// Page-table entries of all sequences together.
+        entries: usize,
+    },
     /// The keys of all sequences lie end to end. Made by [`Cache::packed`].
     #[non_exhaustive]
     Packed {
@@ -44,8 +54,17 @@ impl Cache {
         Self::Paged { pages, page_size, table_width }
     }
 
+    /// Such a pool under a CSR page table, as in FlashInfer: the page ids of all sequences lie end to end,
+    /// up to `entries` of them. Every run gives those as its `page_table`, their
+    /// [`page_offsets`](crate::Tensors::page_offsets), and either `kv_lens` or
+    /// [`last_page_lens`](crate::Tensors::last_page_lens).
+    pub const fn csr(pages: usize, page_size: usize, entries: usize) -> Self {
+        Self::Csr { pages, page_size, entries }
+    }
+
     /// K and V are `[tokens, kv_heads, dim]` under either layout. Every run gives
-    /// [`cu_seqlens_k`](crate::Tensors::cu_seqlens_k), in place of `kv_lens`.
+    /// [`cu_seqlens_k`](crate::Tensors::cu_seqlens_k). With `kv_lens` too, a sequence uses only so many of
+    /// its slots.
     pub const fn packed(tokens: usize) -> Self {
         Self::Packed { tokens }
     }
@@ -55,7 +74,16 @@ impl Cache {
         match self {
             Self::Dense { max_len } => max_len,
             Self::Paged { page_size, table_width, .. } => page_size.saturating_mul(table_width),
+            Self::Csr { page_size, entries, .. } => page_size.saturating_mul(entries),
             Self::Packed { tokens } => tokens,
+        }
+    }
+
+    /// The slots in a page, if there is a page table.
+    pub(crate) const fn page_size(self) -> Option<usize> {
+        match self {
+            Self::Paged { page_size, .. } | Self::Csr { page_size, .. } => Some(page_size),
+            Self::Dense { .. } | Self::Packed { .. } => None,
         }
     }
 
@@ -63,7 +91,9 @@ impl Cache {
     pub(crate) const fn extents(self, batch: usize) -> (usize, usize) {
         match self {
             Self::Dense { max_len } => (batch, max_len),
-            Self::Paged { pages, page_size, .. } => (pages, page_size),
+            Self::Paged { pages, page_size, .. } | Self::Csr { pages, page_size, .. } => {
+                (pages, page_size)
+            }
             Self::Packed { tokens } => (1, tokens),
         }
     }

@@ -11,6 +11,8 @@ pub enum Scale {
     PerTensor,
     /// `[kv_heads]`, for Q too.
     PerHead,
+    /// `[batch, kv_heads]`, as in FlashAttention-3.
+    PerSequenceAndHead,
 }
 
 /// SageAttention: int8 Q and K and e4m3 V, with a scale for each block of tokens. Given to

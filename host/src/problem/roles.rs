@@ -26,11 +26,19 @@ macro_rules! with_tensors {
             /// Each row's sum of `exp(score - row_max)`, the sink included, if wanted. It is laid out
             /// as the LSE, and a row with no key and no sink gives 0.
             RowSum row_sum: output;
-            /// The i32 number of keys in each sequence, optional for a dense cache. It counts the keys
-            /// of the query tokens too, which are already in the cache.
+            /// The i32 number of keys in each sequence, optional for a dense or packed cache. It counts
+            /// the keys of the query tokens too, which are already in the cache.
             KvLens kv_lens: [i32];
-            /// The i32 page ids of a paged cache, a row for each sequence.
+            /// The i32 page ids of a paged cache, a row for each sequence. A CSR table's lie end to end.
             PageTable page_table: [i32];
+            /// The `batch + 1` i32 offsets into a CSR page table, like `cu_seqlens_q`.
+            PageOffsets page_offsets: [i32];
+            /// With a CSR page table and in place of `kv_lens`, the i32 number of keys in each sequence's
+            /// last page: from 1 to the page size, or anything for a sequence with no page.
+            LastPageLens last_page_lens: [i32];
+            /// The i32 number of slots before each sequence's first key, if the problem
+            /// [declares](crate::Problem::with_left_padding) them.
+            LeftPadding left_padding: [i32];
             /// The `batch + 1` i32 offsets of packed queries: sequence `b` has the tokens from entry
             /// `b` up to entry `b + 1`.
             ///
@@ -53,6 +61,12 @@ macro_rules! with_tensors {
             Bias bias: [impl Element];
             /// The u32 or i32 words of the mask, if the problem declares one.
             Mask mask: [impl Element];
+            /// The u32 or i32 words of the [tail mask](crate::Problem::with_tail_mask), if the problem
+            /// declares one.
+            TailMask tail_mask: [impl Element];
+            /// The i32 starts and ends of the [ranges](crate::Problem::with_ranges), if the problem
+            /// declares them.
+            Ranges ranges: [i32];
             /// The scale, one finite f32, if the problem declares that runs give it.
             Scale scale: [f32];
             /// The f32 sinks, if the problem declares them.
@@ -80,7 +94,7 @@ pub(crate) use with_tensors;
 macro_rules! roles {
     ($($(#[$doc:meta])* $role:ident $name:ident: $use:tt;)*) => {
         /// Which of a run's tensors is meant. Its value is its place in any array of them all.
-        #[derive(Clone, Copy, Debug)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum Role {
             $($role,)*
         }

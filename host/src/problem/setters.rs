@@ -66,6 +66,10 @@ options! {
     /// Sets the order of axes in the LSE, and in tensors with no explicit strides.
     with_layout(layout: Layout) => strides.layout, layout() -> Layout;
 
+    /// Sets the order of axes in the LSE alone. With [`Layout::Bhsd`], that of packed queries is
+    /// `[heads, tokens]`, as in FlashAttention.
+    with_lse_layout(layout: Layout) => strides.lse_layout;
+
     /// Sets the strides of Q.
     with_q_strides(strides: Strides) => strides.q;
 
@@ -84,6 +88,16 @@ options! {
 
     /// Sets the entries from one row of the page table to the next, if not the table's width.
     with_page_table_stride(stride: usize) => strides.page_table;
+
+    /// Says that each sequence has so many keys more than its `kv_lens`, which were counted before the step's
+    /// tokens were appended. That is FlashAttention's `cache_seqlens`.
+    with_appended_keys(keys: usize) => counting.appended_keys, appended_keys() -> usize;
+
+    /// Declares that every run gives `left_padding`: each sequence's keys start so many slots into its part of
+    /// a dense or paged cache. Its `kv_lens` count the padding, and positions start at the first real key.
+    ///
+    /// The padding may hold anything. It is slow to read with more than one page for each sequence.
+    with_left_padding(left_padding: bool) => counting.left_padding, left_padding() -> bool;
 
     /// Declares that every run gives each query a list of `count` keys, and that it reads no others.
     ///
@@ -113,6 +127,14 @@ options! {
     /// Exempts keys `j < prefix` from the window's left edge and from chunking.
     with_prefix(prefix: usize) => rules.prefix, prefix() -> usize;
 
+    /// Declares that every run gives each sequence `count` ranges of positions, such as its images. A query
+    /// in a range also sees the rest of it, whatever the causal rule and the window's right edge say. The
+    /// left edge and chunks still apply.
+    ///
+    /// They are i32 `[batch, count, 2]`, each a start and an end that is not included. An empty one, such as
+    /// `[0, 0]`, is padding. They exclude lists, a compressed pool, [`Align::TopLeft`] and [`Sage`].
+    with_ranges(count: usize) => rules.ranges, ranges() -> usize;
+
     /// Caps scaled scores smoothly: `cap(x) = softcap * tanh(x / softcap)`. It must be positive.
     with_softcap(softcap: f32) => scores.softcap, softcap() -> Option<f32>;
 
@@ -121,6 +143,14 @@ options! {
     ///
     /// K may hold anything at a key that the mask hides. A NaN or an infinity in its value may give NaN.
     with_mask(strides: ScoreStrides) => scores.mask, mask() -> Option<ScoreStrides>;
+
+    /// Declares that every run gives a mask over only the last `keys` keys of each sequence, such as a tree of
+    /// drafts. Key `kv_len - keys + j` is kept if bit `j % 32` of word `j / 32` is set, and so is any earlier key.
+    ///
+    /// It is `[batch, q_len, ceil(keys / 32)]` under either layout, or `[tokens, ceil(keys / 32)]` for packed
+    /// queries, with no gaps. One row serves all of a query's heads, and every other rule still applies. It
+    /// excludes lists, a compressed pool and [`Sage`].
+    with_tail_mask(keys: usize) => scores.tail_mask, tail_mask() -> usize;
 
     /// Declares that every run gives ALiBi slopes.
     with_alibi_slopes(shape: HeadValues) => scores.alibi_slopes, alibi_slopes() -> Option<HeadValues>;
@@ -147,7 +177,8 @@ options! {
     /// Computes both MMAs in 8 bits, with a scale for each block of tokens. Hopper only.
     ///
     /// Dims are multiples of 16 up to 256. It excludes lists, a compressed pool, values in keys, a
-    /// transposed V, an e4m3 cache, more than one fixed split and Skip-Softmax.
+    /// transposed V, an e4m3 cache, a CSR table, left padding, a tail mask, ranges, more than one fixed split
+    /// and Skip-Softmax.
     with_sage(sage: Sage) => modes.sage, sage() -> Option<Sage>;
 
     /// Skips a tile of keys when, for every row of a group, `exp(tile max - row max)` is below

@@ -38,6 +38,7 @@ impl Sizes {
         let (outer, tokens) = cache.extents(batch);
         let (q_outer, q_tokens) = problem.query_extents();
         let packed_keys = matches!(cache, Cache::Packed { .. });
+        let is_csr = matches!(cache, Cache::Csr { .. });
         let max_kv_len = problem.max_kv_len();
         let (k_dtype, v_dtype, out_dtype) =
             (format.k_dtype(), format.v_dtype(), problem.out_dtype());
@@ -67,6 +68,7 @@ impl Sizes {
             ScaleLayout::Absent => Ok(0),
             ScaleLayout::PerTensor => Ok(1),
             ScaleLayout::PerKvHead => Ok(kv_heads),
+            ScaleLayout::PerSequenceAndKvHead => Ok(batch * kv_heads),
             ScaleLayout::PerBlock(BlockScales { count, .. }) => {
                 span(argument, Kind::F32, &[(batch * heads, count)], count)
             }
@@ -89,13 +91,17 @@ impl Sizes {
             lse,
             row_max: lse,
             row_sum: lse,
-            kv_lens: if packed_keys { 0 } else { batch },
+            kv_lens: batch,
             page_table: match cache {
                 Cache::Dense { .. } | Cache::Packed { .. } => 0,
+                Cache::Csr { entries, .. } => entries,
                 Cache::Paged { table_width, .. } => {
                     span("page_table", Kind::I32, &[(batch, strides.page_table)], table_width)?
                 }
             },
+            page_offsets: if is_csr { batch + 1 } else { 0 },
+            last_page_lens: if is_csr { batch } else { 0 },
+            left_padding: if problem.counting.left_padding { batch } else { 0 },
             cu_seqlens_q: problem.shape.packed_queries.map_or(0, |_| batch + 1),
             cu_seqlens_k: if packed_keys { batch + 1 } else { 0 },
             indices: lists("indices", problem.kv.indices)?,
@@ -114,6 +120,8 @@ impl Sizes {
             mask: problem.scores.mask.map_or(Ok(0), |strides| {
                 scores("mask", Kind::U32, strides, max_kv_len.div_ceil(u32::BITS as usize))
             })?,
+            tail_mask: lists("tail_mask", Some(problem.scores.tail_words()))?,
+            ranges: 2 * batch * problem.rules.ranges,
             scale: usize::from(problem.scores.device_scale),
             sinks: head_values("sinks", problem.sinks)?,
             alibi_slopes: head_values("alibi_slopes", problem.scores.alibi_slopes)?,

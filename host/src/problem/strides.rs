@@ -46,7 +46,7 @@ impl Strides {
     }
 
     /// The strides of a `[tokens, heads, dim]` tensor, which has no gaps unless they are `given`.
-    pub(super) fn of_packed(given: Option<Self>, heads: usize, dim: usize) -> Self {
+    pub(crate) fn of_packed(given: Option<Self>, heads: usize, dim: usize) -> Self {
         Self { outer: 0, ..given.unwrap_or(Self::new(0, heads.saturating_mul(dim), dim)) }
     }
 

@@ -47,6 +47,11 @@ impl<'a> Inputs<'a> {
         self
     }
 
+    pub(crate) fn check_lengths(&self, problem: &Checked) -> Result<()> {
+        let has = |role| self.sources[role as usize].is_some_and(|(_, bytes)| !bytes.is_empty());
+        problem.check_lengths(has(Role::KvLens), has(Role::LastPageLens))
+    }
+
     /// One tensor, if it is what the problem asks. An absent one is empty. `T` is a byte, or the
     /// size of its elements.
     pub(crate) fn checked<T: Pod>(&self, problem: &Checked, role: Role) -> Result<&'a [T]> {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::reader::{Reader, Sequence};
+use super::reader::Reader;
+use super::sequence::Sequence;
 use crate::problem::{Checked, CheckedCompressed};
 
 /// One term of a softmax.
@@ -23,10 +24,15 @@ impl Key<'_> {
         }
     }
 
-    /// Whether the query at `position` sees it, leaving aside the bias and the mask.
-    pub(super) fn is_seen_from(self, problem: &Checked, position: i64, kv_len: usize) -> bool {
+    /// Whether the query at `position`, with this end to its ranges, sees it, leaving aside the bias and the masks.
+    pub(super) fn is_seen_from(
+        self,
+        problem: &Checked,
+        [position, range_end]: [i64; 2],
+        kv_len: usize,
+    ) -> bool {
         match self {
-            Self::Token(token) => is_visible(problem, position, token),
+            Self::Token(token) => is_visible(problem, position, range_end, token),
             Self::Entry(pool, entry) => entry < pool.complete(position, kv_len),
         }
     }
@@ -50,7 +56,7 @@ pub(super) fn candidates<'a>(
     let [first, last] = queries.map(|query| problem.rules.position(query, sequence.q_len, kv_len));
     let [prefix, run] = match token_list {
         Some(_) => [0..0, 0..0],
-        None => reach(problem, [first, last], kv_len),
+        None => reach(problem, [first, last], reader.range_end(sequence, last), kv_len),
     };
     let named = listed(Some(token_list.unwrap_or_default()), kv_len);
     let entries = problem.compressed.iter().flat_map(move |pool| {
@@ -61,12 +67,15 @@ pub(super) fn candidates<'a>(
 
 /// The keys that [`is_visible`] shows to some query at `first` to `last`: part of the prefix, then a run
 /// after it. Each query's window and chunk hold its own position, so those of neighbours leave no gap.
+/// No range of theirs reaches past the `range_end` of the last.
 pub(crate) fn reach(
     problem: &Checked,
     [first, last]: [i64; 2],
+    range_end: i64,
     kv_len: usize,
 ) -> [Range<usize>; 2] {
     let right_end = problem.rules.right_edge().map_or(i64::MAX, |right| last + right as i64 + 1);
+    let right_end = right_end.max(range_end);
     let mut start = problem.rules.window_left.map_or(0, |left| first - left as i64);
     let mut end = right_end;
     if let Some(chunk) = problem.rules.chunk.map(|chunk| chunk as i64) {
@@ -87,8 +96,9 @@ pub(crate) fn listed(list: Option<&[i32]>, len: usize) -> impl Iterator<Item = u
     unlisted.chain(named.filter(move |&index| index < len))
 }
 
-/// Whether the causal, window and chunk rules let the query at `position` see a key.
-pub(crate) fn is_visible(problem: &Checked, position: i64, key: usize) -> bool {
+/// Whether the causal, window and chunk rules let the query at `position` see a key. `range_end` is the furthest
+/// end of the ranges that it is in, or zero.
+pub(crate) fn is_visible(problem: &Checked, position: i64, range_end: i64, key: usize) -> bool {
     let in_prefix = key < problem.rules.prefix;
     let key = key as i64;
     let causal = !problem.rules.causal || key <= position;
@@ -96,7 +106,7 @@ pub(crate) fn is_visible(problem: &Checked, position: i64, key: usize) -> bool {
     let left = problem.rules.window_left.is_none_or(|left| key >= position - left as i64);
     let chunk = (problem.rules.chunk)
         .is_none_or(|chunk| key.div_euclid(chunk as i64) == position.div_euclid(chunk as i64));
-    causal && right && (in_prefix || (left && chunk))
+    ((causal && right) || key < range_end) && (in_prefix || (left && chunk))
 }
 
 #[cfg(test)]
@@ -130,8 +140,8 @@ mod tests {
             {
                 for kv_len in [0, 1, KEYS] {
                     let is_seen =
-                        |&key: &usize| (first..=last).any(|at| is_visible(problem, at, key));
-                    let reached = reach(problem, [first, last], kv_len).into_iter().flatten();
+                        |&key: &usize| (first..=last).any(|at| is_visible(problem, at, 0, key));
+                    let reached = reach(problem, [first, last], 0, kv_len).into_iter().flatten();
                     assert!(
                         reached.eq((0..kv_len).filter(is_seen)),
                         "{first} to {last}: {problem:?}"

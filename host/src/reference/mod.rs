@@ -30,6 +30,7 @@ mod precision;
 mod reader;
 mod rows;
 mod scales;
+mod sequence;
 mod softmax;
 mod validity;
 
@@ -62,7 +63,7 @@ pub struct Output {
     /// The output, with no gaps, in the order of the problem's [`Layout`](crate::Layout) whatever
     /// its `out_strides`.
     pub out: Vec<f64>,
-    /// The natural log-sum-exp of each row of `out`.
+    /// The natural log-sum-exp of each row, laid out as a run's.
     pub lse: Vec<f64>,
     /// Each row's largest visible score, or its sink if that is larger.
     pub row_max: Vec<f64>,
@@ -90,7 +91,8 @@ impl Output {
 
     fn store(&mut self, problem: &Checked, row: &RowOutput) {
         let index = problem.strides.lse.offset(row.sequence, row.token, row.head);
-        self.out[index * problem.shape.value_dim..][..problem.shape.value_dim]
+        let out_row = problem.strides.rows.offset(row.sequence, row.token, row.head);
+        self.out[out_row * problem.shape.value_dim..][..problem.shape.value_dim]
             .copy_from_slice(&row.out);
         self.lse[index] = row.softmax.lse();
         self.row_max[index] = row.softmax.max;
@@ -102,7 +104,8 @@ impl Output {
     fn refuse_bad_rows(&mut self, problem: &Checked) {
         for row in self.rows.iter().filter(|row| row.is_refused) {
             let index = problem.strides.lse.offset(row.sequence, row.token, row.head);
-            self.out[index * problem.shape.value_dim..][..problem.shape.value_dim].fill(f64::NAN);
+            let out_row = problem.strides.rows.offset(row.sequence, row.token, row.head);
+            self.out[out_row * problem.shape.value_dim..][..problem.shape.value_dim].fill(f64::NAN);
             [self.lse[index], self.row_max[index], self.row_sum[index]] = [f64::NAN; 3];
         }
     }

@@ -3,10 +3,11 @@
 use super::keys::Key;
 use super::precision::Number;
 use super::scales::Scaled;
+use super::sequence::Sequence;
 use super::{Elements, Inputs, validity};
 use crate::fallible::try_filled;
 use crate::problem::{Checked, Role, Values};
-use crate::{BiasType, Cache, HeadValues, Result};
+use crate::{BiasType, HeadValues, Result};
 
 /// Inputs that fit their problem, so that no index is out of range. An absent tensor is empty.
 pub(super) struct Reader<'a> {
@@ -17,16 +18,15 @@ pub(super) struct Reader<'a> {
     q: Elements<'a>,
     k: Elements<'a>,
     v: Elements<'a>,
-    kv_lens: &'a [i32],
     page_table: &'a [i32],
-    cu_seqlens_q: &'a [i32],
-    cu_seqlens_k: &'a [i32],
     indices: &'a [i32],
     compressed_k: Elements<'a>,
     compressed_page_table: &'a [i32],
     compressed_indices: &'a [i32],
     bias: Bias<'a>,
     mask: &'a [u32],
+    tail_mask: &'a [u32],
+    ranges: &'a [i32],
     scale: &'a [f32],
     sinks: &'a [f32],
     alibi_slopes: &'a [f32],
@@ -40,38 +40,6 @@ enum Bias<'a> {
     Input(Elements<'a>),
 }
 
-/// Where one sequence is, within its tensors. Only packed tokens start anywhere but at 0.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Sequence {
-    pub(super) index: usize,
-    pub(super) first_query: usize,
-    pub(super) q_len: usize,
-    first_key: usize,
-    pub(super) kv_len: usize,
-    /// Whether its offsets, lengths and pages can be honoured. If not, nothing else of it is read.
-    pub(super) is_valid: bool,
-}
-
-impl Sequence {
-    /// The batch-or-page and token index of one of its keys, unless the page is outside the pool.
-    fn slot(
-        &self,
-        cache: Cache,
-        (page_table, table_stride): (&[i32], usize),
-        key: usize,
-    ) -> Option<(usize, usize)> {
-        match cache {
-            Cache::Dense { .. } => Some((self.index, key)),
-            Cache::Packed { .. } => Some((0, self.first_key + key)),
-            Cache::Paged { pages, page_size, .. } => {
-                let entry = self.index * table_stride + key / page_size;
-                let page = usize::try_from(page_table[entry]).ok()?;
-                (page < pages).then_some((page, key % page_size))
-            }
-        }
-    }
-}
-
 impl<'a> Reader<'a> {
     pub(super) fn new(problem: &'a Checked, inputs: &Inputs<'a>) -> Result<Self> {
         let mut reader = Self {
@@ -81,10 +49,7 @@ impl<'a> Reader<'a> {
             q: inputs.elements(problem, Role::Q, problem.dtype)?,
             k: inputs.elements(problem, Role::K, problem.format.k_dtype())?,
             v: inputs.elements(problem, Role::V, problem.format.v_dtype())?,
-            kv_lens: inputs.checked(problem, Role::KvLens)?,
             page_table: inputs.checked(problem, Role::PageTable)?,
-            cu_seqlens_q: inputs.checked(problem, Role::CuSeqlensQ)?,
-            cu_seqlens_k: inputs.checked(problem, Role::CuSeqlensK)?,
             indices: inputs.checked(problem, Role::Indices)?,
             compressed_k: inputs.elements(problem, Role::CompressedK, problem.format.k_dtype())?,
             compressed_page_table: inputs.checked(problem, Role::CompressedPageTable)?,
@@ -96,6 +61,8 @@ impl<'a> Reader<'a> {
                 Some((BiasType::F32, _)) | None => Bias::F32(inputs.checked(problem, Role::Bias)?),
             },
             mask: inputs.checked(problem, Role::Mask)?,
+            tail_mask: inputs.checked(problem, Role::TailMask)?,
+            ranges: inputs.checked(problem, Role::Ranges)?,
             scale: inputs.checked(problem, Role::Scale)?,
             sinks: inputs.checked(problem, Role::Sinks)?,
             alibi_slopes: inputs.checked(problem, Role::AlibiSlopes)?,
@@ -106,33 +73,17 @@ impl<'a> Reader<'a> {
             ],
             score_offsets: inputs.checked(problem, Role::ScoreOffsets)?,
         };
+        inputs.check_lengths(problem)?;
         let batch = if problem.sizes.lse == 0 { 0 } else { problem.shape.batch };
         reader.sequences = try_filled(Sequence::default(), batch)?;
         for index in 0..batch {
-            let sequence = reader.sequence(index);
+            let sequence = Sequence::read(problem, inputs, index)?;
             let is_valid =
                 sequence.is_valid && validity::has_its_pages(problem, &reader, &sequence);
             reader.sequences[index] = Sequence { is_valid, ..sequence };
             reader.most_queries = reader.most_queries.max(sequence.q_len);
         }
         Ok(reader)
-    }
-
-    fn sequence(&self, index: usize) -> Sequence {
-        let &Checked { q_len, max_len, limits, .. } = self.problem;
-        let (first_query, q_len, has_its_queries) = match self.problem.shape.packed_queries {
-            Some(tokens) => packed_span(&self.cu_seqlens_q[index..], tokens),
-            None => (0, q_len, true),
-        };
-        let (first_key, kv_len, has_its_keys) = match (self.problem.cache, self.kv_lens.get(index))
-        {
-            (Cache::Packed { tokens }, _) => packed_span(&self.cu_seqlens_k[index..], tokens),
-            (_, Some(&length)) => (0, length.max(0) as usize, length >= 0),
-            (_, None) => (0, max_len, true),
-        };
-        let is_valid =
-            has_its_queries && has_its_keys && q_len <= limits.queries && kv_len <= limits.keys;
-        Sequence { index, first_query, q_len, first_key, kv_len, is_valid }
     }
 
     /// A query's list of keys and its list of compressed entries, where the problem has them.
@@ -147,8 +98,24 @@ impl<'a> Reader<'a> {
         self.scale.first().map_or(self.problem.scale, |&scale| scale).into()
     }
 
-    /// What the bias and the mask add to a score: minus infinity where either hides the key.
-    pub(super) fn bias(&self, sequence: usize, head: usize, query: usize, key: usize) -> f64 {
+    /// The furthest end of a sequence's ranges that hold `position`, or zero.
+    pub(super) fn range_end(&self, sequence: &Sequence, position: i64) -> i64 {
+        let count = self.problem.rules.ranges;
+        let ranges = self.ranges.as_chunks().0[sequence.index * count..][..count].iter();
+        let ranges = ranges.map(|&[start, end]| i64::from(start)..i64::from(end));
+        ranges.filter(|range| range.contains(&position)).fold(0, |end, range| end.max(range.end))
+    }
+
+    /// What the bias and the masks add to a score: minus infinity where any hides the key.
+    pub(super) fn bias(&self, sequence: &Sequence, head: usize, query: usize, key: usize) -> f64 {
+        let (scores, token) = (&self.problem.scores, sequence.first_query + query);
+        let tail = self.problem.list(self.tail_mask, scores.tail_words(), sequence.index, token);
+        if let Some(bit) = (key + scores.tail_mask).checked_sub(sequence.kv_len)
+            && tail[bit / 32] >> (bit % 32) & 1 == 0
+        {
+            return f64::NEG_INFINITY;
+        }
+        let sequence = sequence.index;
         if let Some(strides) = self.problem.scores.mask
             && self.mask[strides.offset(sequence, head, query) + key / 32] >> (key % 32) & 1 == 0
         {
@@ -240,7 +207,7 @@ impl<'a> Reader<'a> {
             Key::Token(token) => sequence.slot(
                 self.problem.cache,
                 (self.page_table, self.problem.strides.page_table),
-                token,
+                sequence.first_key + token,
             ),
             Key::Entry(pool, entry) => sequence.slot(
                 pool.cache,
@@ -288,12 +255,4 @@ fn read<S: Number>(
     for (index, element) in row.iter_mut().enumerate() {
         *element = S::from(tensor.get(start + index * step)) * S::from(factor);
     }
-}
-
-/// The start and length of what lies within `tokens` between the first two of `offsets`, and whether that
-/// is all that they say.
-fn packed_span(offsets: &[i32], tokens: usize) -> (usize, usize, bool) {
-    let [start, end] = [offsets[0], offsets[1]].map(|offset| (offset.max(0) as usize).min(tokens));
-    let is_whole = start <= end && [start, end].map(|token| token as i32) == offsets[..2];
-    (start, end.saturating_sub(start), is_whole)
 }

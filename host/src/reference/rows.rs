@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::keys::{self, Key};
 use super::precision::{Number, Precision, dot};
-use super::reader::{Reader, Sequence};
+use super::reader::Reader;
+use super::sequence::Sequence;
 use super::softmax::Softmax;
 use crate::Result;
 use crate::fallible::try_filled;
@@ -38,6 +39,7 @@ struct Row<S> {
     query: usize,
     head: usize,
     position: i64,
+    range_end: i64,
     slope: f64,
     sink: f64,
     /// What is added to `q.k`.
@@ -112,12 +114,14 @@ impl RowBlock {
     ) -> Result<Row<S>> {
         let (sequence, group) = (&self.sequence, problem.shape.group_size());
         let (query, head) = (row / group, self.kv_head * group + row % group);
+        let position = problem.rules.position(query, sequence.q_len, sequence.kv_len);
         let mut q = vec![S::default(); problem.shape.head_dim];
         reader.read_query(sequence, query, head, &mut q);
         Ok(Row {
             query,
             head,
-            position: problem.rules.position(query, sequence.q_len, sequence.kv_len),
+            position,
+            range_end: reader.range_end(sequence, position),
             slope: reader.slope(sequence.index, head),
             sink: reader.sink(sequence.index, head),
             offset: reader.score_offset(sequence, query, head),
@@ -137,15 +141,17 @@ impl RowBlock {
     ) {
         let mut k = vec![P::Sum::default(); problem.shape.head_dim];
         for (column, key) in keys.enumerate() {
-            let sees = |position| key.is_seen_from(problem, position, self.sequence.kv_len);
-            if !rows.iter().any(|row| sees(row.position)) {
+            let sees = |row: &Row<_>| {
+                key.is_seen_from(problem, [row.position, row.range_end], self.sequence.kv_len)
+            };
+            if !rows.iter().any(sees) {
                 continue;
             }
             reader.read_key(&self.sequence, key, self.kv_head, &mut k);
-            for row in rows.iter_mut().filter(|row| sees(row.position)) {
+            for row in rows.iter_mut().filter(|row| sees(row)) {
                 let (bias, distance) = match key {
                     Key::Token(token) => (
-                        reader.bias(self.sequence.index, row.head, row.query, token),
+                        reader.bias(&self.sequence, row.head, row.query, token),
                         row.position.abs_diff(token as i64) as f64,
                     ),
                     Key::Entry(..) => (0.0, 0.0),

@@ -22,10 +22,12 @@ impl Scaled {
     ) -> Option<usize> {
         let tensor = self as usize;
         let heads = if self == Self::Q { problem.shape.heads } else { problem.shape.kv_heads };
+        let kv_head = head / (heads / problem.shape.kv_heads);
         match problem.scales()[tensor] {
             ScaleLayout::Absent => None,
             ScaleLayout::PerTensor => Some(0),
-            ScaleLayout::PerKvHead => Some(head / (heads / problem.shape.kv_heads)),
+            ScaleLayout::PerKvHead => Some(kv_head),
+            ScaleLayout::PerSequenceAndKvHead => Some(sequence * problem.shape.kv_heads + kv_head),
             ScaleLayout::PerBlock(blocks) => {
                 Some((sequence * heads + head) * blocks.count + token / blocks.tokens)
             }

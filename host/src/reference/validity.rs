@@ -1,8 +1,9 @@
 //! Which input cannot be honoured, and so gives NaN.
 
 use super::keys::{self, Key};
-use super::reader::{Reader, Sequence};
+use super::reader::Reader;
 use super::scales::Scaled;
+use super::sequence::Sequence;
 use crate::problem::{CacheFormat, Checked};
 
 /// Whether every page that holds a key which the rules show to some query of a sequence is in its pool.
@@ -29,8 +30,9 @@ pub(super) fn row_is_valid(
         |token| [Scaled::K, Scaled::V].iter().all(|&it| is_good(it, kv_head, token));
     let has_blocks = matches!(problem.format, CacheFormat::Sage { .. });
     let position = problem.rules.position(query, sequence.q_len, kv_len);
+    let range_end = reader.range_end(sequence, position);
     let mut seen = keys::candidates(problem, reader, sequence, [query, query])
-        .filter(|key| key.is_seen_from(problem, position, kv_len));
+        .filter(|key| key.is_seen_from(problem, [position, range_end], kv_len));
     reader.scale().is_finite()
         && reader.score_offset(sequence, query, head).is_finite()
         && is_good(Scaled::Q, head, query)

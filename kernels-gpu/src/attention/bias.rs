@@ -1,11 +1,11 @@
-//! The caller's bias and mask: tensors in global memory with an entry for each query and key.
+//! The caller's bias and masks: tensors in global memory with an entry for each query and key.
 
-use super::mask::{ColumnKeys, NO_KEY, WORD_KEYS};
+use super::mask::{ColumnKeys, NO_KEY, WORD_KEYS, mask};
 use super::pack_gqa::ThreadRows;
 use crate::arch::element::Element;
 use crate::arch::{global, math};
 use crate::kernel::Kernel;
-use crate::tile::{self, Fragment};
+use crate::tile::{self, Fragment, STEP};
 
 /// A thread's way to the bias and the mask of one KV tile, for its two rows.
 pub trait BiasAndMask {
@@ -34,6 +34,31 @@ pub fn load_mask_word<K: Kernel>(
     let address = row + u64::from(first_key / WORD_KEYS) * 4 + index as u64 * 4;
     // SAFETY: a row has a bit for each key.
     unsafe { global::load_if::<32>(exists, address) }
+}
+
+/// Hides what the tail mask hides of the tile at `first_key`.
+pub fn apply_tail_mask<K: Kernel, const STEPS: usize>(
+    rows: ThreadRows<K>,
+    s: &mut Fragment<STEPS>,
+    first_key: u32,
+) {
+    let tail = &rows.params().tail_mask;
+    // The bit of the tile's first key. It is negative before the tail, where no key is hidden.
+    let first_bit = (first_key + tail.keys) as i32 - rows.keys() as i32;
+    if first_bit + (STEPS as u32 * STEP) as i32 <= 0 {
+        return;
+    }
+    mask(s, |r, index| {
+        let row = rows.get(r).address(&tail.tensor);
+        let [low, high] = [0, 1].map(|next| {
+            let word = (first_bit.div_euclid(WORD_KEYS as i32) + index as i32 + next) as u32;
+            // SAFETY: each query has a row of so many words.
+            let bits =
+                unsafe { global::load_if::<32>(word < tail.words, row + u64::from(word) * 4) };
+            u64::from(if word < tail.words { bits } else { u32::MAX })
+        });
+        ((high << WORD_KEYS | low) >> (first_bit as u32 % WORD_KEYS)) as u32
+    });
 }
 
 /// Reads the entries when they are needed, and holds no registers for them meanwhile.

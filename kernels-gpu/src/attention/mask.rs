@@ -6,10 +6,10 @@
 
 use core::ops::Range;
 
-use fmha_abi::MaskRules;
+use fmha_abi::{MaskRules, Scores};
 
 use super::pack_gqa::position;
-use crate::arch::{math, warp};
+use crate::arch::{global, math, warp};
 use crate::kernel::{Kernel, Params};
 use crate::tile::{self, Fragment, own_columns_before};
 
@@ -36,15 +36,46 @@ pub fn complete_entries(params: &Params, position: i32, keys: u32) -> u32 {
     params.compressed.ratio.div_rem(tokens).0.min(params.compressed.capacity)
 }
 
+/// For each of these `positions`, the furthest end of a sequence's ranges that hold it, or zero. Any two numbers
+/// are a range.
+pub fn range_ends<K: Kernel, const N: usize>(
+    params: &Params,
+    sequence: u32,
+    positions: impl FnOnce() -> [i32; N],
+) -> [i32; N] {
+    let (ranges, mut furthest) = (&params.ranges, [0; N]);
+    if K::CONFIG.scores != Scores::Full {
+        return furthest;
+    }
+    let (positions, mut left) = (positions(), ranges.count);
+    while left > 0 {
+        math::keep_rolled();
+        left -= 1;
+        let index = sequence.min(params.batch - 1) * ranges.count + left;
+        let address = ranges.address + u64::from(index) * 8;
+        // SAFETY: each sequence has so many.
+        let [start, end] =
+            [0, 4].map(|offset| unsafe { global::load_u32_cached(address + offset) } as i32);
+        for (furthest, position) in furthest.iter_mut().zip(&positions) {
+            *furthest = if (start <= *position) & (*position < end) {
+                end.max(*furthest)
+            } else {
+                *furthest
+            };
+        }
+    }
+    furthest
+}
+
 impl KeySet {
     /// The first `count` keys.
     pub fn first(count: u32) -> Self {
         Self { prefix_end: 0, start: 0, end: count }
     }
 
-    /// What the query at `position` sees of `keys` keys.
-    pub fn seen_from(rules: &MaskRules, position: i32, keys: u32) -> Self {
-        let reach = ((position + 1 + rules.right as i32).max(0) as u32).min(keys);
+    /// What the query at `position` sees of `keys` keys. Its right edge is at least the [end of its ranges](range_ends).
+    pub fn seen_from(rules: &MaskRules, position: i32, range_end: i32, keys: u32) -> Self {
+        let reach = ((position + 1 + rules.right as i32).max(range_end) as u32).min(keys);
         let (mut start, mut end) = ((position - rules.left as i32).max(0) as u32, reach);
         if math::opaque(rules.chunk.get()) != 0 {
             let place = position.max(0) as u32;
@@ -55,9 +86,9 @@ impl KeySet {
         Self { prefix_end: rules.prefix.min(reach), start, end }
     }
 
-    /// The columns that the query at `position` reads.
-    pub fn columns<K: Kernel>(params: &Params, position: i32, keys: u32) -> Self {
-        let seen = Self::seen_from(&params.rules, position, keys);
+    /// The columns that the query at `position` reads, likewise.
+    pub fn columns<K: Kernel>(params: &Params, position: i32, range_end: i32, keys: u32) -> Self {
+        let seen = Self::seen_from(&params.rules, position, range_end, keys);
         if !K::CONFIG.sparse {
             return seen;
         }
@@ -76,21 +107,25 @@ impl KeySet {
 
     /// The columns that any query from the first to the last of `tokens` reads, and that all of them read.
     /// No edge moves back from one query to the next, and each sees its own position, so there are no gaps.
+    ///
+    /// Ranges matter only if their `sequence` is given. They add nothing to what its very last query sees.
     pub fn union_and_intersection<K: Kernel>(
         params: &Params,
+        sequence: Option<u32>,
         tokens: [u32; 2],
         q_len: u32,
         keys: u32,
     ) -> [Self; 2] {
-        let of =
-            |token| Self::columns::<K>(params, position(&params.rules, token, q_len, keys), keys);
-        let (first, last) = (of(tokens[0]), of(tokens[1]));
+        let [first, last] = tokens.map(|token| position(&params.rules, token, q_len, keys));
+        let end = sequence.map_or(0, |sequence| range_ends::<K, 1>(params, sequence, || [last])[0]);
+        let first = Self::columns::<K>(params, first, 0, keys);
+        let last = Self::columns::<K>(params, last, end, keys);
         [Self { start: first.start, ..last }, Self { start: last.start, ..first }]
     }
 
     /// The keys that any query of a whole sequence sees, when there are no lists and no pool.
     pub fn of_sequence(rules: &MaskRules, q_len: u32, keys: u32) -> Self {
-        let of = |token| Self::seen_from(rules, position(rules, token, q_len, keys), keys);
+        let of = |token| Self::seen_from(rules, position(rules, token, q_len, keys), 0, keys);
         if q_len == 0 { Self::first(0) } else { Self { start: of(0).start, ..of(q_len - 1) } }
     }
 

@@ -12,7 +12,7 @@ use crate::tile::QUAD;
 /// A run of tokens.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Span {
-    /// The first, in a packed tensor. Zero in any other.
+    /// The first, in a packed tensor, in a CSR table's pages or after padding. Otherwise zero.
     pub start: u32,
     /// How many there are.
     pub count: u32,

@@ -4,8 +4,8 @@ use core::hint::cold_path;
 
 use fmha_abi::Scores;
 
-use super::bias::BiasAndMask;
-use super::mask::{ColumnKeys, KeySet, mask, mask_outside};
+use super::bias::{BiasAndMask, apply_tail_mask};
+use super::mask::{ColumnKeys, KeySet, mask, mask_outside, range_ends};
 use super::pack_gqa::ThreadRows;
 use super::softcap;
 use crate::arch::math::fma;
@@ -106,6 +106,9 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
         if params.mask.address != 0 {
             mask(s, |r, word| inputs.mask_word(r, word));
         }
+        if params.tail_mask.keys != 0 {
+            apply_tail_mask(self.rows, s, first_key);
+        }
     }
 
     /// Its last part: hides what the mask rules or a list hide.
@@ -122,8 +125,10 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
         } else if !self.is_unmasked(first_key, STEPS as u32 * STEP) {
             cold_path();
             let rows = self.rows;
-            let seen =
-                |r| KeySet::columns::<K>(rows.params(), rows.position(rows.get(r)), rows.keys());
+            let position = |r| rows.position(rows.get(r));
+            let (params, sequence) = (rows.params(), rows.block().sequence());
+            let ends = range_ends::<K, 2>(params, sequence, || [position(0), position(1)]);
+            let seen = |r: usize| KeySet::columns::<K>(params, position(r), ends[r], rows.keys());
             mask_outside(s, first_key, [seen(0), seen(1)]);
         }
     }

@@ -16,11 +16,14 @@ pub unsafe fn run<E: Element>(params: &MergeParams) {
     if row >= u64::from(params.rows) {
         return;
     }
+    let (token, head) = params.heads.div_rem(row as u32);
+    let (outer, token) = params.tokens.div_rem(token);
+    let in_lse = u64::from((outer * params.heads.get() + head) * params.tokens.get() + token) * 4;
     let (mut stats, mut sums) = (RowStats::EMPTY, [0.0; 8]);
     for &Part { out, lse } in params.parts.iter().take(params.count as usize) {
         // SAFETY: every part has this row.
         let (lse, pairs) = unsafe {
-            (f32::from_bits(global::load_u32(lse + row * 4)), global::load_once(out + vector * 16))
+            (f32::from_bits(global::load_u32(lse + in_lse)), global::load_once(out + vector * 16))
         };
         // A part that saw nothing may hold anything.
         if lse != f32::NEG_INFINITY {
@@ -37,7 +40,7 @@ pub unsafe fn run<E: Element>(params: &MergeParams) {
     unsafe {
         global::store_u32x4_if(true, params.whole.out + vector * 16, pairs);
         if params.whole.lse != 0 && vector == row * params.vectors {
-            global::store_u32(params.whole.lse + row * 4, stats.lse().to_bits());
+            global::store_u32(params.whole.lse + in_lse, stats.lse().to_bits());
         }
     }
 }

@@ -6,8 +6,10 @@
 #![allow(clippy::missing_safety_doc, reason = "they share the contract above")]
 
 pub mod append;
+pub mod copy;
 pub mod list_tiles;
 pub mod merge;
 pub mod pack_mask;
 #[cfg(feature = "sm90")]
 pub mod quantise;
+mod slots;

@@ -27,25 +27,17 @@ pub trait CacheFormat {
         source: impl Fn(u32) -> u64,
     );
 
-    /// If `chosen`, stores the eight 16-bit `values` that start at byte `offset` of a new row. `unpack`
-    /// gives them as f32.
+    /// If `chosen`, stores the eight 16-bit `values` that start at byte `offset` of a new row.
     ///
     /// # Safety
     /// `row` is then a row of the cache that has those columns.
-    unsafe fn store(
-        chosen: bool,
-        row: u64,
-        offset: u64,
-        values: [u32; 4],
-        unpack: impl Fn([u32; 4]) -> [[f32; 2]; 4],
-        scale: f32,
-    );
+    unsafe fn store<E: Element>(chosen: bool, row: u64, offset: u64, values: [u32; 4], scale: f32);
 
-    /// What a stored value of this KV head is multiplied by.
+    /// What a stored value of this sequence and KV head is multiplied by.
     ///
     /// # Safety
-    /// `scale` is one of the kernel's parameters, and the head exists.
-    unsafe fn scale(scale: &Scale, kv_head: u32) -> f32;
+    /// `scale` is one of the kernel's parameters, and both exist.
+    unsafe fn scale(scale: &Scale, sequence: u32, kv_head: u32) -> f32;
 }
 
 /// Evaluates `$body` with the type `$format` set to the format whose code is `$code`.
@@ -78,24 +70,17 @@ impl CacheFormat for Half {
         unsafe { gather::copy_rows::<K, S>(tile, row_bytes, row_lanes, 1, source) };
     }
 
-    unsafe fn store(
-        chosen: bool,
-        row: u64,
-        offset: u64,
-        values: [u32; 4],
-        _: impl Fn([u32; 4]) -> [[f32; 2]; 4],
-        _: f32,
-    ) {
+    unsafe fn store<E: Element>(chosen: bool, row: u64, offset: u64, values: [u32; 4], _: f32) {
         // SAFETY: the caller's promise.
         unsafe { global::store_u32x4_if(chosen, row + offset, values) };
     }
 
-    unsafe fn scale(_: &Scale, _: u32) -> f32 {
+    unsafe fn scale(_: &Scale, _: u32, _: u32) -> f32 {
         1.0
     }
 }
 
-/// e4m3, with a scale for the tensor or for each KV head.
+/// e4m3, with a scale for the tensor, for each KV head, or for each of a sequence's.
 pub struct E4m3;
 
 impl CacheFormat for E4m3 {
@@ -140,27 +125,20 @@ impl CacheFormat for E4m3 {
         }
     }
 
-    unsafe fn store(
-        chosen: bool,
-        row: u64,
-        offset: u64,
-        values: [u32; 4],
-        unpack: impl Fn([u32; 4]) -> [[f32; 2]; 4],
-        scale: f32,
-    ) {
+    unsafe fn store<E: Element>(chosen: bool, row: u64, offset: u64, values: [u32; 4], scale: f32) {
         if chosen {
             // It divides, as a product with the reciprocal would round some ties the other way.
             let word =
                 |[a, b]: [f32; 2], [c, d]: [f32; 2]| e4m3::pack([a, b, c, d].map(|x| x / scale));
-            let [a, b, c, d] = unpack(values);
+            let [a, b, c, d] = values.map(E::unpack);
             // SAFETY: the caller's promise.
             unsafe { global::store_u32x2_if(true, row + offset / 2, [word(a, b), word(c, d)]) };
         }
     }
 
-    unsafe fn scale(scale: &Scale, kv_head: u32) -> f32 {
-        let (exists, address) =
-            (scale.address != 0, scale.address + u64::from(kv_head * scale.head) * 4);
+    unsafe fn scale(scale: &Scale, sequence: u32, kv_head: u32) -> f32 {
+        let index = sequence * scale.outer + kv_head * scale.head;
+        let (exists, address) = (scale.address != 0, scale.address + u64::from(index) * 4);
         // SAFETY: the caller's promise.
         let bits = unsafe { global::load_if::<32>(exists, address) };
         if exists { f32::from_bits(bits) } else { 1.0 }
@@ -168,7 +146,7 @@ impl CacheFormat for E4m3 {
 }
 
 /// Q, K or V.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Operand {
     Q,
     K,
@@ -189,7 +167,7 @@ impl Operand {
     pub fn scale<K: Kernel>(self, params: &Params, rows: RowBlock) -> f32 {
         let code = K::CONFIG.format.map_or(params.cache_format, |format| format as u32);
         // SAFETY: the factors are among the parameters, and the rows exist.
-        with_format!(code, F => unsafe { F::scale(self.scales(params), rows.kv_head()) })
+        with_format!(code, F => unsafe { F::scale(self.scales(params), rows.sequence(), rows.kv_head()) })
     }
 }
 

@@ -25,7 +25,7 @@ impl SequenceKeys {
     pub unsafe fn new<K: Kernel>(params: &Params, q_len: u32, span: Span) -> Self {
         let tokens = [0, q_len.saturating_sub(1)];
         let [visible, unmasked] =
-            KeySet::union_and_intersection::<K>(params, tokens, q_len, span.count);
+            KeySet::union_and_intersection::<K>(params, None, tokens, q_len, span.count);
         Self { span, visible, unmasked, tiles: visible.tiles(K::CONFIG.keys) }
     }
 
@@ -34,6 +34,7 @@ impl SequenceKeys {
         let tokens = [rows.get(params, 0).token(), rows.get(params, K::CONFIG.rows).token()];
         let [seen, unmasked] = KeySet::union_and_intersection::<K>(
             params,
+            Some(rows.sequence()),
             tokens,
             rows.queries().count,
             self.span.count,
@@ -61,4 +62,9 @@ impl SequenceKeys {
 /// The address of an `entry` in a sequence's row of the page table. The page id there is not to be trusted.
 pub fn entry_address(paging: &Paging, sequence: u32, entry: u32) -> u64 {
     paging.table + u64::from(sequence) * paging.table_stride + u64::from(entry) * 4
+}
+
+/// A sequence's page in a cache that has no table. A dense one has a page for each, and a packed one is one page.
+pub fn page_without_table(paging: &Paging, sequence: u32) -> u32 {
+    sequence.min(paging.pages - 1)
 }

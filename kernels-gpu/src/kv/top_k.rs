@@ -2,6 +2,7 @@
 
 use fmha_abi::List;
 
+use super::paging::SequenceKeys;
 use crate::arch::{global, warp};
 use crate::attention::mask::{ColumnKeys, KeySet, NO_KEY, WORD_KEYS, complete_entries};
 use crate::attention::pack_gqa::ThreadRows;
@@ -14,27 +15,42 @@ pub struct Pool {
     pub is_compressed: bool,
     /// Its first column.
     pub origin: u32,
+    is_listed: bool,
     list: List,
 }
 
 impl Pool {
     /// The one that has `column`.
     pub fn of<K: Kernel>(params: &Params, column: u32) -> Self {
-        let (origin, list) = (params.compressed_columns, params.list);
+        let is_compressed = K::CONFIG.sparse && column < params.compressed_columns;
+        // To choose between the two flags, LLVM would put them in local memory.
+        let is_listed = (is_compressed & (params.compressed.list.given != 0))
+            | (K::CONFIG.sparse & !is_compressed & (params.list.given != 0));
         match K::CONFIG.sparse {
-            true if column < origin => {
-                Self { is_compressed: true, origin: 0, list: params.compressed.list }
+            true if is_compressed => {
+                Self { is_compressed, is_listed, origin: 0, list: params.compressed.list }
             }
-            true => Self { is_compressed: false, origin, list },
+            true => Self {
+                is_compressed,
+                is_listed,
+                origin: params.compressed_columns,
+                list: params.list,
+            },
             false => {
-                Self { is_compressed: false, origin: 0, list: List { given: 0, len: 0, ..list } }
+                Self { is_compressed, is_listed, origin: 0, list: List { len: 0, ..params.list } }
             }
         }
     }
 
     /// Whether it has a list.
     pub fn is_listed(self) -> bool {
-        self.list.given != 0
+        self.is_listed
+    }
+
+    /// Where a `key` of a sequence lies among the slots that its row of the page table names, or if there is no
+    /// table in its page.
+    pub fn place(self, keys: &SequenceKeys, key: u32) -> u32 {
+        if self.is_compressed { key } else { keys.span().start + key }
     }
 
     /// What the list has for `N` times 32 columns from `first_column` on, a lane for each column. The list
@@ -48,7 +64,7 @@ impl Pool {
         let row = rows.block().get(params, 0);
         let seen = match self.is_compressed {
             true => KeySet::first(complete_entries(params, rows.position(row), keys)),
-            false => KeySet::seen_from(&params.rules, rows.position(row), keys),
+            false => KeySet::seen_from(&params.rules, rows.position(row), 0, keys),
         };
         let (list, first) =
             (row.address(&self.list.tensor), first_column - self.origin + warp::lane());

@@ -1,11 +1,10 @@
-//! Reads where a sequence's queries and keys are. Nothing that is read here is trusted: it is clamped.
+//! A sequence's queries and keys, as the schedulers hold them.
 
 use core::array;
 use core::hint::select_unpredictable;
 
-use fmha_abi::Lengths;
-
-use crate::arch::{global, warp};
+use super::spans::SpanReader;
+use crate::arch::warp;
 use crate::attention::pack_gqa::{self, Span};
 use crate::kernel::{Kernel, Params};
 use crate::kv::paging::SequenceKeys;
@@ -18,42 +17,15 @@ pub(super) struct SeqLens {
     keys: Span,
 }
 
-/// The spans of `N` sequences from `first` on, `step` apart, within the tensor and the launch's limit.
-/// All loads are made before any is used. They go through L1 if the previous kernel `has_ended`.
-///
-/// # Safety
-/// `lengths` is among the kernel's parameters, for `batch` sequences.
-pub unsafe fn load_spans<const N: usize>(
-    lengths: &Lengths,
-    first: u32,
-    step: u32,
-    batch: u32,
-    has_ended: bool,
-) -> [Span; N] {
-    let entries = |table: u64| -> [u32; N] {
-        array::from_fn(|index| {
-            let sequence = (first + index as u32 * step).min(batch - 1);
-            let load = if has_ended { global::load_u32_cached } else { global::load_u32 };
-            // SAFETY: there is a count for each sequence, and one more offset than that.
-            unsafe { load(table + u64::from(sequence) * 4) }
-        })
-    };
-    if lengths.offsets != 0 {
-        let (starts, ends) = (entries(lengths.offsets), entries(lengths.offsets + 4));
-        return array::from_fn(|index| {
-            let (start, end) =
-                (clamp(starts[index], lengths.tokens), clamp(ends[index], lengths.tokens));
-            Span { start, count: end.saturating_sub(start).min(lengths.max) }
-        });
+/// What reads the spans of the launch's queries, and of its keys.
+pub(super) fn readers(params: &Params) -> [SpanReader; 2] {
+    // SAFETY: both are among the parameters, and an empty batch launches nothing.
+    unsafe {
+        [
+            SpanReader::of_queries(&params.queries, params.batch),
+            SpanReader::of_keys(&params.keys, params.batch),
+        ]
     }
-    if lengths.counts == 0 {
-        return [Span { start: 0, count: lengths.tokens }; N];
-    }
-    entries(lengths.counts).map(|count| Span { start: 0, count: clamp(count, lengths.max) })
-}
-
-pub(super) fn clamp(entry: u32, limit: u32) -> u32 {
-    ((entry as i32).max(0) as u32).min(limit)
 }
 
 impl SeqLens {
@@ -73,12 +45,8 @@ impl SeqLens {
     }
 
     fn read<const N: usize>(params: &Params, first: u32, step: u32, has_ended: bool) -> [Self; N] {
-        // SAFETY: both are among the parameters.
-        let load =
-            |lengths| unsafe { load_spans::<N>(lengths, first, step, params.batch, has_ended) };
-        let packing = Lengths { counts: 0, ..params.queries };
-        let (queries, keys, [least, most]) =
-            (load(&packing), load(&params.keys), params.served_queries);
+        let [queries, keys] = readers(params).map(|it| it.load::<N>(first, step, has_ended));
+        let [least, most] = params.served_queries;
         array::from_fn(|index| {
             let Span { start, count } = queries[index];
             let is_served = params.queries.offsets == 0 || (least <= count) & (count <= most);

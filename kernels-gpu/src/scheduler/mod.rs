@@ -8,6 +8,7 @@ mod lengths;
 mod message;
 mod offsets;
 mod persistent;
+mod spans;
 mod split_plan;
 pub mod split_table;
 mod stream_k;
@@ -15,10 +16,9 @@ mod validate;
 mod work_tile;
 
 pub use self::grid::GridPlace;
-#[cfg(feature = "sm90")]
-pub use self::lengths::load_spans;
 pub use self::message::{MESSAGE_BYTES, Message, WorkReceiver, WorkSender};
 pub use self::persistent::Persistent;
+pub use self::spans::SpanReader;
 pub use self::stream_k::StreamK;
 pub use self::validate::Validator;
 pub use self::work_tile::{PartialNumber, Split, WorkTile};

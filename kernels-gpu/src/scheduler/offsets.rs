@@ -2,9 +2,8 @@
 
 use core::ops::Range;
 
-use fmha_abi::Lengths;
-
-use super::lengths::clamp;
+use super::lengths::readers;
+use super::spans::clamp;
 use crate::arch::shared::WarpVariable;
 use crate::arch::{global, math, warp};
 use crate::kernel::Params;
@@ -77,9 +76,8 @@ impl<'a> QueryOffsets<'a> {
             math::keep_rolled();
             let own = sequence.min(params.batch - 1);
             goes_back |= (self.get(own + 1) as i32) < self.get(own) as i32;
-            // SAFETY: both are parameters, and the sequence exists.
-            is_good &=
-                unsafe { is_in_range(&params.queries, own) & is_in_range(&params.keys, own) };
+            let [queries, keys] = readers(params);
+            is_good &= queries.load_checked(own).1 & keys.load_checked(own).1;
             sequence += warp::LANES;
         }
         match (warp::any(goes_back), warp::any(!is_good)) {
@@ -88,18 +86,4 @@ impl<'a> QueryOffsets<'a> {
             (false, false) => ALL_GOOD,
         }
     }
-}
-
-/// Whether a sequence's tokens lie within their tensor and the launch's limit.
-///
-/// # Safety
-/// `lengths` is among the parameters, and has that sequence.
-unsafe fn is_in_range(lengths: &Lengths, sequence: u32) -> bool {
-    // SAFETY: there is a count for each sequence, and one more offset than that.
-    let entry = |table: u64| unsafe { global::load_u32_cached(table + u64::from(sequence) * 4) };
-    if lengths.offsets != 0 {
-        let (start, end) = (entry(lengths.offsets), entry(lengths.offsets + 4));
-        return (start <= end) & (end <= lengths.tokens) & (end - start <= lengths.max);
-    }
-    lengths.counts == 0 || entry(lengths.counts) <= lengths.max
 }

@@ -7,15 +7,16 @@
 use core::array;
 use core::ops::Range;
 
-use fmha_abi::{Lengths, Scores};
+use fmha_abi::Scores;
 
+use super::lengths::readers;
 use super::offsets::QueryOffsets;
 use super::work_tile::WorkTile;
 use crate::arch::shared::WarpVariable;
 use crate::arch::{cta, global, math, warp};
 use crate::attention::epilogue::{self, Filler};
 use crate::attention::mask::NO_KEY;
-use crate::attention::pack_gqa::{self, RowBlock, Span};
+use crate::attention::pack_gqa::{self, RowBlock};
 use crate::kernel::{Kernel, Params};
 use crate::kv::format::{self, Operand};
 use crate::kv::paging::entry_address;
@@ -81,8 +82,7 @@ impl<'a> Validator<'a> {
         if (has_pages | !has_good_lengths) && work().rows.sequence() != self.known_valid.get() {
             if !has_good_lengths {
                 is_valid &= params.queries.offsets == 0 || self.has_valid_queries(|| work().rows);
-                let work = work();
-                is_valid &= is_as_given(work.keys.span(), &params.keys, work.rows.sequence());
+                is_valid &= readers(params)[1].load_checked(work().rows.sequence()).1;
             }
             let work = work();
             let columns = columns_to_check::<K>(params, &work);
@@ -106,8 +106,7 @@ impl<'a> Validator<'a> {
             unsafe { epilogue::fill(self.params, start + rows.queries().count..end, Filler::Nan) };
         }
         let is_shared = self.offsets.is_shared(own_tokens(rows()), 1);
-        let rows = rows();
-        is_as_given(rows.queries(), &self.params.queries, rows.sequence()) & !is_shared
+        readers(self.params)[0].load_checked(rows().sequence()).1 & !is_shared
     }
 
     /// Zeroes this CTA's part of the packed rows that belong to no sequence, if that is asked for.
@@ -129,18 +128,6 @@ impl<'a> Validator<'a> {
             nth += cta::count();
         }
     }
-}
-
-/// Whether this `span` of a sequence is what the caller gave, with nothing clamped.
-fn is_as_given(span: Span, lengths: &Lengths, sequence: u32) -> bool {
-    // SAFETY: both callers pass parameters, with a count for each sequence or one more offset than that.
-    let entry =
-        |table: u64, index: u32| unsafe { global::load_u32_cached(table + u64::from(index) * 4) };
-    if lengths.offsets != 0 {
-        let [start, end] = [sequence, sequence + 1].map(|index| entry(lengths.offsets, index));
-        return (start == span.start) & (end == span.start + span.count);
-    }
-    lengths.counts == 0 || entry(lengths.counts, sequence) == span.count
 }
 
 /// The columns from this work tile's first to the next split's. The splits of a row block cover all so.
@@ -168,7 +155,8 @@ fn has_valid_pages<K: Kernel>(params: &Params, work: &WorkTile, columns: [u32; 2
         if (paging.table == 0) | (start >= end) {
             continue;
         }
-        let entry_of = |key| paging.page_size.div_rem(key).0;
+        let first_place = pool.place(&work.keys, 0);
+        let entry_of = |key| paging.page_size.div_rem(first_place + key).0;
         // A list is walked place by place, and other keys page by page.
         let (mut first, last) = match pool.is_listed() {
             true => (start, end - 1),

@@ -38,6 +38,7 @@ impl Part {
 impl Scaling {
     pub const PER_TENSOR: Option<Self> = Some(Self::Random(Scale::PerTensor));
     pub const PER_HEAD: Option<Self> = Some(Self::Random(Scale::PerHead));
+    pub const PER_SEQUENCE: Option<Self> = Some(Self::Random(Scale::PerSequenceAndHead));
 
     pub fn shape(self) -> Scale {
         match self {
@@ -46,8 +47,12 @@ impl Scaling {
         }
     }
 
-    pub fn values(self, kv_heads: usize, rng: &mut Rng) -> Vec<f32> {
-        let count = if self.shape() == Scale::PerHead { kv_heads } else { 1 };
+    pub fn values(self, [batch, kv_heads]: [usize; 2], rng: &mut Rng) -> Vec<f32> {
+        let count = match self.shape() {
+            Scale::PerSequenceAndHead => batch * kv_heads,
+            Scale::PerHead => kv_heads,
+            _ => 1,
+        };
         let value = |_| match self {
             Self::Random(_) => (5.0 * rng.f32() - 4.0).exp2(),
             Self::Constant(scale) => scale,

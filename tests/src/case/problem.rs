@@ -101,6 +101,7 @@ impl Case {
                 problem = problem.set(stride, Problem::with_page_table_stride);
                 [pages, paging.size, self.kv_heads]
             }
+            (Cache::Csr { pages, page_size, .. }, _) => [pages, page_size, self.kv_heads],
             (_, Storage::Packed(_)) => [1, capacity, self.kv_heads],
             _ => [batch, capacity, self.kv_heads],
         };

@@ -18,6 +18,7 @@ use crate::sample::{POISON, POISON_F32, Sample, epsilon, narrow, widen};
 checks! { "merge":
     matches_the_reference,
     may_overwrite_a_part,
+    takes_the_lse_by_head,
     shards_give_what_one_run_gives: Capture,
     bad_arguments_are_refused_by_name,
 }
@@ -138,6 +139,44 @@ fn may_overwrite_a_part(harness: &Harness) -> Result<()> {
         stream.synchronize()?;
         shape.expect_out(&shape.download(target)?.0, &exact.out)
     })
+}
+
+fn takes_the_lse_by_head(harness: &Harness) -> Result<()> {
+    const BATCH: usize = 2;
+    const TOKENS: usize = 7;
+    const HEADS: usize = 3;
+    let shape = Shape {
+        dtype: DType::F16,
+        parts: 3,
+        rows: BATCH * TOKENS * HEADS,
+        value_dim: 24,
+        level: 0.0,
+        seed: 1,
+    };
+    let row_at = |index: usize| {
+        index / (HEADS * TOKENS) * HEADS * TOKENS + index % TOKENS * HEADS + index / TOKENS % HEADS
+    };
+    let device = harness.device();
+    let (mut parts, mut result) = (shape.upload_parts(device)?, shape.poisoned_result(device)?);
+    let exact = shape.exact(&parts)?;
+    for (_, lse) in &mut parts {
+        let by_row = lse.to_vec()?;
+        lse.write(&(0..shape.rows).map(|index| by_row[row_at(index)]).collect::<Vec<_>>())?;
+    }
+    let views: Vec<_> = parts.iter().map(|(out, lse)| (out.view(), lse.view())).collect();
+    let (stream, merger) = (
+        device.stream()?,
+        device.merger(shape.dtype, shape.value_dim)?.with_lse_by_head(HEADS, TOKENS)?,
+    );
+    expect_refused(merger.run(&stream, TOKENS, &views, &mut result.0, None), "rows")?;
+    merger.run(&stream, shape.rows, &views, &mut result.0, Some(result.1.view_mut()))?;
+    let (out, lse) = shape.download(&result)?;
+    shape.expect_out(&out, &exact.out)?;
+    expect_close(
+        &lse,
+        &(0..shape.rows).map(|index| exact.lse[row_at(index)]).collect::<Vec<_>>(),
+        f32::EPSILON,
+    )
 }
 
 /// The sample of a dense case, cut down to some of its keys.

@@ -17,8 +17,12 @@ mod bits;
 mod bounds;
 mod compressed;
 mod contexts;
+mod copy;
+mod drafts;
 mod early_start;
 mod extremes;
+mod forms;
+mod fused_append;
 mod invalid;
 mod kernels;
 mod large;
@@ -37,6 +41,7 @@ mod prefill_splits;
 mod random;
 mod reads;
 mod semantics;
+mod steps;
 mod streams;
 mod untrusted;
 mod wide;
@@ -54,6 +59,8 @@ pub const GROUPS: &[&[crate::Check]] = &[
     wide::CHECKS,
     lists::CHECKS,
     compressed::CHECKS,
+    forms::CHECKS,
+    drafts::CHECKS,
     modes::e4m3_cache::CHECKS,
     modes::e4m3_queries::CHECKS,
     modes::sage::CHECKS,
@@ -68,6 +75,9 @@ pub const GROUPS: &[&[crate::Check]] = &[
     merge::CHECKS,
     append::CHECKS,
     modes::e4m3_append::CHECKS,
+    fused_append::CHECKS,
+    copy::CHECKS,
+    steps::CHECKS,
     mask_packing::CHECKS,
     bits::CHECKS,
     invalid::CHECKS,

@@ -21,8 +21,7 @@ use crate::run::Run;
 use crate::sample::{POISON, Sample};
 use crate::spy::Spy;
 use crate::strategies::{
-    Cases, Layer, cases, masked, paged, prefill_cases, split, strided, unpacked_storage,
-    wide_or_sparse_cases,
+    masked, paged, some_of_them_long, split, strided, unpacked_storage, wide_or_sparse_cases,
 };
 
 checks! { "untrusted":
@@ -47,11 +46,6 @@ pub fn expect_nan_in(device: &Device, sample: &Sample, sequences: &[usize]) -> R
     let outputs = Run::new(device, sample)?.once()?;
     outputs.expect_nan_in(sequences)?;
     outputs.judge(sample)
-}
-
-/// Mostly decode, under the same layers.
-fn some_of_them_long(layers: &[Layer]) -> Cases {
-    prop_oneof![4 => split(cases(layers)), 1 => prefill_cases(layers)].boxed()
 }
 
 fn bad_lengths_give_nan(harness: &Harness) -> Result<()> {

@@ -2,6 +2,7 @@
 
 pub mod e4m3;
 mod expected;
+mod forms;
 mod page_table;
 mod per_score;
 mod quantised;
@@ -17,6 +18,7 @@ use fastrand::Rng;
 use fmha::{BiasType, HeadValues, Problem};
 
 use crate::case::{Case, Part, Placement, ROW_ALIGNMENT, Statistics, Storage, ValueSource};
+pub use forms::Extras;
 pub use rows::Position;
 pub use tensor::{HostTensor, POISON, POISON_F32, epsilon, narrow, widen};
 
@@ -33,6 +35,7 @@ pub struct Sample {
     /// `None` for a packed cache, and for a dense one in which every sequence reaches the bound.
     pub kv_lens: Option<Vec<i32>>,
     pub page_table: Option<Vec<i32>>,
+    pub extras: Extras<Vec<i32>>,
     pub indices: Option<Vec<i32>>,
     pub compressed_k: Option<HostTensor>,
     pub compressed_page_table: Option<Vec<i32>>,
@@ -104,6 +107,7 @@ impl Sample {
             cu_seqlens_k,
             kv_lens: needs_lengths.then(|| lengths().map(|length| length as i32).collect()),
             page_table: page_table::of_cache(case, &problem, sizes.page_table),
+            extras: Extras::default(),
             indices: case.lists.map(|_| vec![0; sizes.indices]),
             compressed_k: case.pool.map(|pool| rows(Part::K, pool.placement, sizes.compressed_k)),
             compressed_page_table: page_table::of_pool(case, sizes.compressed_page_table),

@@ -91,7 +91,7 @@ impl Sample {
     }
 
     /// The sequence or page that holds a key, and its place there.
-    fn key_slot(&self, sequence: usize, key: usize) -> (usize, usize) {
+    pub fn key_slot(&self, sequence: usize, key: usize) -> (usize, usize) {
         if let Some(starts) = &self.cu_seqlens_k {
             return (0, starts[sequence] as usize + key);
         }

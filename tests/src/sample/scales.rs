@@ -43,7 +43,9 @@ fn rng_at(case: &Case, salt: usize, [sequence, token, head]: Position) -> Rng {
 pub(super) fn draw(case: &Case, part: Part) -> Option<Vec<f32>> {
     let Some(mut scales) = poisoned_blocks(case, part) else {
         let mut rng = Rng::with_seed(case.seed.wrapping_add(1 + part as u64)).fork();
-        return Some(case.scales[part as usize]?.values(case.kv_heads, &mut rng));
+        return Some(
+            case.scales[part as usize]?.values([case.lengths.len(), case.kv_heads], &mut rng),
+        );
     };
     // A maximum drops NaN, but not infinity.
     scales.iter_mut().skip(1).step_by(2).for_each(|scale| *scale = f32::INFINITY);
@@ -61,7 +63,7 @@ impl Sample {
         let part = if part == Part::V && self.problem.values_in_keys() { Part::K } else { part };
         let kv_head = if part == Part::Q { at[2] / case.group } else { at[2] };
         let Some(scales) = &self.scales[part as usize] else { return 1.0 };
-        scales[block_of(case, part, at).unwrap_or(kv_head % scales.len())]
+        scales[block_of(case, part, at).unwrap_or((at[0] * case.kv_heads + kv_head) % scales.len())]
     }
 
     pub(super) fn draw_score_offsets(&mut self, case: &Case) -> fmha::Result<()> {

@@ -64,6 +64,11 @@ pub fn prefill_cases(layers: &[Layer]) -> Cases {
     layers.iter().fold(shapes::prefill(), |cases, layer| layer(cases))
 }
 
+/// Mostly decode, under the same layers.
+pub fn some_of_them_long(layers: &[Layer]) -> Cases {
+    prop_oneof![4 => split(cases(layers)), 1 => prefill_cases(layers)].boxed()
+}
+
 /// Few or many queries with heads wider than 256, under the given layers. Half have V in K.
 pub fn wide_cases(layers: &[Layer]) -> Cases {
     heavy_cases(shapes::wide, layers, identity)

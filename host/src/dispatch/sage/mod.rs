@@ -12,7 +12,7 @@ use fmha_abi::{
 use fmha_driver::{DeviceInfo, Driver, Kernel, Launch, Pdl, Stream};
 
 use super::Target;
-use super::layout::{bias, lengths, main_paging, mask, rules, tensor};
+use super::layout::{bias, keys_at, lengths, main_paging, mask, rules, tensor};
 use crate::element::Kind;
 use crate::problem::{
     BlockScales, CacheFormat, Checked, CheckedStrides, Mode, ScaleLayout, Sizes, Values, span,
@@ -59,7 +59,7 @@ impl Shape {
             if let Mode::Sage(sage) = problem.mode { sage.blocks() } else { [1; 3] };
         let packed = match problem.cache {
             Cache::Packed { tokens } => Some(tokens),
-            Cache::Dense { .. } | Cache::Paged { .. } => None,
+            Cache::Dense { .. } | Cache::Paged { .. } | Cache::Csr { .. } => None,
         };
         let k =
             Self { batch, packed, length: max_len, heads: kv_heads, dim: head_dim, block: k_block };
@@ -260,8 +260,7 @@ impl Quantising {
     fn with_addresses(&self, pointers: &Pointers) -> QuantiseParams {
         let mut params = self.params;
         params.queries.offsets = pointers.cu_seqlens_q;
-        params.keys.offsets = pointers.cu_seqlens_k;
-        params.keys.counts = pointers.kv_lens;
+        params.keys = keys_at(params.keys, pointers);
         params.paging.table = pointers.page_table;
         params.mask.address = pointers.mask;
         params.bias.tensor.address = pointers.bias;

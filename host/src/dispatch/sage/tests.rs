@@ -43,7 +43,7 @@ impl Case {
     fn wanted(&self, tensor: usize, sequence: usize) -> Vec<usize> {
         let [queries, keys] = self.lengths[sequence];
         let sees = |query, key| {
-            is_visible(&self.problem, self.problem.rules.position(query, queries, keys), key)
+            is_visible(&self.problem, self.problem.rules.position(query, queries, keys), 0, key)
         };
         match tensor {
             0 => (0..queries).collect(),

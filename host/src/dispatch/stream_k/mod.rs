@@ -36,7 +36,7 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
     let entries = if combiner.is_some() { blocks.in_batch as usize } else { 0 };
     let helper = combiner.map(|kernel| {
         let all = blocks.in_batch * blocks.rows * config.value_dim / 4;
-        let vectors = if all > target.device.sm_count * COMBINE_THREADS_PER_SM { 4 } else { 1 };
+        let vectors = if all > target.sms * COMBINE_THREADS_PER_SM { 4 } else { 1 };
         let task = Task::Combine { dim: config.value_dim, vectors };
         Helper { kernel, launch: auxiliary_launch((all / vectors).into()), task }
     });

@@ -7,7 +7,7 @@ use fmha_abi::{CtaRange, QuantiseParams, Quantised, Tensor};
 use crate::arch::{global, math};
 use crate::attention::mask::KeySet;
 use crate::attention::pack_gqa::Span;
-use crate::scheduler::load_spans;
+use crate::scheduler::SpanReader;
 
 /// Which tensor it is. Known at compile time.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,9 +47,13 @@ impl<'a> Head<'a> {
         let (outer, index) = ctas.heads.div_rem(cta);
         let (sequence, part) = ctas.parts.div_rem(outer);
         // SAFETY: both are among the parameters.
-        let span =
-            |lengths| unsafe { load_spans::<1>(lengths, sequence, 1, params.batch, false)[0] };
-        let (queries, all_keys) = (span(&params.queries), span(&params.keys));
+        let readers = unsafe {
+            [
+                SpanReader::of_queries(&params.queries, params.batch),
+                SpanReader::of_keys(&params.keys, params.batch),
+            ]
+        };
+        let [[queries], [all_keys]] = readers.map(|it| it.load(sequence, 1, false));
         let keys = KeySet::of_sequence(&params.rules, queries.count, all_keys.count);
         let (span, wanted) = match role {
             Role::Queries => (queries, KeySet::first(queries.count)),

@@ -10,14 +10,15 @@ use crate::arch::{global, math, warp};
 use crate::attention::mask::KeySet;
 use crate::attention::mask::WORD_KEYS;
 use crate::attention::pack_gqa;
-use crate::scheduler::load_spans;
+use crate::scheduler::SpanReader;
 
 /// The work of CTA `index` of those that find them. A warp makes one word at a time.
 pub fn find<E: Element>(params: &QuantiseParams, index: u32) {
     const WARPS: u32 = QUANTISE_THREADS / warp::LANES;
     let head = Head::new(params, Role::Keys, &params.k, &params.finding, index);
     // SAFETY: they are among the parameters.
-    let [queries] = unsafe { load_spans(&params.queries, head.sequence, 1, params.batch, false) };
+    let queries = unsafe { SpanReader::of_queries(&params.queries, params.batch) };
+    let [queries] = queries.load(head.sequence, 1, false);
     let mut word = head.part * WARPS + warp::index();
     while word * WORD_KEYS < head.span.count {
         math::keep_rolled();
@@ -44,7 +45,7 @@ fn find_word<E: Element>(head: &Head, queries: u32, first_key: u32) -> u32 {
         let position = pack_gqa::position(&params.rules, token, queries, keys);
         let mut bits = wanted & !live;
         if !is_same_for_all_queries {
-            bits &= KeySet::seen_from(&params.rules, position, keys).bits(first_key);
+            bits &= KeySet::seen_from(&params.rules, position, 0, keys).bits(first_key);
         }
         if params.mask.address != 0 {
             let row = params.mask.at(head.sequence, token, query_head);

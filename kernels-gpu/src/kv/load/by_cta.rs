@@ -12,7 +12,6 @@ use fmha_abi::{Cache, MIN_BOX_KEYS, PANEL_BYTES};
 use super::TileLoad;
 use crate::arch::{cta, global, math, shared, warp};
 use crate::kernel::Kernel;
-use crate::kv::paging::entry_address;
 use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
 
 /// So many threads copy one panel of a row.
@@ -55,9 +54,8 @@ impl<K: Kernel> Run<K> {
         self.exists = is_wanted & has_boxes;
 
         let (key, is_paged) = (keys.key(self.corner[0]), paging.table != 0);
-        let (entry, row) = paging.page_size.div_rem(key);
-        let entry = entry_address(&paging, rows.sequence(), entry);
-        // SAFETY: the sequence has that key, and lengths are clamped to what a row of the table can hold.
+        let (entry, row) = keys.entry(key);
+        // SAFETY: the sequence has that key, and spans are clamped to what the table holds.
         let page =
             unsafe { global::load_if::<32>(is_paged & (key < keys.keys.span().count), entry) };
         let (page, token) = select_unpredictable(is_paged, (page, row), keys.locate_unpaged(key));

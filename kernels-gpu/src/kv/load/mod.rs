@@ -17,7 +17,7 @@ pub use self::by_cta::Run;
 pub use self::by_warp::*;
 use super::format::{CacheFormat, Half, with_format};
 use super::gather::transpose;
-use super::paging::{SequenceKeys, entry_address};
+use super::paging::{SequenceKeys, entry_address, page_without_table};
 use super::tiles::slab_start;
 use super::top_k::Pool;
 use crate::arch::tma::TensorMap;
@@ -138,16 +138,20 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         if self.paging.table == 0 {
             return self.locate_unpaged(key);
         }
-        let (entry, row) = self.paging.page_size.div_rem(key);
-        let address = entry_address(&self.paging, self.rows.sequence(), entry);
-        // SAFETY: lengths are clamped to what a row of the table can hold.
+        let (address, row) = self.entry(key);
+        // SAFETY: spans are clamped to what the table holds.
         (unsafe { global::load_u32_cached(address) }, row)
     }
 
-    /// The same in a cache with no page table. A packed one is one page.
+    /// The address of the page table's entry for `key`, and its row in that page.
+    fn entry(&self, key: u32) -> (u64, u32) {
+        let (entry, row) = self.paging.page_size.div_rem(self.pool.place(self.keys, key));
+        (entry_address(&self.paging, self.rows.sequence(), entry), row)
+    }
+
+    /// [`Self::locate`] in a cache with no page table.
     fn locate_unpaged(&self, key: u32) -> (u32, u32) {
-        let is_packed = self.params.keys.offsets != 0 && !self.pool.is_compressed;
-        if is_packed { (0, self.keys.span().start + key) } else { (self.rows.sequence(), key) }
+        (page_without_table(&self.paging, self.rows.sequence()), self.pool.place(self.keys, key))
     }
 
     /// Where the slab of `key` lies, or zero if there is no such key or its page is outside the pool.

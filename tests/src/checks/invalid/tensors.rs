@@ -101,7 +101,8 @@ pub fn bad_tensors_are_refused_by_name(harness: &Harness) -> Result<()> {
     let of_a_packed_cache: &[Defect] = &[
         ("cu_seqlens_k", |all| cut(&mut all.cu_seqlens_k, 1)),
         ("cu_seqlens_k", |all| all.cu_seqlens_k = None),
-        ("kv_lens", |all| all.kv_lens = all.out.buffer.device().zeros(2).ok()),
+        ("kv_lens", |all| all.kv_lens = all.out.buffer.device().zeros(1).ok()),
+        ("page_offsets", |all| all.extras.page_offsets = all.out.buffer.device().zeros(3).ok()),
         ("page_table", |all| all.page_table = all.out.buffer.device().zeros(2).ok()),
     ];
     expect_each_refused(harness, &full_sample(Storage::PACKED)?, of_a_packed_cache)

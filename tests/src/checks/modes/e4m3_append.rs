@@ -78,7 +78,8 @@ fn writes_its_slots_and_nothing_else(harness: &Harness) -> Result<()> {
             .set(scalings[1].map(Scaling::shape), Problem::with_v_scale);
         let (sizes, mut rng) = (problem.sizes()?, Rng::with_seed(seed));
         let slots = some_slots(&mut rng, pages * page_size, tokens);
-        let scales = scalings.map(|scaling| scaling.map(|scaling| scaling.values(heads, &mut rng)));
+        let scales =
+            scalings.map(|scaling| scaling.map(|scaling| scaling.values([1, heads], &mut rng)));
         let (width, starts) = (heads * (dims[0] + dims[1]), [0, heads * dims[0]]);
         let stacked: Vec<_> =
             (0..tokens * width).map(|_| narrow(dtype, normal(&mut rng))).collect();
