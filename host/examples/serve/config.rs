@@ -1,17 +1,17 @@
 //! The sizes of the model, the cache and the traffic.
 
+use fmha::StepLimits;
+
+use crate::workload::TREE;
+
 /// Everything that is fixed before the first step.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    pub pages: usize,
-    pub page_size: usize,
-    /// The most requests that run at once.
-    pub batch: usize,
-    /// The most tokens in a step. It is at least `batch`, so that every request can decode.
-    pub step_tokens: usize,
+    /// A step has room for a tree from each sequence, and a sequence for one behind its longest reply.
+    pub limits: StepLimits,
     /// The most tokens of one prompt in a step.
     pub chunk_tokens: usize,
     pub longest_prompt: usize,
@@ -27,14 +27,18 @@ impl Config {
         heads: 8,
         kv_heads: 2,
         head_dim: 128,
-        pages: 1024,
-        page_size: 16,
-        batch: 32,
-        step_tokens: 256,
+        limits: StepLimits {
+            pages: 1024,
+            page_size: 16,
+            sequences: 32,
+            tokens: 352,
+            max_kv_len: 1040,
+            tree: TREE.len(),
+        },
         chunk_tokens: 192,
         longest_prompt: 512,
         longest_reply: 512,
-        arrival_steps: 10,
+        arrival_steps: 5,
         check_steps: 500,
     };
 
@@ -43,20 +47,24 @@ impl Config {
         heads: 4,
         kv_heads: 1,
         head_dim: 64,
-        pages: 12,
-        page_size: 8,
-        batch: 3,
-        step_tokens: 32,
+        limits: StepLimits {
+            pages: 14,
+            page_size: 8,
+            sequences: 3,
+            tokens: 40,
+            max_kv_len: 64,
+            tree: TREE.len(),
+        },
         chunk_tokens: 24,
         longest_prompt: 40,
         longest_reply: 12,
-        arrival_steps: 3,
+        arrival_steps: 2,
         check_steps: 1,
     };
 
-    /// The pages of the longest request.
-    pub fn table_width(&self) -> usize {
-        (self.longest_prompt + self.longest_reply).div_ceil(self.page_size)
+    /// The most slots that have to move after a step.
+    pub fn copies(&self) -> usize {
+        2 * self.limits.sequences
     }
 
     /// The elements of one token's queries, or of its output.

@@ -1,5 +1,5 @@
 //! Continuous batching over a paged cache. Requests join and leave, prompts are taken in chunks
-//! beside other requests' replies, and decode steps are replayed from one graph.
+//! beside other requests' trees of drafts, and every step is a replay of one graph.
 //!
 //! With no supported GPU, it serves a much smaller load on the emulator.
 //!
@@ -13,7 +13,6 @@ mod engine;
 mod pages;
 mod scheduler;
 mod server;
-mod step;
 #[cfg(test)]
 mod tests;
 mod workload;
@@ -34,21 +33,21 @@ fn main() -> Result<(), Box<dyn Error>> {
         Ok(gpu) if gpu.info().supported => (gpu, Config::GPU, 100_000),
         _ => (Device::emulator(EmulatorOptions::default())?, Config::SMALL, 100),
     };
-    let steps = match &env::args().collect::<Vec<_>>()[..] {
-        [_] => default_steps,
-        [_, steps] if let Ok(steps) = steps.parse::<usize>() => steps,
-        _ => return Err("usage: serve [STEPS]".into()),
-    };
+    let steps: usize = match &env::args().collect::<Vec<_>>()[..] {
+        [_] => Some(default_steps),
+        [_, steps] => steps.parse().ok(),
+        _ => None,
+    }
+    .ok_or("usage: serve [STEPS]")?;
     let mut server = Server::new(&device, config)?;
 
     println!("running on {}", device.info().name);
     println!(
-        "  steps  replays    tokens  finished  turned away  checked    error  seconds  host memory"
+        "  steps   copies    tokens  finished  turned away  checked    error  seconds  host memory"
     );
     let start = Instant::now();
     for done in 1..=steps {
-        let step = server.schedule();
-        server.run(&step)?;
+        server.step()?;
         if done.is_multiple_of(steps.div_ceil(REPORTS)) || done == steps {
             report(&server, start);
         }
@@ -60,7 +59,7 @@ fn report(Server { totals, scheduler, .. }: &Server, start: Instant) {
     println!(
         "{:7} {:8} {:9} {:9} {:12} {:8} {:7.2}% {:8.1} {:>12}",
         totals.steps,
-        totals.replays,
+        totals.copies,
         totals.tokens,
         scheduler.finished,
         scheduler.turned_away,

@@ -3,19 +3,19 @@
 /// The pool's free pages. A request reserves its greatest need when it joins and takes pages as it
 /// grows, so no running request is ever left without one.
 pub struct PageAllocator {
-    free: Vec<i32>,
+    free: Vec<u32>,
     unreserved: usize,
 }
 
 /// One request's pages, in the order of its tokens.
 pub struct Lease {
-    pages: Vec<i32>,
+    pages: Vec<u32>,
     reserved: usize,
 }
 
 impl PageAllocator {
     pub fn new(pages: usize) -> Self {
-        Self { free: (0..pages as i32).collect(), unreserved: pages }
+        Self { free: (0..pages as u32).collect(), unreserved: pages }
     }
 
     /// Promises `pages` pages, unless too many are promised already.
@@ -24,11 +24,11 @@ impl PageAllocator {
         Some(Lease { pages: Vec::with_capacity(pages), reserved: pages })
     }
 
-    /// Brings a lease up to `pages` pages. They still hold their last owner's keys, which does no
+    /// Brings a lease up to at least `pages` pages. They still hold their last owner's keys, which does no
     /// harm: attention ignores whatever lies past a sequence's length.
     pub fn grow(&mut self, lease: &mut Lease, pages: usize) {
         assert!(pages <= lease.reserved, "a request has outgrown its reservation");
-        let kept = self.free.len() - (pages - lease.pages.len());
+        let kept = self.free.len() - pages.saturating_sub(lease.pages.len());
         lease.pages.extend(self.free.drain(kept..));
     }
 
@@ -39,7 +39,7 @@ impl PageAllocator {
 }
 
 impl Lease {
-    pub fn pages(&self) -> &[i32] {
+    pub fn pages(&self) -> &[u32] {
         &self.pages
     }
 }

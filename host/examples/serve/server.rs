@@ -2,20 +2,22 @@
 
 use std::error::Error;
 
-use fmha::{Device, bf16};
+use fmha::{Device, Step, bf16};
 
 use crate::check::check_step;
 use crate::config::Config;
 use crate::engine::Engine;
 use crate::scheduler::Scheduler;
-use crate::step::Step;
 use crate::workload::{Model, Request};
 
 pub struct Server {
     config: Config,
     model: Model,
     engine: Engine,
+    step: Step,
     qkv: Vec<bf16>,
+    /// What the last step's accepted drafts need.
+    pub copies: Vec<[i64; 2]>,
     pub scheduler: Scheduler,
     pub totals: Totals,
 }
@@ -23,8 +25,8 @@ pub struct Server {
 #[derive(Debug, Default)]
 pub struct Totals {
     pub steps: usize,
-    pub replays: usize,
     pub tokens: usize,
+    pub copies: usize,
     pub checked_tokens: usize,
     /// As a share of the largest output of the same token.
     pub largest_error: f64,
@@ -32,42 +34,40 @@ pub struct Totals {
 
 impl Server {
     pub fn new(device: &Device, config: Config) -> fmha::Result<Self> {
+        let model = Model::new(&config);
         Ok(Self {
-            config,
-            model: Model::new(&config),
-            engine: Engine::new(device, config)?,
-            qkv: Vec::with_capacity(config.step_tokens * config.qkv_width()),
+            engine: Engine::new(device, &config, &model.angles)?,
+            step: Step::new(config.limits)?,
+            qkv: Vec::with_capacity(config.limits.tokens * config.qkv_width()),
+            copies: Vec::new(),
             scheduler: Scheduler::new(config),
             totals: Totals::default(),
+            config,
+            model,
         })
     }
 
-    /// Takes the request that has arrived, if any, and picks the next step's work.
-    pub fn schedule(&mut self) -> Step {
-        if let Some(request) = Request::arriving_at(self.totals.steps, &self.config) {
-            self.scheduler.submit(request);
+    pub fn step(&mut self) -> Result<(), Box<dyn Error>> {
+        let Self { config, model, engine, step, qkv, copies, scheduler, totals } = self;
+        if let Some(request) = Request::arriving_at(totals.steps, config) {
+            scheduler.submit(request);
         }
-        self.scheduler.next_step()
-    }
-
-    pub fn run(&mut self, step: &Step) -> Result<(), Box<dyn Error>> {
-        self.qkv.clear();
-        for chunk in &step.chunks {
-            for position in chunk.positions.clone() {
-                self.qkv.extend_from_slice(self.model.qkv(chunk.request, position));
-            }
+        let chunks = scheduler.fill(step)?;
+        qkv.clear();
+        for chunk in &chunks {
+            (0..chunk.tokens).for_each(|token| qkv.extend_from_slice(model.qkv_in(chunk, token)));
         }
-        self.engine.run(step, &self.qkv)?;
+        engine.run(step, copies, qkv)?;
+        *copies = scheduler.accept(step, &chunks)?;
 
-        let totals = &mut self.totals;
         totals.steps += 1;
-        totals.replays += usize::from(step.is_decode());
         totals.tokens += step.tokens();
-        if totals.steps.is_multiple_of(self.config.check_steps) {
-            let error = check_step(&self.config, &self.model, &self.engine, step)
+        totals.copies += copies.len();
+        if totals.steps.is_multiple_of(config.check_steps) {
+            let error = check_step(config, model, &engine.out.to_vec()?, &chunks)
                 .map_err(|error| format!("step {}: {error}", totals.steps))?;
             totals.largest_error = totals.largest_error.max(error);
-            totals.checked_tokens += step.chunks.len();
+            totals.checked_tokens += chunks.len();
         }
         Ok(())
     }

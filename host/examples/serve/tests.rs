@@ -1,7 +1,6 @@
-use std::collections::HashSet;
 use std::error::Error;
 
-use fmha::{Device, EmulatorOptions};
+use fmha::{Device, EmulatorOptions, Step};
 
 use crate::config::Config;
 use crate::scheduler::Scheduler;
@@ -15,53 +14,38 @@ fn emulated_server() -> fmha::Result<Server> {
 #[test]
 fn every_step_agrees_with_the_reference() -> Result<(), Box<dyn Error>> {
     let mut server = emulated_server()?;
-    for _ in 0..100 {
-        let step = server.schedule();
-        server.run(&step)?;
-    }
-    let (totals, config) = (&server.totals, Config::SMALL);
-    assert!(totals.replays > 0 && totals.replays < totals.steps, "both kinds of step ran");
-    assert!(totals.tokens > 2 * config.pages * config.page_size, "pages were reused");
+    (0..60).try_for_each(|_| server.step())?;
+    let (totals, limits) = (&server.totals, Config::SMALL.limits);
+    assert!(totals.copies > 0, "accepted drafts were moved");
+    assert!(totals.tokens > 2 * limits.pages * limits.page_size, "pages were reused");
     assert!(totals.checked_tokens > totals.steps, "requests ran together");
     Ok(())
 }
 
 #[test]
-fn one_stale_key_in_a_reused_page_fails_the_check() -> Result<(), Box<dyn Error>> {
+fn a_rejected_draft_left_in_the_cache_fails_the_check() -> Result<(), Box<dyn Error>> {
     let mut server = emulated_server()?;
-    let mut written = HashSet::<i32>::new();
-    for _ in 0..50 {
-        let mut step = server.schedule();
-        if step.is_decode() && written.contains(&step.slots[0]) {
-            step.slots[0] = -1;
-            let error = server.run(&step).expect_err("the key is another request's");
-            assert!(error.to_string().contains("but the reference"), "{error}");
-            return Ok(());
-        }
-        written.extend(&step.slots[..step.tokens()]);
-        server.run(&step)?;
-    }
-    Err("no slot was reused".into())
+    let error = (0..60).find_map(|_| {
+        server.copies.clear();
+        server.step().err()
+    });
+    let error = error.ok_or("every step passed")?;
+    assert!(error.to_string().contains("but the reference"), "{error}");
+    Ok(())
 }
 
 #[test]
-fn the_full_load_keeps_its_bounds_and_shares_no_page() {
+fn the_full_load_keeps_its_bounds() -> fmha::Result<()> {
     let config = Config::GPU;
-    let mut scheduler = Scheduler::new(config);
+    let (mut scheduler, mut step) = (Scheduler::new(config), Step::new(config.limits)?);
     for index in 0..5_000 {
         if let Some(request) = Request::arriving_at(index, &config) {
             scheduler.submit(request);
         }
-        let step = scheduler.next_step();
-        assert!(step.tokens() <= config.step_tokens);
-        assert!(step.chunks.iter().all(|chunk| chunk.positions.len() <= config.chunk_tokens));
-        let mut is_taken = vec![false; config.pages];
-        for &page in step.page_table.iter().filter(|&&page| page >= 0) {
-            assert!(
-                !std::mem::replace(&mut is_taken[page as usize], true),
-                "page {page} is shared"
-            );
-        }
+        let chunks = scheduler.fill(&mut step)?;
+        assert!(chunks.iter().all(|chunk| chunk.tokens <= config.chunk_tokens));
+        assert!(scheduler.accept(&step, &chunks)?.len() <= config.copies());
     }
-    assert!(scheduler.finished > 10 * config.batch);
+    assert!(scheduler.finished > 10 * config.limits.sequences);
+    Ok(())
 }
