@@ -67,6 +67,9 @@ typedef struct fmha_appender fmha_appender;
 // destroying it wait for all work on the device, so keep them away from a graph capture.
 typedef struct fmha_buffer fmha_buffer;
 
+// Copies keys and values within a cache: accepted drafts, or pages that are shared and about to be written.
+typedef struct fmha_copier fmha_copier;
+
 // A CUDA context on one GPU, or an emulated GPU. It keeps the kernels that it has loaded.
 typedef struct fmha_device fmha_device;
 
@@ -189,7 +192,7 @@ typedef struct fmha_problem {
   size_t pages;
   // Paged cache: slots in a page.
   size_t page_size;
-  // Paged cache: page-table entries for each sequence.
+  // Paged cache: page-table entries for each sequence. CSR: those of all sequences.
   size_t table_width;
   // Packed cache: slots in all.
   size_t packed_keys;
@@ -289,7 +292,31 @@ typedef struct fmha_problem {
   uint32_t sage_k_block;
   // Likewise the values, at least 128. 0 is 128.
   uint32_t sage_v_block;
+  // Runs give a mask over only so many of each sequence's last keys, such as a tree of drafts. 0 is none.
+  size_t tail_mask;
+  // Runs give each sequence so many ranges of positions. A query in one also sees the rest of it, whatever
+  // `causal` and `window_right` say.
+  size_t ranges;
 } fmha_problem;
+
+// Rotary position embedding. Pair `i` of a row goes from `(x, y)` to `(x * c - y * s, x * s + y * c)`, with `c` and `s`
+// from column `i` of the tables.
+typedef struct fmha_rope {
+  // `sizeof(fmha_rope)`.
+  size_t size;
+  // The columns that turn: a multiple of 16.
+  size_t dim;
+  // The rows of the tables.
+  size_t positions;
+  // The first column that turns: a multiple of 16.
+  size_t first_column;
+  // The elements from one row of a table to the next: a multiple of 8. 0 is `dim / 2`.
+  size_t table_stride;
+  // Flag: pairs are neighbours. Otherwise column `i` is paired with column `i + dim / 2`.
+  uint32_t interleaved;
+  // Flag: the tables are float. Otherwise they have the type of Q.
+  uint32_t f32_tables;
+} fmha_rope;
 
 // The device memory of an append. Keys and values are aligned to 16 bytes. New ones have the type of
 // Q: for an e4m3 cache under 16-bit queries they are divided by their factors, held within 448 and
@@ -304,7 +331,8 @@ typedef struct fmha_append {
   // `[tokens, kv_heads, value_dim]`. NULL with `values_in_keys`.
   const void *new_v;
   // Where each token goes: `page * page_size + offset`, `sequence * max_len + position` in a dense
-  // cache, or the index in a packed one. A slot outside the cache, such as -1, is skipped.
+  // cache, or the index in a packed one. A slot outside the cache, such as -1, is skipped. With neither these
+  // nor `slots_64`, each sequence's tokens become its last keys, by the lengths and the page table.
   const int32_t *slots;
   // The cache's keys.
   void *k;
@@ -318,7 +346,46 @@ typedef struct fmha_append {
   const float *k_scale;
   // Likewise on V.
   const float *v_scale;
+  // In place of `slots`, the same in 64 bits.
+  const int64_t *slots_64;
+  // The queries as a plan reads them, to be rotated in place. A token that cannot be placed gets NaN here.
+  void *q;
+  // RoPE's cosines, `[positions, dim / 2]`, if the appender has RoPE.
+  const void *cos;
+  // Its sines.
+  const void *sin;
+  // Each token's position for RoPE, if not its place among its sequence's keys.
+  const int32_t *positions;
+  // As for attention. These five are read only to find slots or positions.
+  const int32_t *kv_lens;
+  // As for attention.
+  const int32_t *page_table;
+  // As for attention.
+  const int32_t *page_offsets;
+  // As for attention.
+  const int32_t *last_page_lens;
+  // As for attention.
+  const int32_t *cu_seqlens_q;
 } fmha_append;
+
+// The device memory of some copies, which are made in order.
+typedef struct fmha_copies {
+  // `sizeof(fmha_copies)`.
+  size_t size;
+  // The number of copies.
+  size_t count;
+  // `[count, 2]`: a source and a destination. One whose destination is outside the cache, such as -1, is skipped.
+  // If only its source is, the destination becomes NaN.
+  const void *pairs;
+  // Flag: they are `int64_t`. Otherwise they have 32 bits.
+  uint32_t pairs_are_64;
+  // Flag: they name pages. Otherwise they name slots, as an append's do.
+  uint32_t are_pages;
+  // The cache's keys.
+  void *k;
+  // The cache's values. NULL with `values_in_keys`.
+  void *v;
+} fmha_copies;
 
 // What the emulator stands in for: an `FMHA_CHIP_` constant.
 typedef uint32_t fmha_chip;
@@ -418,6 +485,15 @@ typedef struct fmha_tensors {
   const float *score_offsets;
   // Optional with `skip_softmax`: the tiles skipped and the tiles seen, which each run adds to.
   uint32_t *skip_counts;
+  // The offsets into a CSR page table, `[batch + 1]`.
+  const int32_t *page_offsets;
+  // With those and in place of `kv_lens`, the keys in each sequence's last page.
+  const int32_t *last_page_lens;
+  // `[batch, q_len, words]` or `[packed_queries, words]`, with `ceil(tail_mask / 32)` words. It keeps key
+  // `kv_len - tail_mask + j` if bit `j % 32` of word `j / 32` is set.
+  const uint32_t *tail_mask;
+  // `[batch, ranges, 2]`: each a start, and an end that is not included.
+  const int32_t *ranges;
 } fmha_tensors;
 
 // The fewest elements that each tensor may have, gaps included. 0 for one that the problem lacks.
@@ -448,6 +524,10 @@ typedef struct fmha_sizes {
   size_t v_scale;
   size_t score_offsets;
   size_t skip_counts;
+  size_t page_offsets;
+  size_t last_page_lens;
+  size_t tail_mask;
+  size_t ranges;
 } fmha_sizes;
 
 // bfloat16.
@@ -479,6 +559,10 @@ typedef struct fmha_sizes {
 
 // K and V are `[packed_keys, kv_heads, dim]`. Runs give `cu_seqlens_k`.
 #define FMHA_CACHE_PACKED 2
+
+// Paged, under a table of compressed sparse rows. Runs give `page_table`, `page_offsets`, and `kv_lens` or
+// `last_page_lens`.
+#define FMHA_CACHE_CSR 3
 
 // `[batch, token, head, dim]`. Pages are NHD.
 #define FMHA_LAYOUT_BSHD 0
@@ -541,6 +625,12 @@ fmha_status fmha_appender_create(const struct fmha_device *device,
                                  const struct fmha_problem *problem,
                                  struct fmha_appender **appender);
 
+// The same for an appender that also applies RoPE to the new keys, and to the queries if a run gives those.
+fmha_status fmha_appender_create_with_rope(const struct fmha_device *device,
+                                           const struct fmha_problem *problem,
+                                           const struct fmha_rope *rope,
+                                           struct fmha_appender **appender);
+
 // Queues the append on a stream. It only launches a kernel, so a graph can capture it.
 fmha_status fmha_appender_run(const struct fmha_appender *appender,
                               void *stream,
@@ -571,6 +661,19 @@ fmha_status fmha_buffer_read(const struct fmha_buffer *buffer,
 
 // Frees a buffer, or does nothing with NULL.
 void fmha_buffer_destroy(struct fmha_buffer *buffer);
+
+// Loads the kernel that copies within the cache of a problem. Do so before capturing a graph.
+fmha_status fmha_copier_create(const struct fmha_device *device,
+                               const struct fmha_problem *problem,
+                               struct fmha_copier **copier);
+
+// Queues the copies on a stream. It only launches a kernel, so a graph can capture it.
+fmha_status fmha_copier_run(const struct fmha_copier *copier,
+                            void *stream,
+                            const struct fmha_copies *copies);
+
+// Releases a copier, or does nothing with NULL.
+void fmha_copier_destroy(struct fmha_copier *copier);
 
 // Says how many GPUs the driver sees.
 fmha_status fmha_device_count(size_t *count);

@@ -32,6 +32,9 @@ pub const FMHA_CACHE_DENSE: fmha_cache = 0;
 pub const FMHA_CACHE_PAGED: fmha_cache = 1;
 /// K and V are `[packed_keys, kv_heads, dim]`. Runs give `cu_seqlens_k`.
 pub const FMHA_CACHE_PACKED: fmha_cache = 2;
+/// Paged, under a table of compressed sparse rows. Runs give `page_table`, `page_offsets`, and `kv_lens` or
+/// `last_page_lens`.
+pub const FMHA_CACHE_CSR: fmha_cache = 3;
 
 /// The order of axes in the LSE, and in tensors with no strides given: an `FMHA_LAYOUT_` constant.
 pub type fmha_layout = u32;

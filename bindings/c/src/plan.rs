@@ -77,6 +77,15 @@ pub struct fmha_tensors {
     pub score_offsets: *const f32,
     /// Optional with `skip_softmax`: the tiles skipped and the tiles seen, which each run adds to.
     pub skip_counts: *mut u32,
+    /// The offsets into a CSR page table, `[batch + 1]`.
+    pub page_offsets: *const i32,
+    /// With those and in place of `kv_lens`, the keys in each sequence's last page.
+    pub last_page_lens: *const i32,
+    /// `[batch, q_len, words]` or `[packed_queries, words]`, with `ceil(tail_mask / 32)` words. It keeps key
+    /// `kv_len - tail_mask + j` if bit `j % 32` of word `j / 32` is set.
+    pub tail_mask: *const u32,
+    /// `[batch, ranges, 2]`: each a start, and an end that is not included.
+    pub ranges: *const i32,
 }
 
 // SAFETY: it begins with its size, and the rest is addresses and a number with no padding.
@@ -107,6 +116,10 @@ impl fmha_tensors {
         pointers.v_scale = address(self.v_scale);
         pointers.score_offsets = address(self.score_offsets);
         pointers.skip_counts = address(self.skip_counts);
+        pointers.page_offsets = address(self.page_offsets);
+        pointers.last_page_lens = address(self.last_page_lens);
+        pointers.tail_mask = address(self.tail_mask);
+        pointers.ranges = address(self.ranges);
         pointers.workspace = address(self.workspace);
         pointers.workspace_bytes = self.workspace_bytes;
         pointers

@@ -35,6 +35,10 @@ pub struct fmha_sizes {
     pub v_scale: usize,
     pub score_offsets: usize,
     pub skip_counts: usize,
+    pub page_offsets: usize,
+    pub last_page_lens: usize,
+    pub tail_mask: usize,
+    pub ranges: usize,
 }
 
 // SAFETY: it begins with its size, and the rest is numbers with no padding.
@@ -74,6 +78,10 @@ pub unsafe extern "C" fn fmha_problem_sizes(
             v_scale: needed.v_scale,
             score_offsets: needed.score_offsets,
             skip_counts: needed.skip_counts,
+            page_offsets: needed.page_offsets,
+            last_page_lens: needed.last_page_lens,
+            tail_mask: needed.tail_mask,
+            ranges: needed.ranges,
         };
         // SAFETY: the crate's contract.
         unsafe { needed.write("sizes", sizes) }

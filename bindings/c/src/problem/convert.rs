@@ -5,7 +5,7 @@ use fmha::{BiasType, Cache, Problem, Sage, ScoreStrides, Splits};
 use crate::choices::{self, flag, head_values};
 use crate::growable::Growable;
 use crate::status::{Failure, Result};
-use crate::{FMHA_CACHE_DENSE, FMHA_CACHE_PACKED, FMHA_CACHE_PAGED, fmha_problem};
+use crate::{FMHA_CACHE_CSR, FMHA_CACHE_DENSE, FMHA_CACHE_PACKED, FMHA_CACHE_PAGED, fmha_problem};
 
 /// Calls a setter if there is a value.
 trait SetIfSome: Sized {
@@ -55,9 +55,11 @@ impl fmha_problem {
             FMHA_CACHE_PAGED => {
                 (Cache::paged(self.pages, self.page_size, self.table_width), "paged")
             }
+            FMHA_CACHE_CSR => (Cache::csr(self.pages, self.page_size, self.table_width), "CSR"),
             FMHA_CACHE_PACKED => (Cache::packed(self.packed_keys), "packed"),
             other => return Err(choices::unknown("cache", other, "FMHA_CACHE_")),
         };
+        let own = if self.cache == FMHA_CACHE_CSR { FMHA_CACHE_PAGED } else { self.cache };
         for (name, count, owner) in [
             ("max_len", self.max_len, FMHA_CACHE_DENSE),
             ("pages", self.pages, FMHA_CACHE_PAGED),
@@ -65,7 +67,7 @@ impl fmha_problem {
             ("table_width", self.table_width, FMHA_CACHE_PAGED),
             ("packed_keys", self.packed_keys, FMHA_CACHE_PACKED),
         ] {
-            if count != 0 && owner != self.cache {
+            if count != 0 && owner != own {
                 return Err(Failure::invalid(name, count, format_args!("0 with a {kind} cache")));
             }
         }
@@ -94,6 +96,8 @@ impl fmha_problem {
             .with_align(choices::align(self.align)?)
             .with_window(left, right)
             .with_prefix(self.prefix)
+            .with_tail_mask(self.tail_mask)
+            .with_ranges(self.ranges)
             .set(non_zero(self.chunk), Problem::with_chunk)
             .set(self.indices.get("indices")?, Problem::with_indices)
             .set(self.mask_strides.get("mask_strides")?, Problem::with_mask))

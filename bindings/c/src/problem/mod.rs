@@ -49,7 +49,7 @@ pub struct fmha_problem {
     pub pages: usize,
     /// Paged cache: slots in a page.
     pub page_size: usize,
-    /// Paged cache: page-table entries for each sequence.
+    /// Paged cache: page-table entries for each sequence. CSR: those of all sequences.
     pub table_width: usize,
     /// Packed cache: slots in all.
     pub packed_keys: usize,
@@ -149,6 +149,11 @@ pub struct fmha_problem {
     pub sage_k_block: u32,
     /// Likewise the values, at least 128. 0 is 128.
     pub sage_v_block: u32,
+    /// Runs give a mask over only so many of each sequence's last keys, such as a tree of drafts. 0 is none.
+    pub tail_mask: usize,
+    /// Runs give each sequence so many ranges of positions. A query in one also sees the rest of it, whatever
+    /// `causal` and `window_right` say.
+    pub ranges: usize,
 }
 
 // SAFETY: it begins with its size, and the rest is numbers with no padding.

@@ -164,7 +164,7 @@ fn eight_bit_types_sage_and_skip_softmax() {
 fn what_would_be_ignored_or_is_unknown_is_refused() {
     let cases: &[(Edit, &str)] = &[
         (|c| c.dtype = 0, "dtype is 0, but must be an FMHA_DTYPE_ constant"),
-        (|c| c.cache = 3, "cache is 3"),
+        (|c| c.cache = 4, "cache is 4"),
         (|c| c.layout = 2, "layout is 2"),
         (|c| c.align = 2, "align is 2"),
         (|c| c.bias = 3, "bias is 3"),
