@@ -75,6 +75,11 @@ impl<'a> Argument<'a> {
         Ok(self)
     }
 
+    /// Requires `len` elements with no gaps, of one of these types.
+    pub(crate) fn as_list(self, allowed: &[DType], len: usize) -> Result<Self> {
+        self.with_dtype(allowed)?.with_dims(&[len])?.with_contiguous_rows()
+    }
+
     /// The strides of Q, K or V, whose rank is known to be 3 or 4.
     pub(crate) fn strides(self) -> Result<Strides> {
         let offset = self.with_contiguous_rows()?.layout.start_offset();

@@ -17,14 +17,23 @@ pub(crate) struct Call {
     pub(crate) tensors: Extras,
 }
 
-#[derive(Default)]
-pub(crate) struct Extras {
-    pub(crate) alibi_slopes: Option<Tensor>,
-    pub(crate) cu_seqlens_q: Option<Tensor>,
-    pub(crate) cu_seqlens_k: Option<Tensor>,
-    pub(crate) kv_lens: Option<Tensor>,
-    pub(crate) page_table: Option<Tensor>,
-    pub(crate) mask: Option<Tensor>,
+pub(crate) type Extras = Vec<(Role, Tensor)>;
+
+/// The library's name for a tensor.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    AlibiSlopes,
+    Sinks,
+    KScale,
+    VScale,
+    CuSeqlensQ,
+    CuSeqlensK,
+    KvLens,
+    PageTable,
+    PageOffsets,
+    LastPageLens,
+    Ranges,
+    Mask,
 }
 
 impl Call {
@@ -55,16 +64,18 @@ impl Call {
             .with_zeroed_padding(true)
             .with_q_len(op.max_seqlen_q.min(tokens))
             .with_max_kv_len(op.max_seqlen_k.min(cache.max_len()));
-        let mut tensors = Extras { cu_seqlens_q: Some(op.seqlens_q.clone()), ..Extras::default() };
+        let mut tensors = vec![(Role::CuSeqlensQ, op.seqlens_q.clone())];
         let Some(pages) = &op.pages else {
-            tensors.cu_seqlens_k = Some(op.seqlens_k.clone());
+            tensors.push((Role::CuSeqlensK, op.seqlens_k.clone()));
             return Self::new(problem, tensors, &op.options, qkv);
         };
 
         // A paged cache takes lengths, not offsets. Subtracting on the device needs no wait.
         let (starts, ends) = (op.seqlens_k.narrow(0, 0, batch)?, op.seqlens_k.narrow(0, 1, batch)?);
-        tensors.kv_lens = Some((ends - starts)?);
-        tensors.page_table = Some(pages.block_table.clone());
+        tensors.extend([
+            (Role::KvLens, (ends - starts)?),
+            (Role::PageTable, pages.block_table.clone()),
+        ]);
         let problem = problem.with_page_table_stride(pages.block_table.stride()[0]);
         let call = Self::new(problem, tensors, &op.options, qkv)?;
         match &pages.mm_prefix_ranges {
@@ -74,7 +85,7 @@ impl Call {
     }
 
     /// Adds what every form of call has: strides and options.
-    fn new(
+    pub(crate) fn new(
         problem: Problem,
         mut tensors: Extras,
         options: &FlashAttn,
@@ -86,8 +97,7 @@ impl Call {
                 "head_size is {head_size}, but must be a multiple of 8 from 8 to {MAX_HEAD_SIZE}"
             );
         }
-        let cache_dtype =
-            if k.dtype() == DType::F8E4M3 { fmha::DType::E4m3 } else { problem.dtype() };
+        let cache_dtype = cache_type(k, &problem);
         let causal = options.window_size_right == Some(0);
         let mut problem = problem
             .with_cache_dtype(cache_dtype)
@@ -104,39 +114,44 @@ impl Call {
         if let Some(slopes) = &options.alibi_slopes {
             Argument::of_tensor("alibi_slopes", slopes)
                 .beside(q)?
-                .with_dtype(&[DType::F32])?
-                .with_dims(&[problem.heads()])?
-                .with_contiguous_rows()?;
+                .as_list(&[DType::F32], problem.heads())?;
             problem = problem.with_alibi_slopes(HeadValues::PerHead);
-            tensors.alibi_slopes = Some(slopes.clone());
+            tensors.push((Role::AlibiSlopes, slopes.clone()));
         }
         problem.sizes().map_err(Error::wrap)?;
         Ok(Self { problem, tensors })
     }
 
-    /// Replaces the window by a mask, if the ranges let a query see outside it.
+    /// The library's ranges do not lift a window's left edge, as these do. Where they would, a mask replaces both.
     fn with_prefix_ranges(mut self, op: &Varlen, ranges: &Tensor, q: Argument<'_>) -> Result<Self> {
         let argument =
             Argument::of_tensor("mm_prefix_ranges", ranges).beside(q)?.with_dtype(&[DType::I32])?;
         let [_, count, _] = argument.dims(["batch", "ranges", "2"])?;
         argument.with_dims(&[self.problem.batch(), count, 2])?;
 
-        if let Some(mask) = PrefixMask::new(&self.problem, op, ranges)? {
+        if op.options.window_size_left.is_none() && ranges.is_contiguous() {
+            self.problem = self.problem.with_ranges(count);
+            self.tensors.extend((count > 0).then(|| (Role::Ranges, ranges.clone())));
+        } else if let Some(mask) = PrefixMask::new(&self.problem, op, ranges)? {
             self.problem = (self.problem.with_causal(false).with_window(None, None))
                 .with_q_len(mask.queries)
                 .with_max_kv_len(mask.keys)
                 .with_mask(mask.strides);
-            self.tensors.mask = Some(mask.words);
+            self.tensors.push((Role::Mask, mask.words));
         }
         Ok(self)
     }
 }
 
 /// Q's type, if K and V have the same or are both e4m3.
-fn element_type([q, k, v]: [Argument<'_>; 3]) -> Result<fmha::DType> {
+pub(crate) fn element_type([q, k, v]: [Argument<'_>; 3]) -> Result<fmha::DType> {
     let dtype = q.with_dtype(&[DType::F16, DType::BF16])?.dtype();
     v.with_dtype(&[k.with_dtype(&[dtype, DType::F8E4M3])?.dtype()])?;
     Ok(if dtype == DType::F16 { fmha::DType::F16 } else { fmha::DType::Bf16 })
+}
+
+pub(crate) fn cache_type(k: Argument<'_>, problem: &Problem) -> fmha::DType {
+    if k.dtype() == DType::F8E4M3 { fmha::DType::E4m3 } else { problem.dtype() }
 }
 
 fn count_sequences(op: &Varlen, q: Argument<'_>) -> Result<usize> {
@@ -147,11 +162,7 @@ fn count_sequences(op: &Varlen, q: Argument<'_>) -> Result<usize> {
         bail!("seqlens_q has {offsets} elements, but must have at least 2")
     }
     for seqlens in [seqlens_q, seqlens_k] {
-        seqlens
-            .beside(q)?
-            .with_dtype(&[DType::U32])?
-            .with_dims(&[offsets])?
-            .with_contiguous_rows()?;
+        seqlens.beside(q)?.as_list(&[DType::U32], offsets)?;
     }
     Ok(offsets - 1)
 }
@@ -180,12 +191,16 @@ fn paged_cache(
     for cached in [k, v] {
         cached.with_dims(&[blocks, size, kv_heads, dim])?;
     }
-    let table = Argument::of_tensor("block_table", &pages.block_table).beside(k)?;
+    Ok((Cache::paged(blocks, size, table_width(&pages.block_table, k, batch)?), kv_heads))
+}
+
+pub(crate) fn table_width(block_table: &Tensor, k: Argument<'_>, batch: usize) -> Result<usize> {
+    let table = Argument::of_tensor("block_table", block_table).beside(k)?;
     let [_, width] = table.dims(["batch", "max_blocks"])?;
     table.with_dtype(&[DType::U32, DType::I32])?.with_contiguous_rows()?;
     // A table that is allocated for the largest batch serves smaller ones.
-    if pages.block_table.dim(0)? < batch {
+    if block_table.dim(0)? < batch {
         table.with_dims(&[batch, width])?;
     }
-    Ok((Cache::paged(blocks, size, width), kv_heads))
+    Ok(width)
 }

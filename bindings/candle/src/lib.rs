@@ -1,8 +1,5 @@
-//! The functions of `candle-flash-attn`, on the kernels of [`fmha`]. To switch, change one line:
-//!
-//! ```toml
-//! candle-flash-attn = { package = "fmha-candle", version = "0.1" }
-//! ```
+//! The functions of `candle-flash-attn`, on the kernels of [`fmha`], and a [`PagedCache`] for what they lack:
+//! appending, CSR tables, sinks and FP8 scales.
 //!
 //! Each function computes `softmax(softmax_scale * Q K^T) V` on the stream of `q`'s device, and
 //! returns a contiguous tensor of `q`'s shape and type. There is no backward pass.
@@ -24,6 +21,7 @@
 // Without CUDA there is nothing to run a call on, except in tests.
 #![cfg_attr(not(any(feature = "cuda", test)), allow(dead_code))]
 
+mod append;
 mod arguments;
 mod call;
 #[cfg(feature = "cuda")]
@@ -31,6 +29,7 @@ mod cuda;
 mod dense;
 mod op;
 mod options;
+mod paged;
 mod prefix_mask;
 mod recent;
 #[cfg(test)]
@@ -42,6 +41,7 @@ pub use dense::{
     flash_attn_windowed,
 };
 pub use options::FlashAttn;
+pub use paged::{BlockTable, PagedAttn, PagedCache};
 pub use varlen::{
     flash_attn_varlen, flash_attn_varlen_alibi, flash_attn_varlen_alibi_windowed,
     flash_attn_varlen_alibi_windowed_softcap, flash_attn_varlen_paged_windowed,

@@ -1,10 +1,11 @@
-//! The two custom operations behind every function.
+//! The custom operations behind every function.
 
 use candle_core::{CpuStorage, CustomOp3, Layout, Result, Shape};
 
 use crate::arguments::Argument;
 use crate::call::Call;
 use crate::options::{FlashAttn, Varlen};
+use crate::paged::Paged;
 #[cfg(test)]
 use crate::tests::reference::run as run_on_cpu;
 
@@ -51,6 +52,7 @@ macro_rules! custom_op {
 
 custom_op!(FlashAttn, "flash-attn", Call::dense);
 custom_op!(Varlen, "flash-attn-varlen", Call::varlen);
+custom_op!(Paged<'_>, "paged-attn", Paged::call);
 
 /// Tests put fmha's reference here, to check the translation with no GPU.
 #[cfg(not(test))]

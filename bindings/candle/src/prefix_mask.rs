@@ -1,6 +1,6 @@
 //! `mm_prefix_ranges`: spans of a sequence, such as images, whose tokens all see each other.
 //!
-//! No rule of fmha adds keys to a window, so the window and the spans become one mask. It is built
+//! No rule of fmha moves a window's left edge, so such a window and the spans become one mask. It is built
 //! on the host, since candle has no CUDA kernels for the i32 that the ranges come in.
 
 use std::ops::Range;

@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor};
 use crate::options::{FlashAttn, Pages, Varlen};
 
 /// Attention of `q`, `(total_q, heads, head_size)`, over `k` and `v`, `(total_kv, kv_heads, head_size)`.
-/// The [crate's page](crate) explains every argument. Output rows of no sequence may hold anything.
+/// The [crate's page](crate) explains every argument. Output rows of no sequence are zero.
 pub fn flash_attn_varlen(
     q: &Tensor,
     k: &Tensor,
@@ -157,8 +157,8 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
 /// cumulative here too.
 ///
 /// `mm_prefix_ranges` is i32 `(batch, ranges, 2)`. A query whose position is in `start..end` also sees
-/// the keys of that range, whatever the window. A call with ranges reads them back, so it waits for
-/// the stream and cannot be captured in a graph.
+/// the keys of that range, whatever the window. Beside a `window_size_left` they are read back, so such a
+/// call waits for the stream and cannot be captured in a graph.
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
     k: &Tensor,

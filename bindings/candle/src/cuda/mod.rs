@@ -1,16 +1,18 @@
 //! Runs a call on candle's context and stream.
 
+mod append;
 mod plans;
+mod uses;
 mod workspace;
 
-use candle_core::cuda_backend::cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop,
-};
-use candle_core::cuda_backend::{CudaDType, CudaStorageSlice};
-use candle_core::{CudaStorage, Error, Layout, Result, Storage, StorageRef, Tensor, bail};
+use candle_core::cuda_backend::CudaDType;
+use candle_core::cuda_backend::cudarc::driver::{CudaSlice, CudaStream, DeviceRepr};
+use candle_core::{CudaStorage, Error, Layout, Result};
 use fmha::{DType, Pointers, bf16, f16};
 
-use crate::call::Call;
+pub(crate) use self::append::append;
+use self::uses::Uses;
+use crate::call::{Call, Role};
 
 type Qkv<'a> = [(&'a CudaStorage, &'a Layout); 3];
 
@@ -56,21 +58,13 @@ unsafe fn launch<T>(
     out: &mut CudaSlice<T>,
     workspace: &mut CudaSlice<u8>,
 ) -> Result<()> {
-    let alibi_slopes = lock(&call.tensors.alibi_slopes);
-    let cu_seqlens_q = lock(&call.tensors.cu_seqlens_q);
-    let cu_seqlens_k = lock(&call.tensors.cu_seqlens_k);
-    let kv_lens = lock(&call.tensors.kv_lens);
-    let page_table = lock(&call.tensors.page_table);
-    let mask = lock(&call.tensors.mask);
-
-    let mut uses = Uses { stream, records: Vec::new() };
+    let locked: Vec<_> =
+        call.tensors.iter().map(|(_, tensor)| tensor.storage_and_layout()).collect();
+    let mut uses = Uses::on(stream);
     let mut pointers = Pointers::new(uses.read(q)?, uses.read(k)?, uses.read(v)?, uses.write(out));
-    pointers.alibi_slopes = uses.read_if_given(&alibi_slopes)?;
-    pointers.cu_seqlens_q = uses.read_if_given(&cu_seqlens_q)?;
-    pointers.cu_seqlens_k = uses.read_if_given(&cu_seqlens_k)?;
-    pointers.kv_lens = uses.read_if_given(&kv_lens)?;
-    pointers.page_table = uses.read_if_given(&page_table)?;
-    pointers.mask = uses.read_if_given(&mask)?;
+    for (&(role, _), (storage, layout)) in call.tensors.iter().zip(&locked) {
+        *address_of(role, &mut pointers) = uses.read_any(storage, layout)?;
+    }
     pointers.workspace_bytes = workspace.len();
     pointers.workspace = uses.write(workspace);
 
@@ -79,48 +73,19 @@ unsafe fn launch<T>(
     unsafe { plan.run_raw(stream.cu_stream().cast(), &pointers) }.map_err(Error::wrap)
 }
 
-type Locked<'a> = Option<(StorageRef<'a>, &'a Layout)>;
-
-fn lock(tensor: &Option<Tensor>) -> Locked<'_> {
-    tensor.as_ref().map(Tensor::storage_and_layout)
-}
-
-/// The memory of one launch. Taking an address makes the stream wait for other streams' work on it,
-/// and dropping this records the events that they will wait for, so it must outlive the launch.
-struct Uses<'a> {
-    stream: &'a CudaStream,
-    records: Vec<SyncOnDrop<'a>>,
-}
-
-impl<'a> Uses<'a> {
-    fn read(&mut self, (storage, layout): (&'a CudaStorage, &Layout)) -> Result<u64> {
-        let first = layout.start_offset();
-        Ok(match &storage.slice {
-            CudaStorageSlice::F16(slice) => self.read_slice(slice, first),
-            CudaStorageSlice::BF16(slice) => self.read_slice(slice, first),
-            CudaStorageSlice::F8E4M3(slice) => self.read_slice(slice, first),
-            CudaStorageSlice::F32(slice) => self.read_slice(slice, first),
-            CudaStorageSlice::U32(slice) => self.read_slice(slice, first),
-            CudaStorageSlice::I32(slice) => self.read_slice(slice, first),
-            _ => bail!("a tensor has a type that fmha does not read"),
-        })
-    }
-
-    fn read_if_given(&mut self, tensor: &'a Locked<'_>) -> Result<u64> {
-        let Some((storage, layout)) = tensor else { return Ok(0) };
-        let Storage::Cuda(storage) = &**storage else { bail!("a tensor is not on q's device") };
-        self.read((storage, layout))
-    }
-
-    fn read_slice<T>(&mut self, slice: &'a CudaSlice<T>, first: usize) -> u64 {
-        let (address, record) = slice.device_ptr(self.stream);
-        self.records.push(record);
-        address + (first * size_of::<T>()) as u64
-    }
-
-    fn write<T>(&mut self, slice: &'a mut CudaSlice<T>) -> u64 {
-        let (address, record) = slice.device_ptr_mut(self.stream);
-        self.records.push(record);
-        address
+fn address_of(role: Role, pointers: &mut Pointers) -> &mut u64 {
+    match role {
+        Role::AlibiSlopes => &mut pointers.alibi_slopes,
+        Role::Sinks => &mut pointers.sinks,
+        Role::KScale => &mut pointers.k_scale,
+        Role::VScale => &mut pointers.v_scale,
+        Role::CuSeqlensQ => &mut pointers.cu_seqlens_q,
+        Role::CuSeqlensK => &mut pointers.cu_seqlens_k,
+        Role::KvLens => &mut pointers.kv_lens,
+        Role::PageTable => &mut pointers.page_table,
+        Role::PageOffsets => &mut pointers.page_offsets,
+        Role::LastPageLens => &mut pointers.last_page_lens,
+        Role::Ranges => &mut pointers.ranges,
+        Role::Mask => &mut pointers.mask,
     }
 }

@@ -38,7 +38,7 @@ pub(super) fn with(
     result
 }
 
-fn device(context: &Arc<CudaContext>) -> fmha::Result<Device> {
+pub(super) fn device(context: &Arc<CudaContext>) -> fmha::Result<Device> {
     let mut devices = DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, device)) = devices.iter().find(|(held, _)| held == context) {
         return Ok(device.clone());

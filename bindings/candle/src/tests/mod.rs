@@ -3,6 +3,7 @@
 //! Each case runs on the CPU, where fmha's reference computes the translated call, and on a GPU
 //! under `cargo test -- --ignored`.
 
+mod cache;
 mod dense;
 mod errors;
 #[cfg(feature = "cuda")]
@@ -20,6 +21,7 @@ const KV_HEADS: usize = 2;
 const DIM: usize = 64;
 /// Not the default of `1 / sqrt(DIM)`, and large enough for a softcap to matter.
 const SCALE: f32 = 0.4;
+const SINKS: [f32; HEADS] = [4.0, -1.0, 6.0, 3.0];
 const SLOPES: [f32; HEADS] = [0.5, 0.25, 0.125, 0.0625];
 
 /// Makes two tests of each function of a device.

@@ -2,7 +2,7 @@
 
 use candle_core::{D, Device, IndexOp, Result, Tensor};
 
-use super::{HEADS, KV_HEADS, SCALE, SLOPES, to_host};
+use super::{HEADS, KV_HEADS, SCALE, SINKS, SLOPES, to_host};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Plain<'a> {
@@ -10,6 +10,7 @@ pub(super) struct Plain<'a> {
     pub(super) right: Option<i64>,
     pub(super) alibi: bool,
     pub(super) softcap: Option<f64>,
+    pub(super) sinks: bool,
     pub(super) ranges: &'a [[i32; 2]],
 }
 
@@ -41,13 +42,13 @@ impl Plain<'_> {
         let (q, k, v) = (to_host(q)?, to_host(k)?, to_host(v)?);
         let heads = (0..HEADS).map(|head| {
             let kv_head = head / (HEADS / KV_HEADS);
-            let slope = if self.alibi { SLOPES[head] } else { 0.0 };
-            self.head(&q.i((.., head))?, &k.i((.., kv_head))?, &v.i((.., kv_head))?, slope)
+            self.head(&q.i((.., head))?, &k.i((.., kv_head))?, &v.i((.., kv_head))?, head)
         });
         Tensor::stack(&heads.collect::<Result<Vec<_>>>()?, 1)
     }
 
-    fn head(self, q: &Tensor, k: &Tensor, v: &Tensor, slope: f32) -> Result<Tensor> {
+    fn head(self, q: &Tensor, k: &Tensor, v: &Tensor, head: usize) -> Result<Tensor> {
+        let slope = if self.alibi { SLOPES[head] } else { 0.0 };
         let mut scores = (q.matmul(&k.t()?)? * f64::from(SCALE))?;
         if let Some(cap) = self.softcap {
             scores = ((scores / cap)?.tanh()? * cap)?;
@@ -61,9 +62,11 @@ impl Plain<'_> {
         });
         let scores = (Tensor::from_vec(bias.collect(), scores.shape(), &Device::Cpu)? + scores)?;
         // The two floors make a row with no keys zero.
-        let weights =
-            scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?.maximum(-1e30)?)?.exp()?;
-        weights.matmul(v)?.broadcast_div(&weights.sum_keepdim(D::Minus1)?.maximum(1e-30)?)
+        let max = scores.max_keepdim(D::Minus1)?.maximum(-1e30)?;
+        let weights = scores.broadcast_sub(&max)?.exp()?;
+        let sink = if self.sinks { SINKS[head].into() } else { f64::NEG_INFINITY };
+        let sum = (weights.sum_keepdim(D::Minus1)? + (sink - max)?.exp()?)?;
+        weights.matmul(v)?.broadcast_div(&sum.maximum(1e-30)?)
     }
 
     fn sees(self, position: i64, key: i64) -> bool {
