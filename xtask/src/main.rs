@@ -36,7 +36,7 @@ enum Task {
     /// Lints the kernels, and checks their layers and what their types forbid.
     LintKernels,
     /// Packages the published crates, and runs programs built from those packages.
-    CheckPackages(packages::Options),
+    CheckPackages,
 }
 
 fn main() -> ExitCode {
@@ -48,7 +48,7 @@ fn main() -> ExitCode {
             Task::CheckPtx => build_ptx::check_record(),
             Task::ShowPtx { kernel } => build_ptx::show(&kernel),
             Task::LintKernels => lint::run(),
-            Task::CheckPackages(options) => packages::check(&options),
+            Task::CheckPackages => packages::check(),
         }
         .map(|()| ExitCode::SUCCESS)
     };

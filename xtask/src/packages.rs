@@ -18,19 +18,10 @@ const UNPUBLISHED: [&str; 4] = ["fmha-c", "fmha-generate", "fmha-python", "xtask
 /// Every published crate has the workspace's version.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// The arguments of `check-packages`.
-#[derive(clap::Args)]
-pub struct Options {
-    /// Work in this empty folder outside the checkout, and keep it. A project put in it later
-    /// builds against the packages too.
-    #[arg(long)]
-    folder: Option<PathBuf>,
-}
-
 /// Packages the published crates, and runs programs built from nothing else.
-pub fn check(options: &Options) -> Result<()> {
+pub fn check() -> Result<()> {
     let temporary = tempfile::tempdir()?;
-    let outside = &std::path::absolute(options.folder.as_deref().unwrap_or(temporary.path()))?;
+    let outside = temporary.path();
     let mut patches = String::from("[patch.crates-io]\n");
     for archive in package(&outside.join("target"))? {
         patches += &unpack(&archive, outside)?;

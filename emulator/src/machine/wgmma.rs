@@ -116,8 +116,12 @@ impl Cluster<'_> {
         let Some(group) = self.blocks[block].warpgroups.get_mut(index / WARPGROUP_WARPS) else {
             return Ok(false);
         };
-        let issued = group.pending.pop_front_if(|oldest| oldest.issuing_warps == WARPGROUP_WARPS);
-        let Some(Product { site, operands, .. }) = issued else { return Ok(false) };
+        let Some(&Product { site, operands, issuing_warps: WARPGROUP_WARPS }) =
+            group.pending.front()
+        else {
+            return Ok(false);
+        };
+        group.pending.pop_front();
         group.done += 1;
         let warps = &mut self.warps[warp - index % WARPGROUP_WARPS..][..WARPGROUP_WARPS];
         if let Some(mma) = self.program.instructions[site.pc].as_mma() {
