@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Divisor, Lengths, Paging, Scale, Tensor};
+use crate::{Blocks, Divisor, Lengths, Paging, Scale, Tensor};
 
 /// The columns that a thread appends at a time, which RoPE turns as eight pairs. They are its *piece*.
 pub const PIECE_COLUMNS: u32 = 16;
@@ -17,7 +17,7 @@ pub struct Integers {
     pub bytes: u64,
 }
 
-/// New rows of Q, K or V, and where they go.
+/// New rows of Q, K or V, and where they go. Where there is no V, the last part of K may take its place.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct NewRows {
@@ -27,6 +27,12 @@ pub struct NewRows {
     pub to: Tensor,
     /// What a row is divided by as it is quantised.
     pub scale: Scale,
+    /// Where the scales of its blocks go, if it finds its own.
+    pub side: Tensor,
+    /// The [`CacheFormat`](crate::CacheFormat) that 16-bit rows become. `Half` copies any rows.
+    pub format: u32,
+    /// The first piece of a row that RoPE turns. It is past the last if none is.
+    pub first_turning: u32,
     /// Rows for each token.
     pub heads: u32,
     /// The vectors of 16 bytes in a new row.
@@ -49,16 +55,12 @@ pub struct Rope {
     pub stride: u64,
     /// Positions in both tables.
     pub positions: u32,
-    /// The first piece of a row that is rotated.
-    pub first_piece: u32,
-    /// How many are: none without RoPE.
+    /// The pieces of a row that turn: none without RoPE.
     pub pieces: u32,
     /// 1 when a pair is two neighbours, 0 when it is a column of each half.
     pub is_interleaved: u32,
     /// 1 when the tables are f32, 0 when they have the type of the rows.
     pub is_f32: u32,
-    /// Aligns the end.
-    pub padding: u32,
 }
 
 /// The slots of a cache. A dense one has a page for each sequence, and a packed one is one page.
@@ -97,10 +99,16 @@ pub struct AppendParams {
     pub paging: Paging,
     /// What the cache has.
     pub cache: Slots,
-    /// The [`CacheFormat`](crate::CacheFormat) that 16-bit rows become. `Half` copies any rows.
-    pub format: u32,
-    /// 1 when those rows are f16, 0 for bf16.
+    /// 1 when 16-bit rows are f16, 0 for bf16.
     pub from_f16: u32,
+    /// 1 when a block's scale is rounded up to a power of two.
+    pub has_power_scales: u32,
+    /// The least that such a scale is before that.
+    pub least_scale: f32,
+    /// Aligns the next field.
+    pub padding: u32,
+    /// For a block-scaled cache.
+    pub blocks: Blocks,
     /// The rotation of Q and K.
     pub rope: Rope,
     /// The queries.
@@ -112,7 +120,7 @@ pub struct AppendParams {
 }
 
 /// What the kernel that copies within a cache is told. It has a thread for each run, layer, row of a copy,
-/// head and vector, in that order.
+/// head and *item*, in that order. An item is a vector of K or of V, or a word of their scales.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct CopyParams {
@@ -134,12 +142,10 @@ pub struct CopyParams {
     pub rows: Divisor,
     /// KV heads.
     pub heads: Divisor,
-    /// The vectors of 16 bytes in a row of K and one of V.
-    pub vectors: Divisor,
-    /// Those of them that are K's.
-    pub k_vectors: u32,
-    /// The keys.
-    pub k: Tensor,
-    /// The values.
-    pub v: Tensor,
+    /// The items of one slot and head.
+    pub items: Divisor,
+    /// Where those of the first three `tensors` end.
+    pub ends: [u32; 3],
+    /// K, V, the scales of K and those of V.
+    pub tensors: [Tensor; 4],
 }

@@ -19,6 +19,11 @@ pub const MIN_BOX_KEYS: u32 = 8;
 /// The most columns of O that one warpgroup, or one MMA, can hold. Wider heads are cut into two slabs.
 pub const SLAB_COLUMNS: u32 = 256;
 
+/// The first columns of an MLA head, which are also its values.
+pub const LATENT_COLUMNS: u32 = 512;
+/// Its last columns, which alone carry its position. They are one panel.
+pub const PE_COLUMNS: u32 = 64;
+
 /// Shared memory ahead of the tiles, for barriers and work tiles. The swizzle needs tiles aligned so.
 pub const CONTROL_BYTES: u32 = 1024;
 /// The most stages for Q.
@@ -64,6 +69,10 @@ pub enum CacheFormat {
     Half,
     /// e4m3, with a scale for the tensor or for each KV head.
     E4m3,
+    /// e4m3, with a scale for each of a row's [`Blocks`](crate::Blocks).
+    BlockScaled,
+    /// The kernel's [`Element`], with the last [`PE_COLUMNS`] in a tensor of their own.
+    TwoParts,
 }
 
 /// Which scores a kernel computes.
@@ -333,6 +342,11 @@ impl Config {
         if matches!(self.loaders, Loaders::BySlab) { 2 } else { 1 }
     }
 
+    /// Whether Q and K may each come in [two parts](CacheFormat::TwoParts).
+    pub const fn takes_two_parts(self) -> bool {
+        self.format.is_none() && self.head_dim == LATENT_COLUMNS + PE_COLUMNS
+    }
+
     /// Q tiles in a row block.
     pub const fn q_tiles(self) -> u32 {
         self.rows.div_ceil(self.q_tile_rows)
@@ -349,7 +363,7 @@ impl Config {
         match self.format {
             Some(CacheFormat::E4m3) if columns <= PANEL_BYTES / 2 => PANEL_BYTES / 2,
             Some(CacheFormat::E4m3) => columns.next_multiple_of(PANEL_BYTES),
-            Some(CacheFormat::Half) | None => (2 * columns).next_multiple_of(PANEL_BYTES),
+            _ => (2 * columns).next_multiple_of(PANEL_BYTES),
         }
     }
 

@@ -28,7 +28,7 @@ impl Tensor {
     }
 }
 
-/// One f32 for each query head.
+/// One value for each query head.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PerHead {
@@ -102,10 +102,26 @@ pub struct Lengths {
 pub struct Cache {
     /// Where it lies.
     pub tensor: Tensor,
-    /// The bytes in a row, a multiple of 16.
+    /// The bytes in a row, a multiple of 16. A block-scaled row counts one for each column, and a row in two
+    /// parts counts its first.
     pub row_bytes: u32,
     /// Keys in a box: a run of rows that lie evenly apart. Zero when rows must be gathered one by one.
     pub box_keys: u32,
+}
+
+/// How a row is cut into blocks of columns with a scale each. Those of a row follow one another in its *side*
+/// tensor.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Blocks {
+    /// A block has 2 to this power columns, and at least a panel's.
+    pub columns_log2: u32,
+    /// 1 when a scale is one byte, the exponent of a power of two. Otherwise it is an f32.
+    pub has_byte_scales: u32,
+    /// The columns that are e4m3, in whole panels. Any others have 16 bits, and no scale.
+    pub quantised_columns: u32,
+    /// Where those others start in a row, in bytes.
+    pub rest_offset: u32,
 }
 
 /// How a key's position leads to its page.
@@ -122,7 +138,7 @@ pub struct Paging {
     pub pages: u32,
 }
 
-/// For each query token, the i32 positions of the keys that it reads.
+/// For each query token, the i32 positions or slots of the keys that it reads.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct List {
@@ -132,6 +148,12 @@ pub struct List {
     pub len: u32,
     /// 1 when there is a list, which may be empty.
     pub given: u32,
+    /// The slots in the pool if the entries name those, and otherwise zero.
+    pub slots: u32,
+    /// Aligns the next field.
+    pub padding: u32,
+    /// For each list, the i32 number of its first entries that count.
+    pub lens: Tensor,
 }
 
 /// A second pool, whose entries each stand for a run of tokens and serve as both key and value.
@@ -148,6 +170,8 @@ pub struct Compressed {
     pub paging: Paging,
     /// The entries.
     pub cache: Cache,
+    /// As for [`Params::k_side`].
+    pub side: Tensor,
 }
 
 /// Which keys a query sees.
@@ -375,8 +399,16 @@ pub struct Params {
     pub source_paging: Paging,
     /// 1 when V is transposed and the kernel is to turn it round.
     pub transposes_v: u32,
-    /// Rounds the size up.
-    pub padding: u32,
+    /// The size of a sink: 4 for f32, and 2 for the type of the output.
+    pub sink_bytes: u32,
+    /// For a block-scaled cache.
+    pub blocks: Blocks,
+    /// What goes with each row of K in a format that has more than the row: its scales, or its last part.
+    pub k_side: Tensor,
+    /// Likewise for V.
+    pub v_side: Tensor,
+    /// And for Q.
+    pub q_side: Tensor,
 }
 
 impl Params {

@@ -59,6 +59,7 @@
 //! | MLA, whose values are part of its keys | [`Problem::with_values_in_keys`] |
 //! | a list of keys for each query | [`Problem::with_indices`] |
 //! | DeepSeek-V4's compressed entries beside a window | [`Compressed`] |
+//! | DeepSeek's FP8 rows, MLA's parts apart, and lists of slots | [`RowFormat`], [`Problem::with_k_pe_apart`], [`Cache::slots`] |
 //! | an FP8 cache, or FP8 queries too | [`Problem::with_cache_dtype`], [`Scale`] |
 //! | SageAttention: 8-bit MMAs with a scale for each block | [`Sage`] |
 //! | leaving out tiles of negligible weight | [`Problem::with_skip_softmax`] |
@@ -110,7 +111,7 @@ pub use mask_packer::MaskPacker;
 pub use merger::Merger;
 pub use plan::{Plan, Pointers, Tensors};
 pub use problem::{
-    Align, BiasType, Cache, Compressed, HeadValues, Layout, Problem, Sage, Scale, ScoreStrides,
-    Sizes, Splits, StepSize, Strides, TransposedStrides,
+    Align, BiasType, Cache, Compressed, HeadValues, Layout, ListLens, Problem, RowFormat, Sage,
+    Scale, ScoreStrides, Sizes, Splits, StepSize, Strides, TransposedStrides,
 };
 pub use step::{Step, StepIndex, StepLimits};

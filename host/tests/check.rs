@@ -60,12 +60,22 @@ fn a_bad_query_offset_is_named() {
         (&[5, 8, 11], "[2] is 11, but must be from 0 to 10, the number of packed tokens"),
         (&[0, 3, 2], "[2] is 2, but must be at least 3, the entry before it"),
         (&[1, 6, 7], "[1] is 6, but must be at most 5, since q_len is 4"),
-        (&[0, 1], " holds 8 bytes, but must hold at least 12"),
         (&[], " is absent, but must be given for packed queries"),
     ] {
         let found = complaint(&problem, Given { cu_seqlens_q: offsets, ..Given::default() });
         assert_eq!(found, Some(format!("cu_seqlens_q{expected}")));
     }
+}
+
+#[test]
+fn fewer_offsets_make_a_smaller_step_unless_the_lengths_say_otherwise() {
+    let problem = over(Cache::dense(4)).with_packed_queries(10).with_q_len(4);
+    let short = Given { cu_seqlens_q: &[0, 1], ..Given::default() };
+    assert_eq!(complaint(&problem, short), None);
+    assert_eq!(
+        complaint(&problem, Given { kv_lens: &[4, 4], ..short }).unwrap(),
+        "cu_seqlens_q holds 8 bytes, but must hold at least 12"
+    );
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn packed_tensors_have_no_batch_axis_under_either_layout() {
         assert_eq!(problem.lse_strides(), Strides::new(0, 4, 1));
         let sizes = problem.sizes().unwrap();
         assert_eq!((sizes.q, sizes.v, sizes.out, sizes.lse), (1280, 2560, 1280, 20));
-        assert_eq!((sizes.cu_seqlens_q, sizes.cu_seqlens_k, sizes.kv_lens), (3, 3, 0));
+        assert_eq!((sizes.cu_seqlens_q, sizes.cu_seqlens_k, sizes.kv_lens), (3, 3, 2));
     }
     let stacked = packed().with_q_strides(Strides::new(usize::MAX, 512, 64));
     assert_eq!(stacked.sizes().unwrap().q, 2304);

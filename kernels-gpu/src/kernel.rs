@@ -58,7 +58,7 @@ pub struct TensorMaps {
     pub k: TensorMap,
     /// Likewise; if V is transposed, over token, column, head and sequence.
     pub v: TensorMap,
-    /// As for K.
+    /// As for K. If that has two parts there is no pool, and this is the map of its last.
     pub compressed: TensorMap,
     /// Over column, head, token and sequence.
     pub q: TensorMap,

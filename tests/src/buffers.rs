@@ -30,6 +30,7 @@ pub struct Buffers {
     pub v: Option<Rows>,
     /// With no `v`, whether a run is given K in its place.
     pub gives_k_twice: bool,
+    pub pe: [Option<DeviceTensor>; 2],
     pub cu_seqlens_q: Option<Buffer<i32>>,
     pub cu_seqlens_k: Option<Buffer<i32>>,
     pub kv_lens: Option<Buffer<i32>>,
@@ -46,6 +47,7 @@ pub struct Buffers {
     pub mask: Option<DeviceTensor<u32>>,
     pub scale: Option<Buffer<f32>>,
     pub sinks: Option<Buffer<f32>>,
+    pub sinks_16: Option<Buffer<u16>>,
     pub slopes: Option<Buffer<f32>>,
     pub out: DeviceTensor,
     pub statistics: Statistics<Option<Buffer<f32>>>,
@@ -139,6 +141,8 @@ impl Buffers {
             k: cache(&sample.k)?,
             v: sample.v.as_ref().map(cache).transpose()?,
             gives_k_twice: !sample.problem.values_in_keys(),
+            pe: [tensor(device, &sample.pe[0])?, tensor(device, &sample.pe[1])?],
+            sinks_16: list(device, &sample.sinks_16)?,
             cu_seqlens_q: list(device, &sample.cu_seqlens_q)?,
             cu_seqlens_k: list(device, &sample.cu_seqlens_k)?,
             kv_lens: list(device, &sample.kv_lens)?,
@@ -193,6 +197,10 @@ impl Buffers {
         for (to, from) in self.extras.each_mut().into_iter().zip(sample.extras.each()) {
             write(to.as_mut(), from.as_ref())?;
         }
+        for (to, from) in self.pe.iter_mut().zip(&sample.pe) {
+            write_tensor(to.as_mut(), from.as_ref())?;
+        }
+        write(self.sinks_16.as_mut(), sample.sinks_16.as_ref())?;
         write(self.score_offsets.as_mut(), sample.score_offsets.as_ref())?;
         write(self.cu_seqlens_q.as_mut(), sample.cu_seqlens_q.as_ref())?;
         write(self.cu_seqlens_k.as_mut(), sample.cu_seqlens_k.as_ref())?;
@@ -228,6 +236,11 @@ impl Buffers {
             .set(self.extras.left_padding.as_ref(), Tensors::left_padding)
             .set(self.extras.tail_mask.as_ref(), Tensors::tail_mask)
             .set(self.extras.ranges.as_ref(), Tensors::ranges)
+            .set(self.extras.index_lens.as_ref(), Tensors::index_lens)
+            .set(self.extras.compressed_index_lens.as_ref(), Tensors::compressed_index_lens)
+            .set(self.pe[0].as_ref().map(DeviceTensor::view), Tensors::q_pe)
+            .set(self.pe[1].as_ref().map(DeviceTensor::view), Tensors::k_pe)
+            .set(self.sinks_16.as_ref(), Tensors::sinks)
             .set(self.indices.as_ref(), Tensors::indices)
             .set(self.compressed_k.as_ref().map(Rows::view), Tensors::compressed_k)
             .set(self.compressed_page_table.as_ref(), Tensors::compressed_page_table)
@@ -267,7 +280,11 @@ impl Buffers {
             pointers.left_padding,
             pointers.tail_mask,
             pointers.ranges,
+            pointers.index_lens,
+            pointers.compressed_index_lens,
         ] = self.extras.each().map(address);
+        [pointers.q_pe, pointers.k_pe] =
+            self.pe.each_ref().map(|it| it.as_ref().map_or(0, DeviceTensor::address));
         pointers.indices = address(&self.indices);
         pointers.compressed_k = self.compressed_k.as_ref().map_or(0, Rows::address);
         pointers.compressed_page_table = address(&self.compressed_page_table);
@@ -278,7 +295,7 @@ impl Buffers {
         pointers.bias = self.bias_32.as_ref().map_or(bias_16, DeviceTensor::address);
         pointers.mask = self.mask.as_ref().map_or(0, DeviceTensor::address);
         pointers.scale = address(&self.scale);
-        pointers.sinks = address(&self.sinks);
+        pointers.sinks = address(&self.sinks) | address(&self.sinks_16);
         pointers.alibi_slopes = address(&self.slopes);
         pointers.lse = address(&self.statistics.lse);
         pointers.row_max = address(&self.statistics.row_max);

@@ -66,6 +66,12 @@ pub struct CopyPointers {
     pub k: u64,
     /// The values of the cache. Zero if they are part of the keys.
     pub v: u64,
+    /// The last 64 columns of the keys, if they are apart.
+    pub k_pe: u64,
+    /// The scales of each token in K, if the problem has such.
+    pub k_token_scales: u64,
+    /// Likewise in V.
+    pub v_token_scales: u64,
 }
 
 impl<'a> Copies<'a> {
@@ -121,7 +127,7 @@ impl Copier {
     }
 
     /// Has each run make its copies in so many `layers` of one buffer, which lie `stride` elements apart in K and
-    /// in V. No two layers share a row.
+    /// in V. No two layers share a row. A cache with `k_pe` apart, or with scales for each token, has one layer.
     pub fn with_layers(self, layers: usize, stride: usize) -> Result<Self> {
         let dtype = self.cache.problem.format.k_dtype();
         if layers == 0 {
@@ -138,12 +144,15 @@ impl Copier {
     pub fn run<'a>(&self, stream: impl Into<StreamRef<'a>>, copies: Copies<'_>) -> Result<()> {
         let (stream, Copies { outline, pairs, cache }) = (stream.into(), copies);
         self.device.check_owns("stream", stream.origin)?;
-        let [k, v] =
+        let [k, v, k_pe, k_token_scales, v_token_scales] =
             self.cache.addresses(&self.device, cache, (self.layers[0] - 1) * self.layers[1])?;
         let pointers = CopyPointers {
             pairs: pairs.checked_address(&self.device, &outline.operand()?)?,
             k,
             v,
+            k_pe,
+            k_token_scales,
+            v_token_scales,
             ..outline
         };
         // SAFETY: the stream and all tensors belong to this context, each is large enough, and the cache is
@@ -162,7 +171,8 @@ impl Copier {
     /// - The rows of K and V overlap neither each other nor the pairs.
     pub unsafe fn run_raw(&self, stream: *mut c_void, pointers: &CopyPointers) -> Result<()> {
         pointers.operand()?.check_address(pointers.pairs)?;
-        self.cache.check_addresses([pointers.k, pointers.v])?;
+        let &CopyPointers { k, v, k_pe, k_token_scales, v_token_scales, .. } = pointers;
+        self.cache.check_addresses([k, v, k_pe, k_token_scales, v_token_scales])?;
         if pointers.count == 0 || self.cache.problem.sizes.k == 0 {
             return Ok(());
         }

@@ -1,12 +1,12 @@
 //! How the kernel reads Q, K and V: by TMA where a tensor map can describe them, else by gathering.
 
 use bytemuck::Zeroable;
-use fmha_abi::{ChipSpec, Config, Loaders, MIN_BOX_KEYS, PANEL_BYTES, Params};
+use fmha_abi::{CacheFormat, ChipSpec, Config, Loaders, MIN_BOX_KEYS, PANEL_BYTES, Params};
 use fmha_driver::{Driver, Swizzle, TensorMap, TensorMapSpec};
 
 use super::Target;
 use super::layout::tensor;
-use crate::problem::{Checked, Shape, Values};
+use crate::problem::{Checked, PE_DIM, Shape, Values};
 use crate::{Cache, Result, Strides};
 
 /// TMA's alignment for addresses and strides.
@@ -23,7 +23,7 @@ const STRIDE_LIMIT: u64 = 1 << 40;
 
 /// The tensors that come in tiles, without their addresses.
 pub(super) struct Access {
-    /// K, V and the pool.
+    /// K, V, and the pool or else the last part of K.
     pub(super) caches: [CacheAccess; 3],
     pub(super) q_box_heads: u32,
     q_map: Option<TensorMapSpec>,
@@ -42,7 +42,11 @@ impl Access {
     }
 
     fn with_tma_if(has_tma: bool, problem: &Checked, config: Config) -> Self {
-        let (caches, q_map) = (CacheAccess::all(problem, config), query_map(problem, config));
+        let (mut caches, q_map) = (CacheAccess::all(problem, config), query_map(problem, config));
+        if problem.strides.k_pe.is_some() && !has_tma {
+            // Only TMA takes a box from two tensors.
+            caches[0].params.box_keys = 0;
+        }
         Self {
             caches,
             q_box_heads: q_map.map_or(0, |map| map.box_extents[1]),
@@ -78,7 +82,10 @@ impl Access {
         Ok(Some([
             of_cache(0, &mut params.k)?,
             of_cache(1, &mut params.v)?,
-            of_cache(2, &mut params.compressed.cache)?,
+            match params.cache_format == CacheFormat::TwoParts as u32 {
+                true => encode(self.caches[2].map, params.k_side.address, &mut params.k.box_keys)?,
+                false => of_cache(2, &mut params.compressed.cache)?,
+            },
             encode(self.q_map, params.q.address, &mut params.q_box_heads)?,
         ]))
     }
@@ -88,7 +95,8 @@ impl Access {
 fn query_map(problem: &Checked, config: Config) -> Option<TensorMapSpec> {
     let rows = config.q_tile_rows;
     let heads = problem.shape.group_size().min(rows as usize) as u32;
-    if !config.q_by_tma || problem.dtype.is_8_bit() || !rows.is_multiple_of(heads) {
+    let is_plain = !problem.dtype.is_8_bit() && problem.strides.q_pe.is_none();
+    if !config.q_by_tma || !is_plain || !rows.is_multiple_of(heads) {
         return None;
     }
     let (tokens, batch) = problem
@@ -136,8 +144,8 @@ impl CacheAccess {
     fn all(problem: &Checked, config: Config) -> [Self; 3] {
         let (cache, Shape { head_dim, value_dim, .. }) = (problem.cache, problem.shape);
         let k_strides = problem.strides.k;
-        let keys =
-            Rows { cache, strides: k_strides, dim: head_dim, is_listed: problem.indices.is_some() };
+        let dim = head_dim - problem.strides.k_pe.map_or(0, |_| PE_DIM);
+        let keys = Rows { cache, strides: k_strides, dim, is_listed: problem.indices.is_some() };
         let values = match problem.strides.v {
             Values::InKeys => Self::rows(problem, config, Rows { dim: value_dim, ..keys }),
             Values::Rows(strides) => {
@@ -152,13 +160,17 @@ impl CacheAccess {
                 Self::new(problem, strides, 2 * value_dim, extents, panel, box_keys)
             }
         };
-        let pool =
-            problem.compressed.map_or(Self { params: Zeroable::zeroed(), map: None }, |pool| {
-                let (cache, strides, is_listed) =
-                    (pool.cache, pool.strides, pool.indices.is_some());
-                Self::rows(problem, config, Rows { cache, strides, dim: head_dim, is_listed })
-            });
-        [Self::rows(problem, config, keys), values, pool]
+        let pool = problem.compressed.map(|pool| Rows {
+            cache: pool.cache,
+            strides: pool.strides,
+            dim: head_dim,
+            is_listed: pool.indices.is_some(),
+        });
+        let third =
+            pool.or(problem.strides.k_pe.map(|strides| Rows { strides, dim: PE_DIM, ..keys }));
+        let absent = Self { params: Zeroable::zeroed(), map: None };
+        let third = third.map_or(absent, |rows| Self::rows(problem, config, rows));
+        [Self::rows(problem, config, keys), values, third]
     }
 
     fn rows(
@@ -171,6 +183,7 @@ impl CacheAccess {
         // A box crosses neither a page nor a tile.
         let box_keys = match cache {
             _ if is_listed || is_dequantised => 1,
+            Cache::Slots { .. } => 1,
             // TMA takes twice as long over rows that end within a sector, which decode cannot hide.
             _ if config.loaders == Loaders::Interleaved
                 && !row_bytes.is_multiple_of(SECTOR_BYTES) =>

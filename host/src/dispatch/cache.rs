@@ -12,13 +12,16 @@ use fmha_abi::{
 use fmha_driver::{Kernel, Stream};
 
 use super::auxiliary::{auxiliary_launch, run};
-use super::layout::{keys_at, lengths, main_paging, scale, tensor};
+use super::layout::{blocks, keys_at, lengths, main_paging, scale, side, tensor};
 use crate::cache::{Wanted, Writable};
-use crate::problem::Checked;
+use crate::problem::{self, Checked, DeepSeek, PE_DIM};
 use crate::{AppendPointers, CopyPointers, DType, Device, Error, Pointers, Result, Rope, Strides};
 
 const VECTOR_BYTES: usize = 16;
 const LANES: usize = 32;
+
+/// As in FlashMLA, whose bytes an append gives.
+const DEEPSEEK_LEAST_SCALE: f32 = 1e-4;
 
 fn integers(address: u64, is_i64: bool) -> Integers {
     Integers { address, bytes: if is_i64 { 8 } else { 4 } }
@@ -31,6 +34,12 @@ fn slots(pages: usize, page_size: usize) -> Slots {
 
 fn at(address: u64, strides: Strides, element_bytes: usize) -> Tensor {
     Tensor { address, ..tensor(strides, element_bytes) }
+}
+
+/// The scales of a block-scaled cache at `rows`, which lie there too unless they have a tensor of their `own`.
+fn scales_at(problem: &Checked, rows: u64, own: u64) -> Tensor {
+    let side = side(problem, problem.cache, problem.strides.k);
+    Tensor { address: side.address + if own != 0 { own } else { rows }, ..side }
 }
 
 /// The kernels count their threads, or their warps, in 31 bits.
@@ -66,16 +75,12 @@ pub(crate) unsafe fn append(
 ) -> Result<()> {
     let (problem, shape) = (&cache.problem, cache.problem.shape);
     let (bytes, cache_bytes) = (problem.dtype.bytes(), problem.format.element_bytes());
-    let of_cache = |side: usize, [from, to, factors]: [u64; 3], dim| NewRows {
-        from: at(from, wanted.new_strides[1 + side], bytes),
-        to: at(to, cache.strides[side], cache_bytes),
-        scale: Scale {
-            address: factors,
-            ..scale(problem.format.scales()[side], shape.kv_heads, shape.kv_heads)
-        },
-        ..new_rows(problem, if from == 0 { 0 } else { shape.kv_heads }, dim)
+    let first_turning = |first_column: usize| {
+        let column = rope.and_then(|rope| rope.first_column.checked_sub(first_column));
+        column.map_or(u32::MAX, |column| column as u32 / PIECE_COLUMNS)
     };
-    let to = at(pointers.q, problem.strides.q, bytes);
+    let (q_strides, q_dim) = cache.appended_q();
+    let to = at(pointers.q, q_strides, bytes);
     let q = NewRows {
         from: if pointers.new_q == 0 {
             to
@@ -83,10 +88,56 @@ pub(crate) unsafe fn append(
             at(pointers.new_q, wanted.new_strides[0], bytes)
         },
         to,
-        ..new_rows(problem, if pointers.q == 0 { 0 } else { shape.heads }, shape.head_dim)
+        first_turning: first_turning(shape.head_dim - q_dim),
+        ..new_rows(problem, if pointers.q == 0 { 0 } else { shape.heads }, q_dim)
     };
-    let k = of_cache(0, [pointers.new_k, pointers.k, pointers.k_scale], shape.head_dim);
-    let v = of_cache(1, [pointers.new_v, pointers.v, pointers.v_scale], shape.value_dim);
+
+    let format =
+        if cache_bytes == bytes { CacheFormat::Half } else { problem.format.code() } as u32;
+    let of_cache = |index: usize, [from, to, factors, token_scales]: [u64; 4], dim| NewRows {
+        from: at(from, wanted.new_strides[1 + index], bytes),
+        to: at(to, cache.strides[index], cache_bytes),
+        scale: Scale {
+            address: factors,
+            ..scale(problem.format.scales()[index], shape.kv_heads, shape.kv_heads)
+        },
+        side: scales_at(problem, to, token_scales),
+        format,
+        first_turning: if index == 0 { first_turning(0) } else { u32::MAX },
+        ..new_rows(problem, if from == 0 { 0 } else { shape.kv_heads }, dim)
+    };
+    let of_k = [pointers.new_k, pointers.k, pointers.k_scale, pointers.k_token_scales];
+    let first_dim = shape.head_dim - if wanted.is_k_in_parts { PE_DIM } else { 0 };
+    let k = of_cache(0, of_k, first_dim);
+    let v = if wanted.is_k_in_parts {
+        let past =
+            |rows: Tensor, bytes: usize| Tensor { address: rows.address + bytes as u64, ..rows };
+        let (to, format) = match (problem.format, problem.strides.k_pe) {
+            (problem::CacheFormat::DeepSeek(rows), _) => {
+                (past(k.to, rows.pe_offset()), CacheFormat::Half as u32)
+            }
+            (_, Some(strides)) => (at(pointers.k_pe, strides, bytes), format),
+            (_, None) => (past(k.to, first_dim * cache_bytes), format),
+        };
+        let from = match pointers.new_k_pe {
+            0 => past(k.from, first_dim * bytes),
+            address => at(address, wanted.new_strides[3], bytes),
+        };
+        NewRows {
+            from,
+            to,
+            format,
+            first_turning: first_turning(first_dim),
+            ..of_cache(0, of_k, PE_DIM)
+        }
+    } else {
+        of_cache(
+            1,
+            [pointers.new_v, pointers.v, pointers.v_scale, pointers.v_token_scales],
+            shape.value_dim,
+        )
+    };
+    let is_deepseek = matches!(problem.format, problem::CacheFormat::DeepSeek(_));
     let warps = u128::from(q.warps) + u128::from(k.warps) + u128::from(v.warps);
     let all_warps = countable("an append's count of warps", warps * pointers.tokens as u128)?;
     let (pages, page_size) = problem.cache.extents(shape.batch);
@@ -99,7 +150,9 @@ pub(crate) unsafe fn append(
         positions: integers(pointers.positions, pointers.positions_are_i64),
         sequences: integers(pointers.sequences, false),
         cache: slots(pages, page_size),
-        format: if cache_bytes == bytes { CacheFormat::Half } else { problem.format.code() } as u32,
+        blocks: blocks(problem.format),
+        has_power_scales: is_deepseek.into(),
+        least_scale: if is_deepseek { DEEPSEEK_LEAST_SCALE } else { f32::MIN_POSITIVE },
         from_f16: (problem.dtype == DType::F16).into(),
         rope: rope.map_or(Zeroable::zeroed(), |rope| rope_params(rope, pointers)),
         q,
@@ -148,11 +201,9 @@ fn rope_params(rope: Rope, pointers: &AppendPointers) -> fmha_abi::Rope {
         sin: pointers.sin,
         stride: rope.table_stride as u64 * if rope.has_f32_tables { 4 } else { 2 },
         positions: rope.positions as u32,
-        first_piece: rope.first_column as u32 / PIECE_COLUMNS,
         pieces: rope.dim as u32 / PIECE_COLUMNS,
         is_interleaved: rope.is_interleaved.into(),
         is_f32: rope.has_f32_tables.into(),
-        padding: 0,
     }
 }
 
@@ -167,16 +218,29 @@ pub(crate) unsafe fn copy(
     let (problem, shape) = (&cache.problem, cache.problem.shape);
     let (bytes, (pages, page_size)) =
         (problem.format.element_bytes(), problem.cache.extents(shape.batch));
-    let value_dim = if problem.values_in_keys() { 0 } else { shape.value_dim };
-    let [k_vectors, v_vectors] = [shape.head_dim, value_dim].map(|dim| dim * bytes / VECTOR_BYTES);
+    let (second, second_dim) = match problem.strides.k_pe {
+        Some(strides) => (at(pointers.k_pe, strides, bytes), PE_DIM),
+        None => (
+            at(pointers.v, cache.strides[1], bytes),
+            if problem.values_in_keys() { 0 } else { shape.value_dim },
+        ),
+    };
+    let [k_vectors, v_vectors] =
+        [problem.widths[1], second_dim].map(|dim| dim * bytes / VECTOR_BYTES);
+    let [k_words, v_words] = match problem.format {
+        problem::CacheFormat::DeepSeek(rows) if rows.has_footer => [DeepSeek::FOOTER_BYTES / 4, 0],
+        _ => [pointers.k_token_scales, pointers.v_token_scales]
+            .map(|address| usize::from(address != 0)),
+    };
+    let ends = [k_vectors, k_vectors + v_vectors, k_vectors + v_vectors + k_words];
     let (rows, page_size) = if pointers.are_pages { (page_size, 1) } else { (1, page_size) };
     let run_len = pointers.run_len.map_or(pointers.count, |len| len.min(pointers.count));
     let extents =
-        [pointers.count.div_ceil(run_len), layers, rows, shape.kv_heads, k_vectors + v_vectors];
+        [pointers.count.div_ceil(run_len), layers, rows, shape.kv_heads, ends[2] + v_words];
     let threads =
         extents.iter().fold(1, |threads: u128, &extent| threads.saturating_mul(extent as u128));
     let threads = countable("a copy's count of threads", threads)?;
-    let [runs, layers, rows, heads, vectors] = extents.map(|extent| Divisor::new(extent as u32));
+    let [runs, layers, rows, heads, items] = extents.map(|extent| Divisor::new(extent as u32));
     let params = CopyParams {
         pairs: integers(pointers.pairs, pointers.pairs_are_i64),
         count: pointers.count as u32,
@@ -187,10 +251,14 @@ pub(crate) unsafe fn copy(
         cache: slots(pages, page_size),
         rows,
         heads,
-        vectors,
-        k_vectors: k_vectors as u32,
-        k: at(pointers.k, cache.strides[0], bytes),
-        v: at(pointers.v, cache.strides[1], bytes),
+        items,
+        ends: ends.map(|end| end as u32),
+        tensors: [
+            at(pointers.k, cache.strides[0], bytes),
+            second,
+            scales_at(problem, pointers.k, pointers.k_token_scales),
+            scales_at(problem, pointers.v, pointers.v_token_scales),
+        ],
     };
     // SAFETY: the caller's promises.
     unsafe { run(device, kernel, auxiliary_launch(threads), stream, &[bytes_of(&params)]) }

@@ -1,9 +1,9 @@
 //! Strides, lengths, pages and rules, in the form that every kernel takes them.
 
 use bytemuck::Zeroable;
-use fmha_abi::{Bias, Divisor, Lengths, MaskRules, Paging, Scale, Tensor, UNBOUNDED};
+use fmha_abi::{Bias, Blocks, Divisor, Lengths, MaskRules, Paging, Scale, Tensor, UNBOUNDED};
 
-use crate::problem::{BlockScales, Checked, Counting, ScaleLayout};
+use crate::problem::{BlockScales, CacheFormat, Checked, Counting, LATENT_DIM, ScaleLayout};
 use crate::{Align, Cache, Pointers, ScoreStrides, Strides};
 
 /// A tensor that has no address yet.
@@ -45,6 +45,7 @@ pub(super) fn lengths(problem: &Checked) -> [Lengths; 2] {
         Cache::Csr { entries, .. } => entries,
         cache if left_padding => cache.max_len() - appended_keys,
         Cache::Dense { .. } | Cache::Paged { .. } => problem.max_len,
+        Cache::Slots { .. } => problem.limits.keys,
     };
     let unit = if let Cache::Csr { page_size, .. } = problem.cache { page_size } else { 1 };
     [
@@ -82,12 +83,44 @@ pub(super) fn keys_at(keys: Lengths, pointers: &Pointers) -> Lengths {
 /// The factors on a tensor with so many `heads`, of which `kv_heads` may have their own.
 pub(super) fn scale(layout: ScaleLayout, heads: usize, kv_heads: usize) -> Scale {
     let (outer, head, block) = match layout {
-        ScaleLayout::Absent | ScaleLayout::PerTensor => (0, 0, 1),
+        ScaleLayout::Absent | ScaleLayout::PerTensor | ScaleLayout::PerSlot => (0, 0, 1),
         ScaleLayout::PerKvHead => (0, 1, 1),
         ScaleLayout::PerSequenceAndKvHead => (kv_heads, 1, 1),
         ScaleLayout::PerBlock(BlockScales { tokens, count }) => (heads * count, count, tokens),
     };
     Scale { outer: outer as u32, head: head as u32, block_log2: block.ilog2(), ..Scale::zeroed() }
+}
+
+/// How a block-scaled cache is cut.
+pub(super) fn blocks(format: CacheFormat) -> Blocks {
+    match format {
+        CacheFormat::DeepSeek(format) => Blocks {
+            columns_log2: format.block.ilog2(),
+            has_byte_scales: format.has_footer.into(),
+            quantised_columns: format.quantised() as u32,
+            rest_offset: format.pe_offset() as u32,
+        },
+        // One block covers the widest row.
+        _ => Blocks {
+            columns_log2: LATENT_DIM.ilog2(),
+            quantised_columns: UNBOUNDED,
+            ..Blocks::zeroed()
+        },
+    }
+}
+
+/// The [side tensor](fmha_abi::Params::k_side) of a `cache` whose `rows` lie so. Its address is an offset from that of
+/// the tensor that holds it.
+pub(super) fn side(problem: &Checked, cache: Cache, rows: Strides) -> Tensor {
+    match (problem.format, problem.strides.k_pe) {
+        (CacheFormat::DeepSeek(format), _) => {
+            let (offset, strides) = format.scales(rows, cache.extents(1).1);
+            Tensor { address: offset as u64, ..tensor(strides, 1) }
+        }
+        (CacheFormat::PerToken, _) => tensor(problem.strides.token_scales, size_of::<f32>()),
+        (format, Some(strides)) => tensor(strides, format.element_bytes()),
+        (_, None) => Tensor::zeroed(),
+    }
 }
 
 /// A tensor with so many i32 for each query token, and no gaps.
@@ -106,7 +139,9 @@ pub(super) fn paging(cache: Cache, batch: usize, table_stride: Option<usize>) ->
     let (pages, page_size, table_stride) = match cache {
         Cache::Dense { .. } => (batch, 1, 0),
         Cache::Packed { .. } => (1, 1, 0),
-        Cache::Csr { pages, page_size, .. } => (pages, page_size, 0),
+        Cache::Csr { pages, page_size, .. } | Cache::Slots { pages, page_size } => {
+            (pages, page_size, 0)
+        }
         Cache::Paged { pages, page_size, table_width } => {
             (pages, page_size, table_stride.unwrap_or(table_width))
         }

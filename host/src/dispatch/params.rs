@@ -8,7 +8,7 @@ use fmha_abi::{
 
 use super::access::Access;
 use super::layout::{
-    bias, keys_at, lengths, main_paging, mask, paging, per_token, rules, scale, tensor,
+    self, bias, keys_at, lengths, main_paging, mask, paging, per_token, rules, scale, side, tensor,
 };
 use super::route::{Route, Scheduler};
 use super::sparse;
@@ -91,13 +91,15 @@ pub(super) fn without_addresses(
     blocks: RowBlocks,
     Access { caches: [k, v, pool], q_box_heads, .. }: &Access,
 ) -> Params {
-    let per_head = |values| {
+    let per_head = |values, bytes: usize| {
         let per_sequence = values == Some(HeadValues::PerSequenceAndHead);
         PerHead {
             address: 0,
-            stride: if per_sequence { 4 * problem.shape.heads as u64 } else { 0 },
+            stride: if per_sequence { (bytes * problem.shape.heads) as u64 } else { 0 },
         }
     };
+    let sink_bytes = problem.sink_type.kind(problem.out_dtype).bytes();
+    let side = side(problem, problem.cache, problem.strides.k);
     let [queries, keys] = lengths(problem);
     let [q_scales, k_scales, v_scales] = problem.scales();
     let v_scales = if problem.values_in_keys() { k_scales } else { v_scales };
@@ -108,11 +110,21 @@ pub(super) fn without_addresses(
             .unwrap_or((Zeroable::zeroed(), problem.scale));
     Params {
         q: tensor(problem.strides.q, problem.dtype.bytes()),
-        q_row_bytes: (problem.shape.head_dim * problem.dtype.bytes()) as u32,
+        q_row_bytes: (problem.widths[0] * problem.dtype.bytes()) as u32,
         q_box_heads: *q_box_heads,
         value_dim: problem.shape.value_dim as u32,
-        q_format: if problem.dtype.is_8_bit() { CacheFormat::E4m3 } else { CacheFormat::Half }
-            as u32,
+        q_format: match problem.strides.q_pe {
+            Some(_) => CacheFormat::TwoParts,
+            None if problem.dtype.is_8_bit() => CacheFormat::E4m3,
+            None => CacheFormat::Half,
+        } as u32,
+        q_side: problem
+            .strides
+            .q_pe
+            .map_or(Tensor::zeroed(), |it| tensor(it, problem.dtype.bytes())),
+        k_side: side,
+        v_side: side,
+        blocks: layout::blocks(problem.format),
         cache_format: problem.format.code() as u32,
         q_scale: scale(q_scales, problem.shape.heads, kv_heads),
         k_scale: scale(k_scales, kv_heads, kv_heads),
@@ -122,8 +134,9 @@ pub(super) fn without_addresses(
         v: v.params,
         out: tensor(problem.strides.out, problem.out_dtype.bytes()),
         lse: tensor(problem.strides.lse, size_of::<f32>()),
-        sinks: per_head(problem.sinks),
-        slopes: per_head(problem.scores.alibi_slopes),
+        sinks: per_head(problem.sinks, sink_bytes),
+        sink_bytes: sink_bytes as u32,
+        slopes: per_head(problem.scores.alibi_slopes, size_of::<f32>()),
         bias: bias(problem),
         mask: mask(problem),
         tail_mask: TailMask {
@@ -141,7 +154,7 @@ pub(super) fn without_addresses(
         values_in_keys: problem.values_in_keys().into(),
         token_blocks: blocks.per_token.map_or(Divisor::zeroed(), Divisor::new),
         compressed_columns: sparse::tiles(problem, config, problem.limits.keys)[0] * config.keys,
-        list: sparse::list(problem, problem.indices),
+        list: sparse::list(problem, problem.cache, problem.indices, problem.index_lens),
         compressed: sparse::compressed(problem, pool.params),
         batch: problem.shape.batch as u32,
         served_queries: [route.served[0], route.most_queries(problem)],
@@ -185,9 +198,18 @@ pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params 
     params.k.tensor.address = pointers.k;
     params.v.tensor.address = if params.values_in_keys != 0 { pointers.k } else { pointers.v };
     params.q_scale.address = pointers.q_scale;
-    params.k_scale.address = pointers.k_scale;
-    params.v_scale.address =
-        if params.values_in_keys != 0 { pointers.k_scale } else { pointers.v_scale };
+    params.q_side.address = pointers.q_pe;
+    let v_scale = if params.values_in_keys != 0 { pointers.k_scale } else { pointers.v_scale };
+    if params.cache_format != CacheFormat::BlockScaled as u32 {
+        [params.k_scale.address, params.v_scale.address] = [pointers.k_scale, v_scale];
+        params.k_side.address = pointers.k_pe;
+    } else if pointers.k_scale != 0 {
+        [params.k_side.address, params.v_side.address] = [pointers.k_scale, v_scale];
+    } else {
+        params.k_side.address += pointers.k;
+        params.v_side.address += pointers.k;
+        params.compressed.side.address += pointers.compressed_k;
+    }
     params.score_offsets = pointers.score_offsets;
     params.skip_counts = pointers.skip_counts;
     params.out.address = pointers.out;
@@ -206,6 +228,8 @@ pub(super) fn with_addresses(mut params: Params, pointers: &Pointers) -> Params 
     params.keys = keys_at(params.keys, pointers);
     params.paging.table = pointers.page_table;
     params.list.tensor.address = pointers.indices;
+    params.list.lens.address = pointers.index_lens;
+    params.compressed.list.lens.address = pointers.compressed_index_lens;
     params.compressed.cache.tensor.address = pointers.compressed_k;
     params.compressed.paging.table = pointers.compressed_page_table;
     params.compressed.list.tensor.address = pointers.compressed_indices;

@@ -2,9 +2,7 @@
 
 use std::cmp::Reverse;
 
-use fmha_abi::{
-    CacheFormat, Config, DECODE_TOKENS, Job, KernelSpec, Scores, WARP_ROWS, WARPGROUP_ROWS,
-};
+use fmha_abi::{Config, DECODE_TOKENS, Job, KernelSpec, Scores, WARP_ROWS, WARPGROUP_ROWS};
 
 use super::Target;
 use super::cost::{persistent_pays, small_ctas_pay};
@@ -174,11 +172,11 @@ impl<'a> Candidates<'a> {
 
 /// Whether a kernel has the problem's types, widths and modes.
 fn serves(config: &Config, problem: &Checked) -> bool {
+    let is_whole_q = problem.strides.q_pe.is_none();
     let has_types = match config.format {
         _ if config.has_8_bit_mma => config.sage || problem.dtype == DType::E4m3,
         None => true,
-        Some(CacheFormat::Half) => !problem.format.is_8_bit(),
-        Some(CacheFormat::E4m3) => problem.format.is_8_bit() && !problem.dtype.is_8_bit(),
+        Some(format) => format == problem.format.code() && is_whole_q && !problem.dtype.is_8_bit(),
     };
     let has_scores = match config.scores {
         Scores::Plain => {

@@ -7,8 +7,9 @@ use super::Pointers;
 use super::index_input::Indices;
 use super::scale_input::{Scales, bad_entry};
 use crate::fallible::try_filled;
-use crate::problem::{Checked, Role};
-use crate::{Error, Result};
+use crate::problem::{CacheFormat, Checked, Role};
+use crate::reference::Elements;
+use crate::{BiasType, Error, Result};
 
 /// Reads the indices and the scales back, and checks them.
 ///
@@ -25,12 +26,23 @@ pub(super) unsafe fn check(
     // SAFETY: the caller's promise.
     let floats = |role| unsafe { download::<f32>(driver, place(role)) };
     on_host.check(problem)?;
+    // Those of each token are data, as the rows are.
+    let factors =
+        |role| if problem.format == CacheFormat::PerToken { Ok(Vec::new()) } else { floats(role) };
     Scales {
-        factors: [&floats(Role::QScale)?, &floats(Role::KScale)?, &floats(Role::VScale)?],
+        factors: [&floats(Role::QScale)?, &factors(Role::KScale)?, &factors(Role::VScale)?],
         score_offsets: &floats(Role::ScoreOffsets)?,
     }
     .check(problem, (0..problem.shape.batch).flat_map(|index| on_host.sequence(problem, index)))?;
-    let sinks = floats(Role::Sinks)?;
+    let sinks = match problem.sink_type {
+        BiasType::F32 => floats(Role::Sinks)?,
+        BiasType::Output => {
+            // SAFETY: the caller's promise.
+            let bits = unsafe { download::<u16>(driver, place(Role::Sinks)) }?;
+            let sinks = Elements::new(problem.out_dtype, bytemuck::cast_slice(&bits));
+            (0..bits.len()).map(|index| sinks.get(index)).collect()
+        }
+    };
     check_each("sinks", &sinks, |sink| sink < f32::INFINITY, "finite or -inf")?;
     let slopes = floats(Role::AlibiSlopes)?;
     check_each("alibi_slopes", &slopes, f32::is_finite, "finite")?;

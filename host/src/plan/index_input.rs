@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::problem::{Checked, Role};
-use crate::reference::{Inputs, is_visible, listed, reach};
+use crate::reference::{Inputs, is_visible, listed, lists_of, reach};
 use crate::{Cache, Error, Problem, Result};
 
 const TOKENS: &str = "packed tokens";
@@ -31,6 +31,8 @@ pub(super) struct Indices<'a> {
     indices: Cow<'a, [i32]>,
     compressed_page_table: Cow<'a, [i32]>,
     compressed_indices: Cow<'a, [i32]>,
+    /// Those of the lists of keys, and of compressed entries.
+    list_lens: [Cow<'a, [i32]>; 2],
 }
 
 impl<'a> Indices<'a> {
@@ -46,6 +48,7 @@ impl<'a> Indices<'a> {
             indices: read(Role::Indices)?,
             compressed_page_table: read(Role::CompressedPageTable)?,
             compressed_indices: read(Role::CompressedIndices)?,
+            list_lens: [read(Role::IndexLens)?, read(Role::CompressedIndexLens)?],
         })
     }
 
@@ -73,10 +76,13 @@ impl<'a> Indices<'a> {
                     any,
                 )?;
             }
-            Cache::Dense { .. } | Cache::Paged { .. } => {}
+            _ => {}
         }
         for index in 0..problem.shape.batch {
             let sequence = self.sequence(problem, index)?;
+            for token in sequence.tokens.clone() {
+                self.lists(problem, &sequence, token)?;
+            }
             self.check_pages(problem, &sequence)?;
             self.check_compressed_pages(problem, &sequence)?;
         }
@@ -97,7 +103,7 @@ impl<'a> Indices<'a> {
                 let entries = span(&self.page_offsets);
                 entries.start * page_size..entries.end * page_size
             }
-            Cache::Dense { .. } | Cache::Paged { .. } => 0..problem.cache.max_len(),
+            _ => 0..problem.cache.max_len(),
         };
         let padding = match self.kv_lens.get(index) {
             Some(&length) if problem.counting.left_padding && length >= 0 => {
@@ -132,18 +138,31 @@ impl<'a> Indices<'a> {
         Ok(Sequence { index, tokens, first_key: slots.start + padding, kv_len: end - padding })
     }
 
+    /// A query's lists of keys and of compressed entries, unless one has a bad length.
+    fn lists(
+        &self,
+        problem: &Checked,
+        sequence: &Sequence,
+        token: usize,
+    ) -> Result<[Option<&[i32]>; 2]> {
+        let (lists, lens) = (
+            [&*self.indices, &*self.compressed_indices],
+            self.list_lens.each_ref().map(|it| &**it),
+        );
+        lists_of(problem, lists, lens, sequence.index, token)
+    }
+
     fn check_pages(&self, problem: &Checked, sequence: &Sequence) -> Result<()> {
         let table = ("page_table", &*self.page_table, problem.strides.page_table);
         let Some(pages) = Pages::of(problem.cache, table, sequence.index, sequence.first_key)
         else {
             return Ok(());
         };
-        let Some(count) = problem.indices else {
+        if problem.indices.is_none() {
             return sequence.keys_read(problem).into_iter().try_for_each(|keys| pages.check(keys));
-        };
+        }
         sequence.queries(problem).try_for_each(|(token, position)| {
-            let list = problem.list(&self.indices, count, sequence.index, token);
-            listed(Some(list), sequence.kv_len)
+            listed(self.lists(problem, sequence, token)?[0], sequence.kv_len)
                 .filter(|&key| is_visible(problem, position, 0, key))
                 .try_for_each(|key| pages.check(key..key + 1))
         })
@@ -156,13 +175,12 @@ impl<'a> Indices<'a> {
         let Some(pages) = Pages::of(pool.cache, table, sequence.index, 0) else { return Ok(()) };
         let complete = |position| pool.complete(position, sequence.kv_len);
         let mut queries = sequence.queries(problem);
-        let Some(count) = pool.indices else {
+        if pool.indices.is_none() {
             let last = queries.next_back();
             return pages.check(0..last.map_or(0, |(_, position)| complete(position)));
-        };
+        }
         queries.try_for_each(|(token, position)| {
-            let list = problem.list(&self.compressed_indices, count, sequence.index, token);
-            listed(Some(list), complete(position))
+            listed(self.lists(problem, sequence, token)?[1], complete(position))
                 .try_for_each(|entry| pages.check(entry..entry + 1))
         })
     }

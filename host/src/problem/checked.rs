@@ -1,8 +1,9 @@
 //! From what the caller said to what the kernels may rely on.
 
 use super::{
-    Cache, CacheFormat, CheckedCompressed, Counting, HeadValues, MaskRules, Problem, Sage,
-    ScaleLayout, ScoreMods, Shape, Sizes, Splits, Strides, TransposedStrides, limits, modes,
+    BiasType, Cache, CacheFormat, CheckedCompressed, Counting, HeadValues, ListLens, MaskRules,
+    Problem, Sage, ScaleLayout, ScoreMods, Shape, Sizes, Splits, Strides, TransposedStrides,
+    latent, limits, modes,
 };
 use crate::{DType, Result};
 
@@ -24,6 +25,12 @@ pub(crate) struct CheckedStrides {
     pub(crate) q: Strides,
     pub(crate) k: Strides,
     pub(crate) v: Values,
+    /// If it is apart.
+    pub(crate) q_pe: Option<Strides>,
+    /// Likewise.
+    pub(crate) k_pe: Option<Strides>,
+    /// Those that scales for each token and head would have.
+    pub(crate) token_scales: Strides,
     pub(crate) out: Strides,
     pub(crate) lse: Strides,
     /// Those of an output with no gaps, in rows.
@@ -73,13 +80,16 @@ pub(crate) struct Checked {
     /// Q's.
     pub(crate) dtype: DType,
     pub(crate) q_scales: ScaleLayout,
-    /// bf16 or f16, as is a bias of [`BiasType::Output`](crate::BiasType::Output).
+    /// bf16 or f16, as is a bias of [`BiasType::Output`].
     pub(crate) out_dtype: DType,
     pub(crate) cache: Cache,
     pub(crate) counting: Counting,
     pub(crate) format: CacheFormat,
     /// The length of each query's list of keys, below 2^30.
     pub(crate) indices: Option<usize>,
+    pub(crate) index_lens: Option<ListLens>,
+    /// The elements in a row of the tensors `q` and `k`.
+    pub(crate) widths: [usize; 2],
     pub(crate) compressed: Option<CheckedCompressed>,
     pub(crate) strides: CheckedStrides,
     /// [Clamped](MaskRules::clamped) to the limit on keys.
@@ -88,6 +98,7 @@ pub(crate) struct Checked {
     pub(crate) scale: f32,
     pub(crate) scores: ScoreMods,
     pub(crate) sinks: Option<HeadValues>,
+    pub(crate) sink_type: BiasType,
     pub(crate) splits: Splits,
     pub(crate) mode: Mode,
     pub(crate) sizes: Sizes,
@@ -99,6 +110,7 @@ impl Checked {
         limits::check_cache(problem)?;
         limits::check_counting(problem)?;
         limits::check_values(problem)?;
+        latent::check(problem)?;
         modes::check(problem)?;
         limits::check_compressed(problem)?;
         limits::check_options(problem)?;
@@ -125,12 +137,15 @@ impl Checked {
             counting: problem.counting,
             format: problem.format(),
             indices: problem.indices(),
+            index_lens: problem.index_lens(),
+            widths: [problem.q_width(), problem.k_width()],
             compressed: problem.resolved_compressed(),
             strides,
             rules: problem.rules.clamped(limits.keys),
             scale: if problem.device_scale() { 1.0 } else { problem.scale() },
             scores: problem.scores,
             sinks: problem.sinks,
+            sink_type: problem.sink_type(),
             splits: problem.splits(),
             mode: match (problem.sage(), problem.skip_softmax()) {
                 (Some(sage), _) => Mode::Sage(sage),
@@ -167,7 +182,7 @@ impl Checked {
     /// Where the scales of Q, K and V lie.
     pub(crate) fn scales(&self) -> [ScaleLayout; 3] {
         let [k, v] = self.format.scales();
-        [self.q_scales, k, v]
+        [self.q_scales, k, if self.values_in_keys() { ScaleLayout::Absent } else { v }]
     }
 
     /// Whether one multiply-add can apply the scale and subtract the row max.
@@ -199,8 +214,18 @@ impl Checked {
         sequence: usize,
         token: usize,
     ) -> &'a [T] {
-        let row =
-            if self.shape.packed_queries.is_some() { token } else { sequence * self.q_len + token };
-        &lists[row * count..][..count]
+        &lists[self.query_number(sequence, token) * count..][..count]
+    }
+
+    /// Where that query's list has its length, among lengths of this `shape`.
+    pub(crate) fn list_len_entry(&self, shape: ListLens, sequence: usize, token: usize) -> usize {
+        match shape {
+            ListLens::PerSequence => sequence,
+            ListLens::PerQuery => self.query_number(sequence, token),
+        }
+    }
+
+    fn query_number(&self, sequence: usize, token: usize) -> usize {
+        if self.shape.packed_queries.is_some() { token } else { sequence * self.q_len + token }
     }
 }

@@ -1,6 +1,6 @@
 //! A second pool of keys, each of which stands for several tokens.
 
-use super::{Cache, Layout, Strides};
+use super::{Cache, ListLens, Strides};
 
 /// A pool of compressed entries that queries read beside the main cache, as in DeepSeek-V4. Given to
 /// [`Problem::with_compressed`](crate::Problem::with_compressed).
@@ -29,6 +29,7 @@ pub struct Compressed {
     cache: Cache,
     ratio: usize,
     indices: Option<usize>,
+    index_lens: Option<ListLens>,
     strides: Option<Strides>,
 }
 
@@ -37,14 +38,23 @@ impl Compressed {
     ///
     /// They have K's type, KV heads, head dim and layout. A page table has no gaps between its rows.
     /// A sequence has at most [`Cache::max_len`] entries, however long it is.
+    ///
+    /// The cache may also be one of [slots](Cache::slots). A query then sees all that its list names, and the ratio
+    /// is not used.
     pub const fn new(cache: Cache, ratio: usize) -> Self {
-        Self { cache, ratio, indices: None, strides: None }
+        Self { cache, ratio, indices: None, index_lens: None, strides: None }
     }
 
     /// Declares that every run gives each query a list of `count` entries, of which it reads those
     /// that are complete. Lists are as in [`Problem::with_indices`](crate::Problem::with_indices).
     pub const fn with_indices(self, count: usize) -> Self {
         Self { indices: Some(count), ..self }
+    }
+
+    /// Declares that every run gives `compressed_index_lens`, as in
+    /// [`Problem::with_index_lens`](crate::Problem::with_index_lens).
+    pub const fn with_index_lens(self, shape: ListLens) -> Self {
+        Self { index_lens: Some(shape), ..self }
     }
 
     /// Sets the strides of the entries.
@@ -67,39 +77,44 @@ impl Compressed {
         self.indices
     }
 
-    /// Fills in the default strides. Nothing is checked here.
-    pub(super) fn resolve(self, layout: Layout, kv_heads: usize, dim: usize) -> CheckedCompressed {
-        let Self { cache, ratio, indices, strides } = self;
-        let (_, entries) = cache.extents(1);
-        let strides = strides.unwrap_or(layout.gapless(entries, kv_heads, dim));
-        CheckedCompressed { cache, ratio, strides, indices }
+    /// With the strides that `in_effect` makes of those that were given. Nothing is checked here.
+    pub(super) fn resolve(
+        self,
+        in_effect: impl Fn(Option<Strides>) -> Strides,
+    ) -> CheckedCompressed {
+        let Self { cache, ratio, indices, index_lens, strides } = self;
+        CheckedCompressed { cache, ratio, strides: in_effect(strides), indices, index_lens }
     }
 }
 
 /// The pool of a [`Checked`](super::Checked) problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CheckedCompressed {
-    /// Dense or paged, with fewer than 2^30 entries for a sequence.
+    /// Dense, paged or of slots, with fewer than 2^30 entries for a sequence.
     pub(crate) cache: Cache,
     /// From 1 to 2^30.
     pub(crate) ratio: usize,
     pub(crate) strides: Strides,
     /// The length of a list, below 2^30.
     pub(crate) indices: Option<usize>,
+    pub(crate) index_lens: Option<ListLens>,
 }
 
 impl CheckedCompressed {
     /// How many entries are complete for the query at `position` of a sequence with `kv_len` keys.
     pub(crate) fn complete(&self, position: i64, kv_len: usize) -> usize {
         let tokens = (position + 1).clamp(0, kv_len as i64) as usize;
-        (tokens / self.ratio).min(self.cache.max_len())
+        match self.cache {
+            Cache::Slots { .. } => self.cache.max_len(),
+            _ => (tokens / self.ratio).min(self.cache.max_len()),
+        }
     }
 
     /// The entries from one row of the page table to the next. Zero unless the cache is paged.
     pub(crate) fn page_table_stride(&self) -> usize {
         match self.cache {
             Cache::Paged { table_width, .. } => table_width,
-            Cache::Dense { .. } | Cache::Csr { .. } | Cache::Packed { .. } => 0,
+            _ => 0,
         }
     }
 }

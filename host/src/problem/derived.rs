@@ -1,8 +1,8 @@
 //! What follows from a [`Problem`]'s settings, for the crate's own use.
 
 use super::{
-    BlockScales, Cache, CacheFormat, CheckedCompressed, CheckedStrides, Limits, POSITION_BITS,
-    Problem, ScaleLayout, Strides, Values,
+    BlockScales, Cache, CacheFormat, CheckedCompressed, CheckedStrides, DeepSeek, LATENT_DIM,
+    Limits, POSITION_BITS, Problem, Scale, ScaleLayout, Strides, Values,
 };
 use crate::DType;
 
@@ -10,13 +10,18 @@ impl Problem {
     /// Only for types and modes that have been checked.
     pub(super) fn format(&self) -> CacheFormat {
         let (k, v) = (self.k_scale(), self.v_scale());
+        if let Some(format) = DeepSeek::of(self.types.row_format) {
+            return CacheFormat::DeepSeek(format);
+        }
         match (self.cache_dtype(), self.modes.sage) {
             (DType::Int8, Some(sage)) => {
                 let [_, k, v] =
                     sage.blocks().map(|it| BlockScales::covering(self.max_kv_len(), it));
                 CacheFormat::Sage { k, v }
             }
+            (DType::E4m3, _) if k == Some(Scale::PerTokenAndHead) => CacheFormat::PerToken,
             (DType::E4m3, _) => CacheFormat::E4m3 { k, v },
+            (dtype, _) if self.kv.k_pe_apart => CacheFormat::TwoParts(dtype),
             (dtype, _) => CacheFormat::Float16(dtype),
         }
     }
@@ -69,6 +74,9 @@ impl Problem {
             q: self.q_strides(),
             k: self.k_strides(),
             v: self.v_transposed_strides().map_or(rows, Values::Transposed),
+            q_pe: self.q_pe_strides(),
+            k_pe: self.k_pe_strides(),
+            token_scales: self.cache_strides(None, 1),
             out: self.out_strides(),
             lse: self.lse_strides(),
             rows: self.query_strides(None, 1),
@@ -77,9 +85,33 @@ impl Problem {
     }
 
     pub(super) fn resolved_compressed(&self) -> Option<CheckedCompressed> {
-        self.kv
-            .compressed
-            .map(|pool| pool.resolve(self.strides.layout, self.shape.kv_heads, self.shape.head_dim))
+        self.kv.compressed.map(|pool| pool.resolve(|given| self.key_strides(pool.cache(), given)))
+    }
+
+    /// The elements in a row of the tensor `q`.
+    pub(super) fn q_width(&self) -> usize {
+        if self.kv.q_pe_apart { LATENT_DIM } else { self.shape.head_dim }
+    }
+
+    /// Those in a row of the tensor `k`, or of the compressed pool.
+    pub(super) fn k_width(&self) -> usize {
+        match DeepSeek::of(self.types.row_format) {
+            Some(format) => format.row_bytes(),
+            None if self.kv.k_pe_apart => LATENT_DIM,
+            None => self.shape.head_dim,
+        }
+    }
+
+    /// The strides of either, in this `cache`.
+    pub(super) fn key_strides(&self, cache: Cache, given: Option<Strides>) -> Strides {
+        let row = self.k_width();
+        match DeepSeek::of(self.types.row_format).filter(|format| format.has_footer) {
+            Some(format) => {
+                let page = format.page_bytes(cache.extents(1).1).div_ceil(row).saturating_mul(row);
+                Strides::new(given.map_or(page, |strides| strides.outer), row, row)
+            }
+            None => self.strides_in(cache, given, row),
+        }
     }
 
     pub(super) fn query_strides(&self, given: Option<Strides>, dim: usize) -> Strides {
@@ -92,13 +124,14 @@ impl Problem {
     }
 
     pub(super) fn cache_strides(&self, given: Option<Strides>, dim: usize) -> Strides {
-        match self.kv.cache {
-            Cache::Packed { .. } => Strides::of_packed(given, self.shape.kv_heads, dim),
-            Cache::Dense { max_len: tokens }
-            | Cache::Paged { page_size: tokens, .. }
-            | Cache::Csr { page_size: tokens, .. } => {
-                given.unwrap_or(self.strides.layout.gapless(tokens, self.shape.kv_heads, dim))
-            }
+        self.strides_in(self.kv.cache, given, dim)
+    }
+
+    fn strides_in(&self, cache: Cache, given: Option<Strides>, dim: usize) -> Strides {
+        let heads = self.shape.kv_heads;
+        match cache {
+            Cache::Packed { .. } => Strides::of_packed(given, heads, dim),
+            _ => given.unwrap_or(self.strides.layout.gapless(cache.extents(1).1, heads, dim)),
         }
     }
 }

@@ -1,6 +1,9 @@
 //! What a [`Problem`] says, where that is not just the value of one option.
 
-use super::{BiasType, Cache, HeadValues, Problem, ScoreStrides, Strides, TransposedStrides};
+use super::{
+    BiasType, Cache, HeadValues, PE_DIM, Problem, RowFormat, ScoreStrides, Strides,
+    TransposedStrides,
+};
 use crate::DType;
 
 /// # Getters
@@ -14,7 +17,8 @@ impl Problem {
 
     /// The type of K and the compressed pool, and of V unless this is int8: then V is e4m3.
     pub fn cache_dtype(&self) -> DType {
-        self.types.cache_dtype.unwrap_or(self.types.dtype)
+        let is_plain = self.types.row_format == RowFormat::Plain;
+        self.types.cache_dtype.unwrap_or(if is_plain { self.types.dtype } else { DType::E4m3 })
     }
 
     /// The type of the output: Q's, or bf16 if that has 8 bits.
@@ -49,12 +53,22 @@ impl Problem {
 
     /// The strides of Q.
     pub fn q_strides(&self) -> Strides {
-        self.query_strides(self.strides.q, self.shape.head_dim)
+        self.query_strides(self.strides.q, self.q_width())
+    }
+
+    /// The strides of `q_pe`, if it is apart.
+    pub fn q_pe_strides(&self) -> Option<Strides> {
+        self.kv.q_pe_apart.then(|| self.query_strides(self.strides.q_pe, PE_DIM))
+    }
+
+    /// The strides of `k_pe`, if it is apart.
+    pub fn k_pe_strides(&self) -> Option<Strides> {
+        self.kv.k_pe_apart.then(|| self.cache_strides(self.strides.k_pe, PE_DIM))
     }
 
     /// The strides of K.
     pub fn k_strides(&self) -> Strides {
-        self.cache_strides(self.strides.k, self.shape.head_dim)
+        self.key_strides(self.kv.cache, self.strides.k)
     }
 
     /// The strides of V, unless it is transposed or part of K.
@@ -94,10 +108,10 @@ impl Problem {
     /// The entries from one row of the page table to the next, if it has rows.
     pub fn page_table_stride(&self) -> Option<usize> {
         match self.kv.cache {
-            Cache::Dense { .. } | Cache::Csr { .. } | Cache::Packed { .. } => None,
             Cache::Paged { table_width, .. } => {
                 Some(self.strides.page_table.unwrap_or(table_width))
             }
+            _ => None,
         }
     }
 

@@ -92,6 +92,15 @@ pub(super) fn refuse_transposed(problem: &Problem, allowed: &str) -> Result<()> 
     }
 }
 
+/// Refuses the first of these `options` that is set.
+pub(super) fn refuse_any<const N: usize>(
+    options: [(&'static str, bool); N],
+    allowed: &str,
+) -> Result<()> {
+    let set = options.into_iter().find(|&(_, is_set)| is_set);
+    set.map_or(Ok(()), |(argument, _)| Err(Error::invalid(argument, "set", allowed)))
+}
+
 pub(super) fn check_cache(problem: &Problem) -> Result<()> {
     let refuse_table = |allowed| match problem.strides.page_table {
         Some(stride) => Err(Error::invalid("page_table_stride", stride, allowed)),
@@ -119,6 +128,13 @@ pub(super) fn check_cache(problem: &Problem) -> Result<()> {
             below("page_size", page_size, POSITION_BITS)?;
             below("entries * page_size", capacity, POSITION_BITS)?;
         }
+        Cache::Slots { pages, page_size } => {
+            refuse_table("unset for a cache of slots")?;
+            below("pages", pages, INDEX_BITS)?;
+            positive("page_size", page_size)?;
+            below("page_size", page_size, POSITION_BITS)?;
+            below("pages * page_size", capacity, POSITION_BITS)?;
+        }
         Cache::Packed { tokens } => {
             refuse_table("unset for a packed cache")?;
             refuse_transposed(problem, "false for a packed cache")?;
@@ -143,8 +159,8 @@ pub(super) fn check_counting(problem: &Problem) -> Result<()> {
         Cache::Dense { .. } | Cache::Paged { .. } => {
             refuse_transposed(problem, "false with left padding")
         }
-        Cache::Csr { .. } | Cache::Packed { .. } => {
-            Err(Error::invalid("left_padding", true, "false for a CSR table or a packed cache"))
+        Cache::Csr { .. } | Cache::Packed { .. } | Cache::Slots { .. } => {
+            Err(Error::invalid("left_padding", true, "false unless the cache is dense or paged"))
         }
     }
 }
@@ -196,9 +212,7 @@ pub(super) fn check_compressed(problem: &Problem) -> Result<()> {
         ("mask", problem.scores.mask.is_some()),
         ("alibi_slopes", problem.scores.alibi_slopes.is_some()),
     ];
-    if let Some((argument, _)) = by_position.into_iter().find(|&(_, is_set)| is_set) {
-        return Err(Error::invalid(argument, "set", "unset with a compressed pool"));
-    }
+    refuse_any(by_position, "unset with a compressed pool")?;
     if problem.rules.prefix > 0 {
         return Err(Error::invalid("prefix", problem.rules.prefix, "0 with a compressed pool"));
     }
@@ -208,7 +222,7 @@ pub(super) fn check_compressed(problem: &Problem) -> Result<()> {
     }
     match pool.cache {
         Cache::Dense { max_len } => below("compressed_max_len", max_len, POSITION_BITS)?,
-        Cache::Paged { pages, page_size, .. } => {
+        Cache::Paged { pages, page_size, .. } | Cache::Slots { pages, page_size } => {
             below("compressed_pages", pages, INDEX_BITS)?;
             positive("compressed_page_size", page_size)?;
             below("compressed_page_size", page_size, POSITION_BITS)?;
@@ -216,10 +230,10 @@ pub(super) fn check_compressed(problem: &Problem) -> Result<()> {
             below("compressed_table_width * compressed_page_size", capacity, POSITION_BITS)?;
         }
         Cache::Csr { .. } => {
-            return Err(Error::invalid("compressed_cache", "CSR", "dense or paged"));
+            return Err(Error::invalid("compressed_cache", "CSR", "dense, paged or of slots"));
         }
         Cache::Packed { .. } => {
-            return Err(Error::invalid("compressed_cache", "packed", "dense or paged"));
+            return Err(Error::invalid("compressed_cache", "packed", "dense, paged or of slots"));
         }
     }
     pool.indices.map_or(Ok(()), |count| check_list_length("compressed_indices", count))
@@ -242,6 +256,10 @@ pub(super) fn check_options(problem: &Problem) -> Result<()> {
         && problem.scores.device_scale
     {
         return Err(Error::invalid("scale", scale, "unset when runs give it on the device"));
+    }
+    if problem.sinks.is_some() || problem.scores.alibi_slopes.is_some() {
+        // The kernels count their bytes in 32 bits.
+        below("heads", problem.shape.heads, POSITION_BITS)?;
     }
     if !problem.scale().is_finite() {
         return Err(Error::invalid("scale", problem.scale(), "finite"));
@@ -285,8 +303,12 @@ pub(super) fn check_strides(problem: &Problem, strides: &CheckedStrides) -> Resu
     check_row_strides("q_strides", strides.q, problem.types.dtype)?;
     check_row_strides("k_strides", strides.k, k_dtype)?;
     check_row_strides("out_strides", strides.out, problem.out_dtype())?;
-    if let Some(strides) = problem.compressed_strides() {
-        check_row_strides("compressed_strides", strides, k_dtype)?;
+    for (argument, strides, dtype) in [
+        ("compressed_strides", problem.compressed_strides(), k_dtype),
+        ("q_pe_strides", strides.q_pe, problem.types.dtype),
+        ("k_pe_strides", strides.k_pe, k_dtype),
+    ] {
+        strides.map_or(Ok(()), |strides| check_row_strides(argument, strides, dtype))?;
     }
     match strides.v {
         Values::Rows(_) | Values::InKeys if problem.strides.transposed_v.is_some() => {

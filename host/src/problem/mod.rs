@@ -6,6 +6,7 @@ mod derived;
 mod format;
 mod getters;
 mod groups;
+mod latent;
 mod limits;
 mod modes;
 mod operands;
@@ -20,15 +21,15 @@ mod strides;
 pub(crate) use checked::{Checked, CheckedStrides, Limits, Mode, Values};
 pub(crate) use compressed::CheckedCompressed;
 pub use compressed::Compressed;
-pub(crate) use format::{BlockScales, CacheFormat, ScaleLayout};
+pub(crate) use format::{BlockScales, CacheFormat, DeepSeek, LATENT_DIM, PE_DIM, ScaleLayout};
 pub(crate) use groups::{Counting, MaskRules, ScoreMods, Shape};
 pub(crate) use limits::{
     INDEX_BITS, POSITION_BITS, below, check_axes_are_disjoint, check_row_strides,
     check_rows_are_disjoint, check_value_dim,
 };
 pub(crate) use operands::{Operand, Operands, check_alignment};
-pub use options::{Align, BiasType, Cache, HeadValues, Splits};
-pub use quantised::{Sage, Scale};
+pub use options::{Align, BiasType, Cache, HeadValues, ListLens, Splits};
+pub use quantised::{RowFormat, Sage, Scale};
 pub(crate) use roles::{Role, with_tensors};
 pub use sizes::Sizes;
 pub(crate) use sizes::span;
@@ -63,7 +64,7 @@ use crate::{DType, Result};
 /// | either dim, with an 8-bit cache | a multiple of 16 |
 /// | either dim, with [`Sage`] | a multiple of 16, up to 256 |
 /// | queries, keys or compressed entries in a sequence, page size, length of a list or of a tail mask | below 2^30 |
-/// | the entries of a CSR page table times the page size | below 2^30 |
+/// | the entries of a CSR page table times the page size, or the slots that lists may name | below 2^30 |
 /// | `batch * q_len * heads` or, with packed queries, their number times `heads` | below 2^31 |
 /// | packed keys, pages, page-table stride | below 2^31 |
 /// | a stride | below 2^40 bytes |
@@ -115,6 +116,8 @@ struct Types {
     q_scale: Option<Scale>,
     k_scale: Option<Scale>,
     v_scale: Option<Scale>,
+    row_format: RowFormat,
+    sink_type: BiasType,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -122,7 +125,10 @@ struct KeysAndValues {
     cache: Cache,
     v_transposed: bool,
     values_in_keys: bool,
+    q_pe_apart: bool,
+    k_pe_apart: bool,
     indices: Option<usize>,
+    index_lens: Option<ListLens>,
     compressed: Option<Compressed>,
 }
 
@@ -133,6 +139,8 @@ struct GivenStrides {
     q: Option<Strides>,
     k: Option<Strides>,
     v: Option<Strides>,
+    q_pe: Option<Strides>,
+    k_pe: Option<Strides>,
     transposed_v: Option<TransposedStrides>,
     out: Option<Strides>,
     page_table: Option<usize>,
@@ -162,12 +170,23 @@ impl Problem {
                 zeroed_padding: false,
             },
             bounds: Bounds::default(),
-            types: Types { dtype, cache_dtype: None, q_scale: None, k_scale: None, v_scale: None },
+            types: Types {
+                dtype,
+                cache_dtype: None,
+                q_scale: None,
+                k_scale: None,
+                v_scale: None,
+                row_format: RowFormat::Plain,
+                sink_type: BiasType::F32,
+            },
             kv: KeysAndValues {
                 cache,
                 v_transposed: false,
                 values_in_keys: false,
+                q_pe_apart: false,
+                k_pe_apart: false,
                 indices: None,
+                index_lens: None,
                 compressed: None,
             },
             counting: Counting::default(),

@@ -1,11 +1,13 @@
 //! The limits of the modes that trade accuracy for speed: 8-bit types, Sage and Skip-Softmax.
 
-use super::limits::refuse_transposed;
-use super::{Cache, Problem, Sage, Splits};
+use super::limits::{refuse_any, refuse_transposed};
+use super::{Cache, Problem, Sage, Scale, Splits};
 use crate::{DType, Error, Result};
 
 /// Elements of an 8-bit row come 16 bytes at a time.
 const DIM_MULTIPLE: usize = 16;
+/// One warp appends such a row at once, and so finds its largest element.
+const MAX_TOKEN_SCALED_DIM: usize = 512;
 const MAX_SAGE_DIM: usize = 256;
 const MAX_SAGE_BLOCK_BITS: u32 = 16;
 const SCALE_NAMES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
@@ -58,7 +60,26 @@ fn check_scales(problem: &Problem) -> Result<()> {
         };
         return Err(Error::invalid(SCALE_NAMES[index], "set", allowed));
     }
-    Ok(())
+    match scales.map(|scale| scale == Some(Scale::PerTokenAndHead)) {
+        [false, false, false] => Ok(()),
+        [true, ..] => Err(Error::invalid("q_scale", "per token", "for the tensor or for KV heads")),
+        [_, false, _] => Err(Error::invalid("k_scale", "not per token", "so when v_scale is")),
+        [.., false] if !problem.kv.values_in_keys => {
+            Err(Error::invalid("v_scale", "not per token", "so when k_scale is"))
+        }
+        _ => check_token_scales(problem),
+    }
+}
+
+fn check_token_scales(problem: &Problem) -> Result<()> {
+    if problem.dtype().is_8_bit() {
+        return Err(Error::invalid("dtype", problem.dtype(), "bf16 or f16 with scales per token"));
+    }
+    if problem.head_dim() > MAX_TOKEN_SCALED_DIM {
+        let allowed = format_args!("at most {MAX_TOKEN_SCALED_DIM} with scales per token");
+        return Err(Error::invalid("head_dim", problem.head_dim(), allowed));
+    }
+    refuse_any([("compressed", problem.kv.compressed.is_some())], "unset with scales per token")
 }
 
 fn check_sage(problem: &Problem, sage: Sage) -> Result<()> {
@@ -87,9 +108,7 @@ fn check_sage(problem: &Problem, sage: Sage) -> Result<()> {
         ("tail_mask", problem.scores.tail_mask > 0),
         ("ranges", problem.rules.ranges > 0),
     ];
-    if let Some((argument, _)) = excluded.into_iter().find(|&(_, is_set)| is_set) {
-        return Err(Error::invalid(argument, "set", "unset with sage"));
-    }
+    refuse_any(excluded, "unset with sage")?;
     if let Cache::Csr { .. } = problem.kv.cache {
         return Err(Error::invalid("cache", "CSR", "dense, paged or packed with sage"));
     }

@@ -161,12 +161,14 @@ impl Checked {
             Cache::Paged { .. } => "for a paged cache",
             Cache::Csr { .. } => "for a CSR page table",
             Cache::Packed { .. } => "for a packed cache",
+            Cache::Slots { .. } => "for a cache of slots",
         };
         let comes_if =
             |is_used| if is_used { Required(kind_of_cache) } else { Refused(kind_of_cache) };
         let is_csr = matches!(cache, Cache::Csr { .. });
         let kv_lens = match cache {
             Cache::Paged { .. } => Required(kind_of_cache),
+            Cache::Slots { .. } => Refused(kind_of_cache),
             _ if counting.left_padding => Required("with left padding"),
             _ if counting.appended_keys > 0 => Required("with appended keys"),
             _ => Optional,
@@ -182,6 +184,8 @@ impl Checked {
                 Values::Transposed(_) => Operand::required(name, v, elements),
             },
             Role::Out => rows(out),
+            Role::QPe => Operand { presence: declared(self.strides.q_pe.is_some()), ..rows(q) },
+            Role::KPe => Operand { presence: declared(self.strides.k_pe.is_some()), ..rows(k) },
             Role::Lse | Role::RowMax | Role::RowSum => of(Kind::F32, Optional),
             Role::KvLens => of(Kind::I32, kv_lens),
             Role::PageTable => of(Kind::I32, comes_if(cache.page_size().is_some())),
@@ -192,6 +196,10 @@ impl Checked {
             Role::CuSeqlensQ => of(Kind::I32, Refused("unless queries are packed")),
             Role::CuSeqlensK => of(Kind::I32, comes_if(matches!(cache, Cache::Packed { .. }))),
             Role::Indices => of(Kind::I32, declared(self.indices.is_some())),
+            Role::IndexLens => of(Kind::I32, declared(self.index_lens.is_some())),
+            Role::CompressedIndexLens => {
+                of(Kind::I32, declared(compressed.is_some_and(|pool| pool.index_lens.is_some())))
+            }
             Role::CompressedK => Operand { presence: declared(compressed.is_some()), ..rows(k) },
             Role::CompressedPageTable => match compressed.map(|pool| pool.cache) {
                 Some(Cache::Paged { .. }) => of(Kind::I32, Required("for a paged compressed pool")),
@@ -208,7 +216,7 @@ impl Checked {
             Role::TailMask => of(Kind::U32, declared(scores.tail_mask > 0)),
             Role::Ranges => of(Kind::I32, declared(self.rules.ranges > 0)),
             Role::Scale => of(Kind::F32, declared(scores.device_scale)),
-            Role::Sinks => of(Kind::F32, declared(self.sinks.is_some())),
+            Role::Sinks => of(self.sink_type.kind(self.out_dtype), declared(self.sinks.is_some())),
             Role::AlibiSlopes => of(Kind::F32, declared(scores.alibi_slopes.is_some())),
             Role::QScale => of(Kind::F32, factors(0)),
             Role::KScale => of(Kind::F32, factors(1)),

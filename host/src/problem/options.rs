@@ -39,6 +39,14 @@ pub enum Cache {
         /// Slots in all.
         tokens: usize,
     },
+    /// A pool of pages that is read through lists of its slots. Made by [`Cache::slots`].
+    #[non_exhaustive]
+    Slots {
+        /// Pages in the pool.
+        pages: usize,
+        /// Slots in a page.
+        page_size: usize,
+    },
 }
 
 impl Cache {
@@ -69,6 +77,14 @@ impl Cache {
         Self::Packed { tokens }
     }
 
+    /// A pool whose [lists](crate::Problem::with_indices) name slots, `page * page_size + offset`, as in
+    /// FlashMLA. Runs give no lengths and no page table.
+    ///
+    /// Its keys have no position, so it excludes the causal rule, a window, chunks, a bias, a mask and ALiBi.
+    pub const fn slots(pages: usize, page_size: usize) -> Self {
+        Self::Slots { pages, page_size }
+    }
+
     /// The most keys that it can hold for one sequence.
     pub const fn max_len(self) -> usize {
         match self {
@@ -76,6 +92,7 @@ impl Cache {
             Self::Paged { page_size, table_width, .. } => page_size.saturating_mul(table_width),
             Self::Csr { page_size, entries, .. } => page_size.saturating_mul(entries),
             Self::Packed { tokens } => tokens,
+            Self::Slots { pages, page_size } => page_size.saturating_mul(pages),
         }
     }
 
@@ -83,7 +100,7 @@ impl Cache {
     pub(crate) const fn page_size(self) -> Option<usize> {
         match self {
             Self::Paged { page_size, .. } | Self::Csr { page_size, .. } => Some(page_size),
-            Self::Dense { .. } | Self::Packed { .. } => None,
+            Self::Dense { .. } | Self::Packed { .. } | Self::Slots { .. } => None,
         }
     }
 
@@ -91,12 +108,22 @@ impl Cache {
     pub(crate) const fn extents(self, batch: usize) -> (usize, usize) {
         match self {
             Self::Dense { max_len } => (batch, max_len),
-            Self::Paged { pages, page_size, .. } | Self::Csr { pages, page_size, .. } => {
-                (pages, page_size)
-            }
+            Self::Paged { pages, page_size, .. }
+            | Self::Csr { pages, page_size, .. }
+            | Self::Slots { pages, page_size } => (pages, page_size),
             Self::Packed { tokens } => (1, tokens),
         }
     }
+}
+
+/// The shape of a contiguous i32 tensor that says how many of each list's first entries count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ListLens {
+    /// `[batch]`.
+    PerSequence,
+    /// `[batch, q_len]`, or `[tokens]` for packed queries.
+    PerQuery,
 }
 
 /// Where the queries stand among the keys, for the causal, window, chunk and ALiBi rules.
@@ -110,7 +137,7 @@ pub enum Align {
     TopLeft,
 }
 
-/// The type of a bias's elements.
+/// The type of a bias's elements, or of the sinks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BiasType {

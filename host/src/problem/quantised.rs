@@ -13,6 +13,35 @@ pub enum Scale {
     PerHead,
     /// `[batch, kv_heads]`, as in FlashAttention-3.
     PerSequenceAndHead,
+    /// For K and V together: one for each of their rows, which an [`Appender`](crate::Appender) finds. The tensor
+    /// is shaped as the cache without its last axis, in the problem's [`Layout`](crate::Layout) and with no gaps.
+    ///
+    /// Such a scale is data, and may have any value. Each product is rounded to Q's type, which has 16 bits.
+    /// Dims go up to 512, and there is no compressed pool.
+    PerTokenAndHead,
+}
+
+/// How each row of a cache is stored. Given to [`Problem::with_row_format`](crate::Problem::with_row_format).
+///
+/// DeepSeek's formats are FlashMLA's, byte for byte. They need bf16 queries and
+/// [values in the keys](crate::Problem::with_values_in_keys), 512 wide. K and the compressed pool are then `u8`, and
+/// their strides count bytes. An e4m3 element stands for its product with its scale, rounded to bf16.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RowFormat {
+    /// Elements of the [cache's type](crate::Problem::with_cache_dtype).
+    #[default]
+    Plain,
+    /// For a head dim of 576, as in DeepSeek-V3.2 and GLM-5. A row has 656 bytes: 512 e4m3, an f32 scale for each 128
+    /// of those, and 64 bf16.
+    DeepSeekV32,
+    /// For a head dim of 512 and one KV head, as in DeepSeek-V4. A token takes 584 bytes. Its row has 448 e4m3 and 64
+    /// bf16. After all the rows of a page, each token has eight more bytes: for each 64 e4m3 a scale of
+    /// `2^(byte - 127)`, and one that is unused.
+    ///
+    /// Only the `outer` stride is used, and by default it pads a page to a multiple of 576 bytes. In a dense cache a
+    /// page is a sequence. The cache is not packed.
+    DeepSeekV4,
 }
 
 /// SageAttention: int8 Q and K and e4m3 V, with a scale for each block of tokens. Given to

@@ -17,6 +17,11 @@ macro_rules! with_tensors {
             V v: new;
             /// The output, aligned to 16 bytes.
             Out out: new;
+            /// The last 64 columns of the queries, if they are [apart](crate::Problem::with_q_pe_apart).
+            /// Aligned to 16 bytes.
+            QPe q_pe: [impl Element];
+            /// Likewise those of the [keys](crate::Problem::with_k_pe_apart).
+            KPe k_pe: [impl Element];
             /// Each row's natural log-sum-exp, if wanted: f32, in the order of the problem's
             /// [`Layout`](crate::Layout).
             Lse lse: output;
@@ -50,6 +55,8 @@ macro_rules! with_tensors {
             CuSeqlensK cu_seqlens_k: [i32];
             /// The i32 lists of keys, one for each query, if the problem declares them.
             Indices indices: [i32];
+            /// The i32 lengths of those lists, if the problem [declares](crate::Problem::with_index_lens) them.
+            IndexLens index_lens: [i32];
             /// The entries of the compressed pool, if the problem declares one. They have K's type
             /// and alignment.
             CompressedK compressed_k: [impl Element];
@@ -57,6 +64,8 @@ macro_rules! with_tensors {
             CompressedPageTable compressed_page_table: [i32];
             /// The i32 lists of compressed entries, one for each query, if the pool declares them.
             CompressedIndices compressed_indices: [i32];
+            /// The i32 lengths of those lists, if the pool declares them.
+            CompressedIndexLens compressed_index_lens: [i32];
             /// The bias, if the problem declares one.
             Bias bias: [impl Element];
             /// The u32 or i32 words of the mask, if the problem declares one.
@@ -69,8 +78,9 @@ macro_rules! with_tensors {
             Ranges ranges: [i32];
             /// The scale, one finite f32, if the problem declares that runs give it.
             Scale scale: [f32];
-            /// The f32 sinks, if the problem declares them.
-            Sinks sinks: [f32];
+            /// The sinks, if the problem declares them: f32, unless it [says](crate::Problem::with_sink_type)
+            /// otherwise.
+            Sinks sinks: [impl Element];
             /// The f32 ALiBi slopes, if the problem declares them.
             AlibiSlopes alibi_slopes: [f32];
             /// The f32 factors on Q: those that the problem [declares](crate::Scale), or the

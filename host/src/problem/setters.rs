@@ -1,8 +1,8 @@
 //! How a [`Problem`] is built up. Nothing is checked here.
 
 use super::{
-    Align, BiasType, Compressed, HeadValues, Layout, Problem, Sage, Scale, ScoreStrides, Splits,
-    Strides, TransposedStrides,
+    Align, BiasType, Compressed, HeadValues, Layout, ListLens, Problem, RowFormat, Sage, Scale,
+    ScoreStrides, Splits, Strides, TransposedStrides,
 };
 use crate::DType;
 
@@ -103,10 +103,22 @@ options! {
     ///
     /// The lists are i32 `[batch, q_len, count]` under either layout, or `[tokens, count]` for packed
     /// queries, with no gaps. One serves all of a query's heads. Its entries are positions in the
-    /// sequence, before paging, and every other rule still applies to them. A duplicate counts twice,
-    /// and -1 or any other entry out of range is no key. Keys that no list of their sequence names may
-    /// hold anything. V cannot be transposed.
+    /// sequence, before paging, and every other rule still applies to them; or else they name
+    /// [slots](crate::Cache::slots). A duplicate counts twice, and -1 or any other entry out of range is no key. Keys
+    /// that no list of their sequence names may hold anything. V cannot be transposed.
     with_indices(count: usize) => kv.indices, indices() -> Option<usize>;
+
+    /// Declares that every run gives `index_lens`, and that only so many of a list's first entries count. A length
+    /// below zero or past the list makes its queries NaN.
+    with_index_lens(shape: ListLens) => kv.index_lens, index_lens() -> Option<ListLens>;
+
+    /// Takes MLA's queries in two parts, with no copy: `q` has the first 512 columns, and `q_pe` the last 64. The head
+    /// dim is 576, and the queries have 16 bits.
+    with_q_pe_apart(q_pe_apart: bool) => kv.q_pe_apart;
+
+    /// Likewise for a cache of 16 bits: `k` has the 512 columns that are also the values, and `k_pe` the last 64. Both
+    /// have the same pages. It needs [values in the keys](Self::with_values_in_keys), and excludes a compressed pool.
+    with_k_pe_apart(k_pe_apart: bool) => kv.k_pe_apart;
 
     /// Adds a pool of compressed entries, which share one softmax with the visible keys and the sink.
     /// The scale and the softcap apply to them too.
@@ -164,6 +176,12 @@ options! {
     /// The dims and strides of an 8-bit tensor are multiples of 16, and V cannot be transposed.
     with_cache_dtype(dtype: DType) => types.cache_dtype;
 
+    /// Sets how the rows of K and of the compressed pool are stored.
+    with_row_format(format: RowFormat) => types.row_format, row_format() -> RowFormat;
+
+    /// Sets the type of the sinks, if it is not f32.
+    with_sink_type(sink_type: BiasType) => types.sink_type, sink_type() -> BiasType;
+
     /// Declares that every run gives factors on an e4m3 Q. Without them the factor is 1.
     with_q_scale(shape: Scale) => types.q_scale, q_scale() -> Option<Scale>;
 
@@ -194,6 +212,16 @@ impl Problem {
     /// Reads V as transposed, with these strides.
     pub fn with_v_transposed_strides(self, strides: TransposedStrides) -> Self {
         self.with_v_transposed(true).edit(|it| it.strides.transposed_v = Some(strides))
+    }
+
+    /// Takes `q_pe` [apart](Self::with_q_pe_apart), with these strides.
+    pub fn with_q_pe_strides(self, strides: Strides) -> Self {
+        self.with_q_pe_apart(true).edit(|it| it.strides.q_pe = Some(strides))
+    }
+
+    /// Takes `k_pe` [apart](Self::with_k_pe_apart), with these strides.
+    pub fn with_k_pe_strides(self, strides: Strides) -> Self {
+        self.with_k_pe_apart(true).edit(|it| it.strides.k_pe = Some(strides))
     }
 
     /// Reads V as the first `value_dim` columns of K, as in MLA and DeepSeek-V4. `value_dim` is then

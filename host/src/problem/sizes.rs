@@ -1,8 +1,8 @@
 //! How large each tensor of a problem is.
 
 use super::{
-    BlockScales, Cache, CheckedStrides, HeadValues, Problem, Role, ScaleLayout, ScoreStrides,
-    Shape, Strides, Values, with_tensors,
+    BlockScales, Cache, CacheFormat, CheckedStrides, HeadValues, ListLens, PE_DIM, Problem, Role,
+    ScaleLayout, ScoreStrides, Shape, Strides, Values, with_tensors,
 };
 use crate::element::Kind;
 use crate::{DType, Error, Result};
@@ -33,7 +33,7 @@ with_tensors!(sizes);
 
 impl Sizes {
     pub(super) fn of(problem: &Problem, strides: &CheckedStrides) -> Result<Self> {
-        let Shape { batch, heads, kv_heads, head_dim, value_dim, .. } = problem.shape;
+        let Shape { batch, heads, kv_heads, value_dim, .. } = problem.shape;
         let (cache, format) = (problem.kv.cache, problem.format());
         let (outer, tokens) = cache.extents(batch);
         let (q_outer, q_tokens) = problem.query_extents();
@@ -69,16 +69,39 @@ impl Sizes {
             ScaleLayout::PerTensor => Ok(1),
             ScaleLayout::PerKvHead => Ok(kv_heads),
             ScaleLayout::PerSequenceAndKvHead => Ok(batch * kv_heads),
+            ScaleLayout::PerSlot => {
+                let Strides { outer: page, token, head } = strides.token_scales;
+                span(argument, Kind::F32, &[(outer, page), (tokens, token), (kv_heads, head)], 1)
+            }
             ScaleLayout::PerBlock(BlockScales { count, .. }) => {
                 span(argument, Kind::F32, &[(batch * heads, count)], count)
             }
         };
+        let keys = |argument, strides: Strides, cache: Cache| match (format, cache.extents(batch)) {
+            (CacheFormat::DeepSeek(format), (pages, tokens)) if format.has_footer => {
+                span(argument, Kind::U8, &[(pages, strides.outer)], format.page_bytes(tokens))
+            }
+            (_, (outer, tokens)) => {
+                rows(argument, k_dtype, strides, [outer, tokens, kv_heads], problem.k_width())
+            }
+        };
+        let list_lens = |shape| match shape {
+            None => 0,
+            Some(ListLens::PerSequence) => batch,
+            Some(ListLens::PerQuery) => q_outer * q_tokens,
+        };
+        let (q_dtype, q_extents) = (problem.types.dtype, [q_outer, q_tokens, heads]);
         let [k_scales, v_scales] = format.scales();
+        let v_scales = if problem.values_in_keys() { ScaleLayout::Absent } else { v_scales };
         let lse = q_outer * q_tokens * heads;
         let pool = problem.resolved_compressed();
         Ok(Self {
-            q: rows("q", problem.types.dtype, strides.q, [q_outer, q_tokens, heads], head_dim)?,
-            k: rows("k", k_dtype, strides.k, [outer, tokens, kv_heads], head_dim)?,
+            q: rows("q", q_dtype, strides.q, q_extents, problem.q_width())?,
+            k: keys("k", strides.k, cache)?,
+            q_pe: strides.q_pe.map_or(Ok(0), |it| rows("q_pe", q_dtype, it, q_extents, PE_DIM))?,
+            k_pe: strides
+                .k_pe
+                .map_or(Ok(0), |it| rows("k_pe", k_dtype, it, [outer, tokens, kv_heads], PE_DIM))?,
             v: match strides.v {
                 Values::InKeys => 0,
                 Values::Rows(v) => rows("v", v_dtype, v, [outer, tokens, kv_heads], value_dim)?,
@@ -87,13 +110,13 @@ impl Sizes {
                     span("v", v_dtype.kind(), &axes, tokens)?
                 }
             },
-            out: rows("out", out_dtype, strides.out, [q_outer, q_tokens, heads], value_dim)?,
+            out: rows("out", out_dtype, strides.out, q_extents, value_dim)?,
             lse,
             row_max: lse,
             row_sum: lse,
-            kv_lens: batch,
+            kv_lens: if matches!(cache, Cache::Slots { .. }) { 0 } else { batch },
             page_table: match cache {
-                Cache::Dense { .. } | Cache::Packed { .. } => 0,
+                Cache::Dense { .. } | Cache::Packed { .. } | Cache::Slots { .. } => 0,
                 Cache::Csr { entries, .. } => entries,
                 Cache::Paged { table_width, .. } => {
                     span("page_table", Kind::I32, &[(batch, strides.page_table)], table_width)?
@@ -105,10 +128,10 @@ impl Sizes {
             cu_seqlens_q: problem.shape.packed_queries.map_or(0, |_| batch + 1),
             cu_seqlens_k: if packed_keys { batch + 1 } else { 0 },
             indices: lists("indices", problem.kv.indices)?,
-            compressed_k: pool.map_or(Ok(0), |pool| {
-                let (outer, entries) = pool.cache.extents(batch);
-                rows("compressed_k", k_dtype, pool.strides, [outer, entries, kv_heads], head_dim)
-            })?,
+            index_lens: list_lens(problem.index_lens()),
+            compressed_index_lens: list_lens(pool.and_then(|pool| pool.index_lens)),
+            compressed_k: pool
+                .map_or(Ok(0), |pool| keys("compressed_k", pool.strides, pool.cache))?,
             compressed_page_table: pool.map_or(Ok(0), |pool| {
                 let width = pool.page_table_stride();
                 span("compressed_page_table", Kind::I32, &[(batch, width)], width)

@@ -111,7 +111,7 @@ impl Problem {
         shrink("batch", Some(&mut step.shape.batch), size.batch)?;
         shrink("packed_queries", step.shape.packed_queries.as_mut(), size.packed_queries)?;
         let (tokens, width) = match &mut step.kv.cache {
-            Cache::Dense { .. } => (None, None),
+            Cache::Dense { .. } | Cache::Slots { .. } => (None, None),
             Cache::Paged { table_width: width, .. } | Cache::Csr { entries: width, .. } => {
                 (None, Some(width))
             }

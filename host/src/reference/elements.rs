@@ -16,6 +16,11 @@ impl<'a> Elements<'a> {
         Self { dtype, bytes }
     }
 
+    /// So many bytes from one on.
+    pub(super) fn bytes<const N: usize>(self, first: usize) -> [u8; N] {
+        std::array::from_fn(|index| self.bytes[first + index])
+    }
+
     #[inline]
     pub(crate) fn get(self, index: usize) -> f32 {
         let pair = || self.bytes.as_chunks().0[index];

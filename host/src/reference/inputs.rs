@@ -9,11 +9,17 @@ use crate::{DType, Element, Result};
 
 /// The host slices that [`attention`](super::attention) reads. Each is laid out as its counterpart
 /// in [`Tensors`](crate::Tensors).
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Inputs<'a> {
     /// By role, and not yet compared with what a problem asks.
     sources: [Option<(Kind, &'a [u8])>; Role::COUNT],
+}
+
+impl Default for Inputs<'_> {
+    fn default() -> Self {
+        Self { sources: [None; Role::COUNT] }
+    }
 }
 
 macro_rules! setters {

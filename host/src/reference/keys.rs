@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::reader::Reader;
 use super::sequence::Sequence;
 use crate::problem::{Checked, CheckedCompressed};
+use crate::{Error, Result};
 
 /// One term of a softmax.
 #[derive(Clone, Copy)]
@@ -52,15 +53,18 @@ pub(super) fn candidates<'a>(
     sequence: &Sequence,
     queries: [usize; 2],
 ) -> impl Iterator<Item = Key<'a>> + Clone + use<'a> {
-    let ([token_list, entry_list], kv_len) = (reader.lists(sequence, queries[0]), sequence.kv_len);
+    // A query whose list has a bad length gets NaN, whatever it reads.
+    let [token_list, entry_list] = reader.lists(sequence, queries[0]).unwrap_or([Some(&[]); 2]);
+    let kv_len = sequence.kv_len;
     let [first, last] = queries.map(|query| problem.rules.position(query, sequence.q_len, kv_len));
-    let [prefix, run] = match token_list {
+    let [prefix, run] = match problem.indices {
         Some(_) => [0..0, 0..0],
         None => reach(problem, [first, last], reader.range_end(sequence, last), kv_len),
     };
     let named = listed(Some(token_list.unwrap_or_default()), kv_len);
     let entries = problem.compressed.iter().flat_map(move |pool| {
-        listed(entry_list, pool.complete(last, kv_len)).map(move |entry| Key::Entry(pool, entry))
+        listed(entry_list.filter(|_| pool.indices.is_some()), pool.complete(last, kv_len))
+            .map(move |entry| Key::Entry(pool, entry))
     });
     prefix.chain(run).chain(named).map(Key::Token).chain(entries)
 }
@@ -87,6 +91,37 @@ pub(crate) fn reach(
         0..clamp(right_end).min(problem.rules.prefix),
         clamp(start).max(problem.rules.prefix)..clamp(end),
     ]
+}
+
+/// The part that counts of a query's list of keys, and of its list of compressed entries, where the problem has
+/// them. `lists` and `lens` are the tensors of both. A bad length is refused.
+pub(crate) fn lists_of<'a>(
+    problem: &Checked,
+    lists: [&'a [i32]; 2],
+    lens: [&[i32]; 2],
+    sequence: usize,
+    token: usize,
+) -> Result<[Option<&'a [i32]>; 2]> {
+    let of = |index: usize, argument, count: Option<usize>, shape| {
+        let Some(count) = count else { return Ok(None) };
+        let list = problem.list(lists[index], count, sequence, token);
+        let Some(shape) = shape else { return Ok(Some(list)) };
+        let entry = problem.list_len_entry(shape, sequence, token);
+        let value = lens[index][entry];
+        let counted = usize::try_from(value).ok().and_then(|len| list.get(..len));
+        counted.map(Some).ok_or_else(|| Error::BadOffset {
+            argument,
+            entry,
+            value,
+            allowed: format!("from 0 to {count}"),
+        })
+    };
+    let (count, shape) =
+        problem.compressed.map_or((None, None), |pool| (pool.indices, pool.index_lens));
+    Ok([
+        of(0, "index_lens", problem.indices, problem.index_lens)?,
+        of(1, "compressed_index_lens", count, shape)?,
+    ])
 }
 
 /// What a list names of `0..len`, in its order and with its duplicates. With no list, all of it.

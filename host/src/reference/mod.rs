@@ -4,8 +4,9 @@
 //! kernels. Like them, it gives NaN for input that cannot be honoured, such as a length past the cache
 //! or a page outside the pool, and is not affected by slots, entries or page ids that no query sees.
 //!
-//! 8-bit elements are multiplied by their scales exactly. Sage on 16-bit input and Skip-Softmax change
-//! nothing here: the result is the exact attention that they approximate.
+//! 8-bit elements are multiplied by their scales exactly, except where a format says that the product is rounded.
+//! Sage on 16-bit input and Skip-Softmax change nothing here: the result is the exact attention that they
+//! approximate.
 //!
 //! ```
 //! use fmha::reference::{self, Inputs};
@@ -22,6 +23,7 @@
 //! ```
 
 mod elements;
+mod formats;
 mod inputs;
 mod keys;
 mod merge;
@@ -40,7 +42,7 @@ use std::thread;
 
 pub(crate) use elements::Elements;
 pub use inputs::Inputs;
-pub(crate) use keys::{is_visible, listed, reach};
+pub(crate) use keys::{is_visible, listed, lists_of, reach};
 pub use merge::{Merged, merge};
 pub use owners::Row;
 

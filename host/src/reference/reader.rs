@@ -1,13 +1,13 @@
 //! How the reference finds sequences, rows and single values in its tensors.
 
-use super::keys::Key;
+use super::keys::{Key, lists_of};
 use super::precision::Number;
 use super::scales::Scaled;
 use super::sequence::Sequence;
-use super::{Elements, Inputs, validity};
+use super::{Elements, Inputs, formats, validity};
 use crate::fallible::try_filled;
-use crate::problem::{Checked, Role, Values};
-use crate::{BiasType, HeadValues, Result};
+use crate::problem::{CacheFormat, Checked, LATENT_DIM, Role, Values};
+use crate::{BiasType, HeadValues, Result, Strides};
 
 /// Inputs that fit their problem, so that no index is out of range. An absent tensor is empty.
 pub(super) struct Reader<'a> {
@@ -18,30 +18,53 @@ pub(super) struct Reader<'a> {
     q: Elements<'a>,
     k: Elements<'a>,
     v: Elements<'a>,
+    q_pe: Elements<'a>,
+    k_pe: Elements<'a>,
     page_table: &'a [i32],
-    indices: &'a [i32],
+    /// Of keys, and of compressed entries.
+    lists: [&'a [i32]; 2],
+    list_lens: [&'a [i32]; 2],
     compressed_k: Elements<'a>,
     compressed_page_table: &'a [i32],
-    compressed_indices: &'a [i32],
-    bias: Bias<'a>,
+    bias: Floats<'a>,
     mask: &'a [u32],
     tail_mask: &'a [u32],
     ranges: &'a [i32],
     scale: &'a [f32],
-    sinks: &'a [f32],
+    sinks: Floats<'a>,
     alibi_slopes: &'a [f32],
     /// On Q, K and V.
     factors: [&'a [f32]; 3],
     score_offsets: &'a [f32],
 }
 
-enum Bias<'a> {
+/// A tensor of either [`BiasType`].
+#[derive(Clone, Copy)]
+enum Floats<'a> {
     F32(&'a [f32]),
-    Input(Elements<'a>),
+    Output(Elements<'a>),
+}
+
+impl<'a> Floats<'a> {
+    fn new(problem: &Checked, inputs: &Inputs<'a>, role: Role, kind: BiasType) -> Result<Self> {
+        match kind {
+            BiasType::F32 => inputs.checked(problem, role).map(Self::F32),
+            BiasType::Output => inputs.elements(problem, role, problem.out_dtype).map(Self::Output),
+        }
+    }
+
+    fn get(self, index: usize) -> f64 {
+        match self {
+            Self::F32(values) => values[index].into(),
+            Self::Output(values) => values.get(index).into(),
+        }
+    }
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(problem: &'a Checked, inputs: &Inputs<'a>) -> Result<Self> {
+        let bias_type = problem.scores.bias.map_or(BiasType::F32, |(kind, _)| kind);
+        let integers = |role| inputs.checked::<i32>(problem, role);
         let mut reader = Self {
             problem,
             sequences: Vec::new(),
@@ -50,21 +73,18 @@ impl<'a> Reader<'a> {
             k: inputs.elements(problem, Role::K, problem.format.k_dtype())?,
             v: inputs.elements(problem, Role::V, problem.format.v_dtype())?,
             page_table: inputs.checked(problem, Role::PageTable)?,
-            indices: inputs.checked(problem, Role::Indices)?,
+            q_pe: inputs.elements(problem, Role::QPe, problem.dtype)?,
+            k_pe: inputs.elements(problem, Role::KPe, problem.format.k_dtype())?,
+            lists: [integers(Role::Indices)?, integers(Role::CompressedIndices)?],
+            list_lens: [integers(Role::IndexLens)?, integers(Role::CompressedIndexLens)?],
             compressed_k: inputs.elements(problem, Role::CompressedK, problem.format.k_dtype())?,
             compressed_page_table: inputs.checked(problem, Role::CompressedPageTable)?,
-            compressed_indices: inputs.checked(problem, Role::CompressedIndices)?,
-            bias: match problem.scores.bias {
-                Some((BiasType::Output, _)) => {
-                    Bias::Input(inputs.elements(problem, Role::Bias, problem.out_dtype)?)
-                }
-                Some((BiasType::F32, _)) | None => Bias::F32(inputs.checked(problem, Role::Bias)?),
-            },
+            bias: Floats::new(problem, inputs, Role::Bias, bias_type)?,
             mask: inputs.checked(problem, Role::Mask)?,
             tail_mask: inputs.checked(problem, Role::TailMask)?,
             ranges: inputs.checked(problem, Role::Ranges)?,
             scale: inputs.checked(problem, Role::Scale)?,
-            sinks: inputs.checked(problem, Role::Sinks)?,
+            sinks: Floats::new(problem, inputs, Role::Sinks, problem.sink_type)?,
             alibi_slopes: inputs.checked(problem, Role::AlibiSlopes)?,
             factors: [
                 inputs.checked(problem, Role::QScale)?,
@@ -87,11 +107,18 @@ impl<'a> Reader<'a> {
     }
 
     /// A query's list of keys and its list of compressed entries, where the problem has them.
-    pub(super) fn lists(&self, sequence: &Sequence, query: usize) -> [Option<&'a [i32]>; 2] {
-        let (problem, token) = (self.problem, sequence.first_query + query);
-        let entries = problem.compressed.and_then(|pool| pool.indices);
-        [(self.indices, problem.indices), (self.compressed_indices, entries)]
-            .map(|(lists, count)| Some(problem.list(lists, count?, sequence.index, token)))
+    pub(super) fn lists(
+        &self,
+        sequence: &Sequence,
+        query: usize,
+    ) -> Result<[Option<&'a [i32]>; 2]> {
+        lists_of(
+            self.problem,
+            self.lists,
+            self.list_lens,
+            sequence.index,
+            sequence.first_query + query,
+        )
     }
 
     pub(super) fn scale(&self) -> f64 {
@@ -122,11 +149,7 @@ impl<'a> Reader<'a> {
             return f64::NEG_INFINITY;
         }
         let Some((_, strides)) = self.problem.scores.bias else { return 0.0 };
-        let index = strides.offset(sequence, head, query) + key;
-        match self.bias {
-            Bias::F32(values) => values[index].into(),
-            Bias::Input(values) => values.get(index).into(),
-        }
+        self.bias.get(strides.offset(sequence, head, query) + key)
     }
 
     pub(super) fn score_offset(&self, sequence: &Sequence, query: usize, head: usize) -> f64 {
@@ -140,8 +163,13 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn slope(&self, sequence: usize, head: usize) -> f64 {
-        self.head_value(self.problem.scores.alibi_slopes, self.alibi_slopes, sequence, head)
-            .unwrap_or(0.0)
+        self.head_value(
+            self.problem.scores.alibi_slopes,
+            Floats::F32(self.alibi_slopes),
+            sequence,
+            head,
+        )
+        .unwrap_or(0.0)
     }
 
     pub(super) fn read_query<S: Number>(
@@ -151,9 +179,17 @@ impl<'a> Reader<'a> {
         head: usize,
         row: &mut [S],
     ) {
-        let start =
-            self.problem.strides.q.offset(sequence.index, sequence.first_query + query, head);
-        read(self.q, Some(start), 1, self.factor(Scaled::Q, sequence, head, query), row);
+        let (strides, token) = (&self.problem.strides, sequence.first_query + query);
+        let (first, last) = row.split_at_mut(self.problem.widths[0]);
+        let factor = self.factor(Scaled::Q, sequence, head, query);
+        read(self.q, Some(strides.q.offset(sequence.index, token, head)), 1, factor, first);
+        read(
+            self.q_pe,
+            strides.q_pe.map(|it| it.offset(sequence.index, token, head)),
+            1,
+            1.0,
+            last,
+        );
     }
 
     /// Fills `row` with the first columns of a key.
@@ -164,15 +200,51 @@ impl<'a> Reader<'a> {
         kv_head: usize,
         row: &mut [S],
     ) {
-        let (tensor, strides) = match key {
-            Key::Token(_) => (self.k, self.problem.strides.k),
-            Key::Entry(pool, _) => (self.compressed_k, pool.strides),
+        let (tensor, strides, cache) = match key {
+            Key::Token(_) => (self.k, self.problem.strides.k, self.problem.cache),
+            Key::Entry(pool, _) => (self.compressed_k, pool.strides, pool.cache),
         };
-        let start =
-            self.slot(sequence, key).map(|(outer, token)| strides.offset(outer, token, kv_head));
+        let Some((outer, slot)) = self.slot(sequence, key) else { return row.fill(S::default()) };
+        let start = strides.offset(outer, slot, kv_head);
+        match (self.problem.format, self.problem.strides.k_pe) {
+            (CacheFormat::DeepSeek(format), _) => {
+                let (first, strides) = format.scales(strides, cache.extents(1).1);
+                let starts = [start, first + strides.offset(outer, slot, kv_head)];
+                fill(row, |column| formats::deepseek(format, tensor, starts, column));
+            }
+            (_, Some(strides)) => {
+                let (first, last) = row.split_at_mut(LATENT_DIM);
+                read(tensor, Some(start), 1, 1.0, first);
+                read(self.k_pe, Some(strides.offset(outer, slot, kv_head)), 1, 1.0, last);
+            }
+            (_, None) => {
+                self.read_scaled(Scaled::K, (tensor, strides), sequence, key, kv_head, row)
+            }
+        }
+    }
+
+    /// Fills `row` from one that has a single factor, in a `tensor` with these `strides`.
+    fn read_scaled<S: Number>(
+        &self,
+        side: Scaled,
+        (tensor, strides): (Elements<'_>, Strides),
+        sequence: &Sequence,
+        key: Key<'_>,
+        kv_head: usize,
+        row: &mut [S],
+    ) {
+        let Some((outer, slot)) = self.slot(sequence, key) else { return row.fill(S::default()) };
+        let start = strides.offset(outer, slot, kv_head);
+        if self.problem.format == CacheFormat::PerToken {
+            let scale = self.factors[side as usize]
+                [self.problem.strides.token_scales.offset(outer, slot, kv_head)];
+            return fill(row, |column| {
+                formats::dequantised(self.problem.dtype, tensor.get(start + column), scale)
+            });
+        }
         // Entries have no block scales, so their index does not matter.
         let (Key::Token(token) | Key::Entry(_, token)) = key;
-        read(tensor, start, 1, self.factor(Scaled::K, sequence, kv_head, token), row);
+        read(tensor, Some(start), 1, self.factor(side, sequence, kv_head, token), row);
     }
 
     pub(super) fn read_value<S: Number>(
@@ -182,17 +254,14 @@ impl<'a> Reader<'a> {
         kv_head: usize,
         row: &mut [S],
     ) {
-        let factor = |token| self.factor(Scaled::V, sequence, kv_head, token);
         match (self.problem.strides.v, key) {
             (Values::InKeys, _) | (_, Key::Entry(..)) => self.read_key(sequence, key, kv_head, row),
-            (Values::Rows(strides), Key::Token(token)) => {
-                let slot = self.slot(sequence, key);
-                let start = slot.map(|(outer, token)| strides.offset(outer, token, kv_head));
-                read(self.v, start, 1, factor(token), row);
+            (Values::Rows(strides), Key::Token(_)) => {
+                self.read_scaled(Scaled::V, (self.v, strides), sequence, key, kv_head, row);
             }
             (Values::Transposed(strides), Key::Token(token)) => {
                 let start = sequence.index * strides.batch + kv_head * strides.head + token;
-                read(self.v, Some(start), strides.dim, factor(token), row);
+                read(self.v, Some(start), strides.dim, 1.0, row);
             }
         }
     }
@@ -231,7 +300,7 @@ impl<'a> Reader<'a> {
     fn head_value(
         &self,
         shape: Option<HeadValues>,
-        values: &[f32],
+        values: Floats<'_>,
         sequence: usize,
         head: usize,
     ) -> Option<f64> {
@@ -239,7 +308,7 @@ impl<'a> Reader<'a> {
             HeadValues::PerHead => head,
             HeadValues::PerSequenceAndHead => sequence * self.problem.shape.heads + head,
         };
-        Some(values[index].into())
+        Some(values.get(index))
     }
 }
 
@@ -255,4 +324,8 @@ fn read<S: Number>(
     for (index, element) in row.iter_mut().enumerate() {
         *element = S::from(tensor.get(start + index * step)) * S::from(factor);
     }
+}
+
+fn fill<S: Number>(row: &mut [S], value: impl Fn(usize) -> f32) {
+    row.iter_mut().enumerate().for_each(|(column, element)| *element = S::from(value(column)));
 }

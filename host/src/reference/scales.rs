@@ -11,7 +11,7 @@ pub(super) enum Scaled {
 }
 
 impl Scaled {
-    /// Where the factor on a row is, if the tensor has factors. `head` is one of this tensor's own,
+    /// Where the factor on a row is, if the tensor has factors that go by sequence. `head` is one of this tensor's own,
     /// and `token` counts from the start of the sequence.
     pub(super) fn index(
         self,
@@ -24,7 +24,7 @@ impl Scaled {
         let heads = if self == Self::Q { problem.shape.heads } else { problem.shape.kv_heads };
         let kv_head = head / (heads / problem.shape.kv_heads);
         match problem.scales()[tensor] {
-            ScaleLayout::Absent => None,
+            ScaleLayout::Absent | ScaleLayout::PerSlot => None,
             ScaleLayout::PerTensor => Some(0),
             ScaleLayout::PerKvHead => Some(kv_head),
             ScaleLayout::PerSequenceAndKvHead => Some(sequence * problem.shape.kv_heads + kv_head),

@@ -30,7 +30,9 @@ impl Sequence {
             None => (0, problem.q_len, true),
         };
         let (first_slot, slots, has_its_slots) = match problem.cache {
-            Cache::Dense { .. } | Cache::Paged { .. } => (0, problem.cache.max_len(), true),
+            Cache::Dense { .. } | Cache::Paged { .. } | Cache::Slots { .. } => {
+                (0, problem.cache.max_len(), true)
+            }
             Cache::Packed { tokens } => span(from(Role::CuSeqlensK)?, tokens),
             Cache::Csr { entries, page_size, .. } => {
                 let (first, count, is_whole) = span(from(Role::PageOffsets)?, entries);
@@ -78,6 +80,7 @@ impl Sequence {
         match cache {
             Cache::Dense { .. } => Some((self.index, place)),
             Cache::Packed { .. } => Some((0, place)),
+            Cache::Slots { page_size, .. } => Some((place / page_size, place % page_size)),
             Cache::Paged { pages, page_size, .. } | Cache::Csr { pages, page_size, .. } => {
                 let entry = self.index * table_stride + place / page_size;
                 let page = usize::try_from(page_table[entry]).ok()?;

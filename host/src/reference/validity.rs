@@ -14,7 +14,7 @@ pub(super) fn has_its_pages(problem: &Checked, reader: &Reader<'_>, sequence: &S
     keys.all(|key| key.is_listed(problem) || reader.has_page(sequence, key))
 }
 
-/// Whether a row's scales are in range, and the keys that its query lists have their pages.
+/// Whether a row's scales and the lengths of its lists are in range, and the keys that its query lists have their pages.
 pub(super) fn row_is_valid(
     problem: &Checked,
     reader: &Reader<'_>,
@@ -34,6 +34,7 @@ pub(super) fn row_is_valid(
     let mut seen = keys::candidates(problem, reader, sequence, [query, query])
         .filter(|key| key.is_seen_from(problem, [position, range_end], kv_len));
     reader.scale().is_finite()
+        && reader.lists(sequence, query).is_ok()
         && reader.score_offset(sequence, query, head).is_finite()
         && is_good(Scaled::Q, head, query)
         && match has_blocks {

@@ -7,6 +7,9 @@ use fmha_abi::Instructions;
 
 use super::math;
 
+/// The largest value.
+pub const MAX: f32 = 448.0;
+
 /// Whether the chip lacks the instructions.
 const IS_IN_SOFTWARE: bool = matches!(super::CHIP.instructions, Instructions::Ampere);
 
@@ -43,7 +46,7 @@ fn round(value: f32) -> u32 {
     /// Beside this, the last place of an f32 is e4m3's least value.
     const SHIFTER: f32 = 16384.0;
     const DROPPED_BITS: u32 = 20;
-    let magnitude = math::min(value.abs(), 448.0);
+    let magnitude = math::min(value.abs(), MAX);
     let bits = magnitude.to_bits();
     let rounded =
         (bits + (1 << (DROPPED_BITS - 1)) - 1 + (bits >> DROPPED_BITS & 1)) >> DROPPED_BITS;

@@ -66,6 +66,11 @@ pub unsafe fn store_u32(address: u64, value: u32) {
     asm!("st.global.b32 [{}], {};", in(reg64) address, in(reg32) value);
 }
 
+/// Stores the lowest byte of a word.
+pub unsafe fn store_u8(address: u64, value: u32) {
+    asm!("st.global.u8 [{}], {};", in(reg64) address, in(reg32) value);
+}
+
 /// Stores 16 bytes, in the threads where `chosen` holds. A predicate keeps the warp together.
 pub unsafe fn store_u32x4_if(chosen: bool, address: u64, [a, b, c, d]: [u32; 4]) {
     asm!(

@@ -70,7 +70,15 @@ pub unsafe fn copy_async(to: u32, from: u64, bytes: u32) {
     asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
 }
 
-/// If `chosen`, the same for all 16 bytes if `is_live`, and else for none. There is no branch.
+/// The same for four bytes, which are aligned to that.
+///
+/// # Safety
+/// Likewise.
+pub unsafe fn copy_word_async(to: u32, from: u64, bytes: u32) {
+    asm!("cp.async.ca.shared.global [{}], [{}], 4, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
+}
+
+/// If `chosen`, [`copy_async`] for all 16 bytes if `is_live`, and else for none. There is no branch.
 ///
 /// # Safety
 /// Likewise, if it is chosen.

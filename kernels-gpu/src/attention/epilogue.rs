@@ -30,7 +30,7 @@ pub fn write_rows<K: Kernel, const STEPS: usize>(
             (first_row + ThreadLayout::<K>::row(r), first_column + tile::quad_lane() * 8);
         let (row, exists) = (rows.get(params, index), index < rows.count());
         let room = math::opaque(if exists { params.value_dim.saturating_sub(column) } else { 0 });
-        let (factor, stats) = stats[r].finish::<K::Element>(row.sink(params));
+        let (factor, stats) = stats[r].finish::<K::Element>(row.sink::<K::Element>(params));
         let factor = normaliser::<K, _>(o, r, factor);
         let address = row.address(&params.out) + u64::from(column) * 2;
         let pack = |low: f32, high: f32| K::Element::pack(low * factor, high * factor);
@@ -71,7 +71,7 @@ pub fn write_part<E: Element, const STEPS: usize>(
     stats: RowStats,
 ) {
     let largest = largest_magnitude(0.0, o.as_flattened());
-    let (factor, stats) = stats.finish::<E>(row.sink(params));
+    let (factor, stats) = stats.finish::<E>(row.sink::<E>(params));
     write_stats(params, row, stats, first == 0);
     let factor = without_overshoot::<E>(factor, largest, HALF_ROUNDING);
     let column = first / QUAD * STEP + first % QUAD * 2;

@@ -5,7 +5,8 @@ use core::marker::PhantomData;
 
 use fmha_abi::{PerHead, Tensor, WARP_ROWS, WarpLayout};
 
-use crate::arch::{cta, global, warp};
+use crate::arch::element::{Bf16, Element};
+use crate::arch::{IS_HOPPER_OR_LATER, cta, global, warp};
 use crate::kernel::{Kernel, Params};
 use crate::tile::QUAD;
 
@@ -179,22 +180,38 @@ impl Row {
     }
 
     /// Its sink logit.
-    pub fn sink(self, params: &Params) -> f32 {
-        self.look_up(&params.sinks, f32::NEG_INFINITY)
+    pub fn sink<E: Element>(self, params: &Params) -> f32 {
+        self.look_up::<E>(&params.sinks, params.sink_bytes, f32::NEG_INFINITY)
     }
 
     /// Its ALiBi slope.
     pub fn slope(self, params: &Params) -> f32 {
-        self.look_up(&params.slopes, 0.0)
+        self.look_up::<Bf16>(&params.slopes, 4, 0.0)
     }
 
-    fn look_up(self, values: &PerHead, default: f32) -> f32 {
+    /// Each of the `values` is an f32 or an `E`, by its size in `bytes`.
+    fn look_up<E: Element>(self, values: &PerHead, bytes: u32, default: f32) -> f32 {
         if values.address == 0 {
             return default;
         }
-        let offset = u64::from(self.sequence) * values.stride + u64::from(self.head) * 4;
+        let row = values.address + u64::from(self.sequence) * values.stride;
         // SAFETY: the row exists, and both callers pass a tensor of the parameters.
-        f32::from_bits(unsafe { global::load_u32_cached(values.address + offset) })
+        unsafe {
+            // Each chip has the form for which ptxas needs no more registers.
+            if IS_HOPPER_OR_LATER {
+                let address = row + u64::from(self.head * bytes);
+                let (wide, narrow) = (
+                    global::load_if::<32>(bytes == 4, address),
+                    global::load_if::<16>(bytes != 4, address),
+                );
+                return f32::from_bits(wide | E::widen(narrow as u16).to_bits());
+            }
+            let address = row + u64::from(self.head) * u64::from(bytes);
+            match bytes {
+                4 => f32::from_bits(global::load_u32_cached(address)),
+                _ => E::widen(global::load_if::<16>(true, address) as u16),
+            }
+        }
     }
 }
 

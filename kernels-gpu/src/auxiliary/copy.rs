@@ -1,6 +1,6 @@
 //! Copies slots or pages within a cache, for accepted drafts and for copy-on-write.
 //!
-//! A thread has the same 16 bytes of every copy in a run. So the run needs no barrier to take place in order.
+//! A thread has the same item of every copy in a run. So the run needs no barrier to take place in order.
 
 use core::array;
 use core::hint::select_unpredictable;
@@ -19,7 +19,7 @@ const NAN: [u32; 4] = [u32::MAX; 4];
 
 /// The kernel.
 pub unsafe fn run(params: &CopyParams) {
-    let (rest, vector) = params.vectors.div_rem(cta::index() * AUXILIARY_THREADS + cta::thread());
+    let (rest, item) = params.items.div_rem(cta::index() * AUXILIARY_THREADS + cta::thread());
     let (rest, head) = params.heads.div_rem(rest);
     let (rest, own_row) = params.rows.div_rem(rest);
     let (run, layer) = params.layers.div_rem(rest);
@@ -28,11 +28,15 @@ pub unsafe fn run(params: &CopyParams) {
     if run >= params.runs {
         return;
     }
-    let (cache, vector) = match vector.checked_sub(params.k_vectors) {
-        None => (params.k, vector),
-        Some(vector) => (params.v, vector),
-    };
-    let own = u64::from(layer) * params.layer_stride + u64::from(vector * VECTOR_BYTES);
+    let (mut cache, mut start) = (params.tensors[0], 0);
+    for (&next, &end) in params.tensors[1..].iter().zip(&params.ends) {
+        if item >= end {
+            (cache, start) = (next, end);
+        }
+    }
+    let is_word = item >= params.ends[1];
+    let byte = (item - start) * if is_word { 4 } else { VECTOR_BYTES };
+    let own = u64::from(layer) * params.layer_stride + u64::from(byte);
     let address = |slot| {
         slots::locate(&params.cache, slot)
             .map_or(0, |[page, row]| cache.at(page, row + own_row, head) + own)
@@ -49,8 +53,12 @@ pub unsafe fn run(params: &CopyParams) {
             [0, 1].map(|side| address(unsafe { slots::load(&params.pairs, index + side) }))
         });
         // SAFETY: an address that is not zero lies in the cache.
-        let mut vectors =
-            pairs.map(|[from, _]| unsafe { global::load_u32x4_if::<false>(from != 0, from) });
+        let mut vectors = pairs.map(|[from, _]| unsafe {
+            match is_word {
+                true => [global::load_if::<32>(from != 0, from); 4],
+                false => global::load_u32x4_if::<false>(from != 0, from),
+            }
+        });
         for (nth, [from, to]) in pairs.into_iter().enumerate() {
             // An earlier copy may have replaced what was loaded.
             for earlier in 0..nth {
@@ -59,7 +67,10 @@ pub unsafe fn run(params: &CopyParams) {
             }
             vectors[nth] = select_unpredictable(from == 0, NAN, vectors[nth]);
             // SAFETY: likewise.
-            unsafe { global::store_u32x4_if(to != 0, to, vectors[nth]) };
+            unsafe {
+                global::store_u32x4_if((to != 0) & !is_word, to, vectors[nth]);
+                global::store_f32_if((to != 0) & is_word, to, f32::from_bits(vectors[nth][0]));
+            }
         }
         first += IN_FLIGHT as u32;
     }

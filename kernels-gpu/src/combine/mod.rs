@@ -21,7 +21,7 @@ use crate::attention::epilogue::write_rows;
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::softmax::RowStats;
 use crate::kernel::{Kernel, Params};
-use crate::kv::format::descale;
+use crate::kv::scale::descale;
 use crate::scheduler::{GridPlace, SCHEDULER_WARP, WorkTile};
 use crate::tile::{self, Fragment, QUAD, STEP};
 

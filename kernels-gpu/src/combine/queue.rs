@@ -15,7 +15,7 @@ use crate::attention::epilogue::{normaliser, write_rows};
 use crate::attention::pack_gqa::{RowBlock, ThreadLayout};
 use crate::attention::softmax::RowStats;
 use crate::kernel::{Kernel, Params};
-use crate::kv::format::descale;
+use crate::kv::scale::descale;
 use crate::scheduler::{PartialNumber, Split, split_table};
 use crate::tile::{self, Fragment, QUAD, STEP, VECTOR_BYTES};
 

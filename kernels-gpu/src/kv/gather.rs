@@ -1,34 +1,45 @@
 //! Fills tiles without TMA: it reads exactly what is asked for, and writes zeros for the rest.
 
-use fmha_abi::{MIN_BOX_KEYS, PANEL_BYTES};
+use core::ops::Range;
+
+use fmha_abi::{MIN_BOX_KEYS, PANEL_BYTES, PIECE_COLUMNS};
 
 use crate::arch::{global, math, shared, warp};
 use crate::attention::mask::KeySet;
 use crate::kernel::Kernel;
 use crate::tile::{STEP, STEP_BYTES, Shape, SharedTile, VECTOR_BYTES};
 
+/// The lanes that fill a panel of one row, with a *piece* of 16 columns each. A piece has two places, whose
+/// addresses differ in one bit. Taken so, a warp's accesses have no bank conflicts.
+pub const PIECE_LANES: u32 = PANEL_BYTES / 2 / PIECE_COLUMNS;
+
 /// This warp's number among those that gather a tile, which take batches of its rows in turn.
 pub fn own_turn<K: Kernel>() -> u32 {
     if K::CONFIG.gathering_warps() > 1 { warp::index() } else { 0 }
 }
 
-/// Starts copying rows by `cp.async`, with `row_lanes` lanes to each. `source(row)` is where a row lies, or
+/// The rows of such a batch.
+fn batch_rows<K: Kernel, S: Shape>() -> u32 {
+    let warps = K::CONFIG.gathering_warps();
+    let share = if warps > 1 { (S::ROWS / warps).max(MIN_BOX_KEYS) } else { warp::LANES };
+    let most = K::CONFIG.gather.batch_rows.min(share);
+    if S::ROWS.is_multiple_of(most) { most } else { warp::LANES / 2 }
+}
+
+/// Starts copying these `bytes` of rows by `cp.async`, with `row_lanes` lanes to each. `source(row)` is where a row lies, or
 /// zero for a row of zeros; it is also asked about rows past the tile. Each vector lands `spread` times as
 /// far along its row as it was.
 ///
 /// # Safety
-/// Each source holds `row_bytes`.
+/// Each source holds those bytes.
 pub unsafe fn copy_rows<K: Kernel, S: Shape>(
     tile: &mut SharedTile<S>,
-    row_bytes: u32,
+    bytes: Range<u32>,
     row_lanes: u32,
     spread: u32,
     source: impl Fn(u32) -> u64,
 ) {
-    let warps = K::CONFIG.gathering_warps();
-    let share = if warps > 1 { (S::ROWS / warps).max(MIN_BOX_KEYS) } else { warp::LANES };
-    let most = K::CONFIG.gather.batch_rows.min(share);
-    let batch = if S::ROWS.is_multiple_of(most) { most } else { warp::LANES / 2 };
+    let (warps, batch) = (K::CONFIG.gathering_warps(), batch_rows::<K, S>());
     let mut first = own_turn::<K>() * batch;
     while first < math::opaque(S::ROWS) {
         math::keep_rolled();
@@ -37,8 +48,8 @@ pub unsafe fn copy_rows<K: Kernel, S: Shape>(
         let own_source = source(first + lane);
         for skipped in (0..batch).step_by((warp::LANES / row_lanes) as usize) {
             let row = warp::u64_from_lane(own_source, skipped + own_row);
-            let room = if row == 0 { 0 } else { row_bytes.saturating_sub(own_byte) };
-            let from = row + u64::from(own_byte);
+            let room = if row == 0 { 0 } else { bytes.end.saturating_sub(bytes.start + own_byte) };
+            let from = row + u64::from(bytes.start + own_byte);
             for byte in (0..S::ROW_BYTES / spread).step_by((row_lanes * VECTOR_BYTES) as usize) {
                 let (panel, within) = (byte * spread / PANEL_BYTES, byte * spread % PANEL_BYTES);
                 let in_first_panel = tile
@@ -51,6 +62,54 @@ pub unsafe fn copy_rows<K: Kernel, S: Shape>(
             }
         }
         first += batch * warps;
+    }
+}
+
+/// The first place of this lane's piece in the first rows of the first panel.
+pub fn own_piece<S: Shape>(tile: &SharedTile<S>) -> u32 {
+    let lane = warp::lane();
+    tile.swizzled(lane / PIECE_LANES, lane % PIECE_LANES * 2 * VECTOR_BYTES)
+}
+
+/// Gives `visit` the first place of each of this lane's pieces, the `source` of its row, and its first column.
+/// They are those that [`copy_rows`] gives it with [`PIECE_LANES`] to a row.
+pub fn for_each_piece<K: Kernel, S: Shape>(
+    tile: &mut SharedTile<S>,
+    source: impl Fn(u32) -> [u64; 2],
+    visit: impl Fn(u32, [u64; 2], u32),
+) {
+    let batch = batch_rows::<K, S>();
+    let (mut row, mut own_source) = (own_turn::<K>() * batch, [0; 2]);
+    while row < math::opaque(S::ROWS) {
+        math::keep_rolled();
+        let lane = warp::lane();
+        if row % batch == 0 {
+            own_source = source(row + lane);
+        }
+        let from = own_source.map(|it| warp::u64_from_lane(it, row % batch + lane / PIECE_LANES));
+        let mut place = own_piece(tile) + row * PANEL_BYTES;
+        let mut column = lane % PIECE_LANES * PIECE_COLUMNS;
+        for _ in 0..math::opaque(S::PANELS) {
+            math::keep_rolled();
+            visit(place, from, column);
+            (place, column) = (place + S::PANEL_STRIDE, column + PANEL_BYTES / 2);
+        }
+        row += warp::LANES / PIECE_LANES;
+        if row % batch == 0 {
+            row += batch * (K::CONFIG.gathering_warps() - 1);
+        }
+    }
+}
+
+/// Starts copying a 16-bit piece to its two places, or zeros unless it `is_live`.
+///
+/// # Safety
+/// `place` is the first, and no one else is using them. A live piece has 32 bytes at `from`.
+pub unsafe fn copy_piece(place: u32, from: u64, is_live: bool) {
+    for byte in [0, VECTOR_BYTES] {
+        let live = if is_live { VECTOR_BYTES } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe { shared::copy_async(place ^ byte, from + u64::from(byte), live) };
     }
 }
 

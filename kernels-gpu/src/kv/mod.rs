@@ -6,6 +6,7 @@ pub mod load;
 pub mod paging;
 pub mod query;
 pub mod sage;
+pub mod scale;
 pub mod tile_list;
 pub mod tiles;
 pub mod top_k;

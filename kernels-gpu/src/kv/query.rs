@@ -5,6 +5,7 @@
 
 use fmha_abi::PANEL_BYTES;
 
+use super::format::{CacheFormat, Half, Row, with_format};
 use super::tiles::{QTile, Queries};
 use crate::arch::tma::CachePolicy;
 use crate::arch::{global, math, warp};
@@ -48,10 +49,21 @@ pub fn load<K: Kernel>(
 pub fn gather<K: Kernel>(params: &Params, rows: RowBlock, first: u32, tile: &mut QTile<K>) {
     let source = |row| {
         let row = first + row % K::CONFIG.rows;
-        if row < rows.count() { rows.get(params, row).address(&params.q) } else { 0 }
+        let address = |tensor| rows.get(params, row).address(tensor);
+        [if row < rows.count() { address(&params.q) } else { 0 }, address(&params.q_side)]
     };
+    let row = Row { bytes: params.q_row_bytes, first_column: 0, blocks: params.blocks };
     // SAFETY: every source is a row of Q.
-    unsafe { super::load::gather::<K, _>(tile, params.q_format, params.q_row_bytes, source) };
+    unsafe {
+        match K::CONFIG.format {
+            Some(_) => Half::load::<K, _>(tile, row, source),
+            None => with_format!(
+                params.q_format,
+                [Half, TwoParts if K::CONFIG.takes_two_parts(), E4m3],
+                F => F::load::<K, _>(tile, row, source)
+            ),
+        }
+    }
 }
 
 /// Fetches Q's tensor map ahead of its first use.

@@ -2,7 +2,7 @@
 
 use fmha_abi::{Scale, Tensor};
 
-use super::format::Operand;
+use super::scale::Operand;
 use crate::arch::{global, math};
 use crate::attention::pack_gqa::{Row, ThreadRows};
 use crate::kernel::{Kernel, Params};

@@ -5,7 +5,7 @@ use fmha_abi::List;
 use super::paging::SequenceKeys;
 use crate::arch::{global, warp};
 use crate::attention::mask::{ColumnKeys, KeySet, NO_KEY, WORD_KEYS, complete_entries};
-use crate::attention::pack_gqa::ThreadRows;
+use crate::attention::pack_gqa::{Row, ThreadRows};
 use crate::kernel::{Kernel, Params};
 
 /// The cache or the compressed pool, as the source of some columns.
@@ -36,15 +36,23 @@ impl Pool {
                 origin: params.compressed_columns,
                 list: params.list,
             },
-            false => {
-                Self { is_compressed, is_listed, origin: 0, list: List { len: 0, ..params.list } }
-            }
+            false => Self {
+                is_compressed,
+                is_listed,
+                origin: 0,
+                list: List { len: 0, slots: 0, ..params.list },
+            },
         }
     }
 
     /// Whether it has a list.
     pub fn is_listed(self) -> bool {
         self.is_listed
+    }
+
+    /// Whether that names slots of the pool, and not positions in a sequence.
+    pub fn names_slots(self) -> bool {
+        self.list.slots != 0
     }
 
     /// Where a `key` of a sequence lies among the slots that its row of the page table names, or if there is no
@@ -63,19 +71,29 @@ impl Pool {
         let (params, keys) = (rows.params(), rows.keys());
         let row = rows.block().get(params, 0);
         let seen = match self.is_compressed {
+            _ if self.names_slots() => KeySet::first(self.list.slots),
             true => KeySet::first(complete_entries(params, rows.position(row), keys)),
             false => KeySet::seen_from(&params.rules, rows.position(row), 0, keys),
         };
         let (list, first) =
             (row.address(&self.list.tensor), first_column - self.origin + warp::lane());
+        let len = own_len(&self.list, row);
         core::array::from_fn(|word| {
             let nth = first + word as u32 * WORD_KEYS;
             let exists = nth < self.list.len;
             // SAFETY: each query has a list of this length.
             let key = unsafe { global::load_if::<32>(exists, list + u64::from(nth) * 4) };
-            if exists & seen.contains(key) { key } else { NO_KEY }
+            if exists & (nth < len) & seen.contains(key) { key } else { NO_KEY }
         })
     }
+}
+
+/// The length that is given for the list of a `row`, or else that of all lists. It is not trusted.
+pub fn own_len(list: &List, row: Row) -> u32 {
+    let is_given = list.lens.address != 0;
+    // SAFETY: each query then has one.
+    let len = unsafe { global::load_if::<32>(is_given, row.address(&list.lens)) };
+    if is_given { len } else { list.len }
 }
 
 /// In a sparse kernel, the keys behind the columns from `first_column` on.

@@ -18,10 +18,10 @@ use crate::attention::epilogue::{self, Filler};
 use crate::attention::mask::NO_KEY;
 use crate::attention::pack_gqa::{self, RowBlock};
 use crate::kernel::{Kernel, Params};
-use crate::kv::format::{self, Operand};
 use crate::kv::paging::entry_address;
 use crate::kv::sage;
-use crate::kv::top_k::Pool;
+use crate::kv::scale::{self, Operand};
+use crate::kv::top_k::{Pool, own_len};
 
 /// Loads that each lane has in flight.
 const IN_FLIGHT: usize = 4;
@@ -72,6 +72,12 @@ impl<'a> Validator<'a> {
     pub fn check<K: Kernel>(self, work: impl Fn() -> WorkTile) {
         let params = self.params;
         let mut is_valid = has_valid_scales::<K>(params, &work());
+        if K::CONFIG.sparse {
+            let row = work().rows.get(params, 0);
+            for list in [&params.list, &params.compressed.list] {
+                is_valid &= own_len(list, row) <= list.len;
+            }
+        }
         let has_pages = (params.paging.table != 0)
             | (K::CONFIG.sparse & (params.compressed.paging.table != 0))
             | (K::CONFIG.sage & (params.source_paging.table != 0));
@@ -196,7 +202,7 @@ fn has_valid_scales<K: Kernel>(params: &Params, work: &WorkTile) -> bool {
     }
     if K::CONFIG.sage {
         is_valid &= has_valid_sage_scales::<K>(params, work);
-    } else if format::has_scales::<K>() {
+    } else if scale::has_scales::<K>() {
         for operand in [Operand::Q, Operand::K, Operand::V] {
             is_valid &= is_positive_and_finite(operand.scale::<K>(params, work.rows));
         }

@@ -9,7 +9,7 @@ use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::load::TileLoad;
 use crate::kv::paging::SequenceKeys;
 use crate::kv::tile_list::TileList;
-use crate::kv::{format, top_k};
+use crate::kv::{scale, top_k};
 
 /// What a CTA does in one go: a row block against a run of KV tiles.
 #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ impl WorkTile {
 
     /// What turns their `Q K^T` into scores.
     pub fn score_mod<'a, K: Kernel>(&self, params: &'a Params) -> ScoreMod<'a, K> {
-        let scale = format::score_scale::<K>(params, self.rows);
+        let scale = scale::score_scale::<K>(params, self.rows);
         ScoreMod::new(self.thread_rows(params), self.keys.unmasked, scale)
     }
 

@@ -21,6 +21,7 @@ mod copy;
 mod drafts;
 mod early_start;
 mod extremes;
+mod formats;
 mod forms;
 mod fused_append;
 mod invalid;
@@ -61,6 +62,7 @@ pub const GROUPS: &[&[crate::Check]] = &[
     compressed::CHECKS,
     forms::CHECKS,
     drafts::CHECKS,
+    formats::CHECKS,
     modes::e4m3_cache::CHECKS,
     modes::e4m3_queries::CHECKS,
     modes::sage::CHECKS,

@@ -14,36 +14,72 @@ pub struct Extras<T> {
     pub left_padding: Option<T>,
     pub tail_mask: Option<T>,
     pub ranges: Option<T>,
+    pub index_lens: Option<T>,
+    pub compressed_index_lens: Option<T>,
 }
 
 impl<T> Default for Extras<T> {
     fn default() -> Self {
-        Self::from([const { None }; 5])
+        Self::from([const { None }; 7])
     }
 }
 
-impl<T> From<[Option<T>; 5]> for Extras<T> {
+impl<T> From<[Option<T>; 7]> for Extras<T> {
     fn from(
-        [page_offsets, last_page_lens, left_padding, tail_mask, ranges]: [Option<T>; 5],
+        [
+            page_offsets,
+            last_page_lens,
+            left_padding,
+            tail_mask,
+            ranges,
+            index_lens,
+            compressed_index_lens,
+        ]: [Option<T>; 7],
     ) -> Self {
-        Self { page_offsets, last_page_lens, left_padding, tail_mask, ranges }
+        Self {
+            page_offsets,
+            last_page_lens,
+            left_padding,
+            tail_mask,
+            ranges,
+            index_lens,
+            compressed_index_lens,
+        }
     }
 }
 
 impl<T> Extras<T> {
-    pub fn each(&self) -> [&Option<T>; 5] {
+    pub fn each(&self) -> [&Option<T>; 7] {
         [
             &self.page_offsets,
             &self.last_page_lens,
             &self.left_padding,
             &self.tail_mask,
             &self.ranges,
+            &self.index_lens,
+            &self.compressed_index_lens,
         ]
     }
 
-    pub fn each_mut(&mut self) -> [&mut Option<T>; 5] {
-        let Self { page_offsets, last_page_lens, left_padding, tail_mask, ranges } = self;
-        [page_offsets, last_page_lens, left_padding, tail_mask, ranges]
+    pub fn each_mut(&mut self) -> [&mut Option<T>; 7] {
+        let Self {
+            page_offsets,
+            last_page_lens,
+            left_padding,
+            tail_mask,
+            ranges,
+            index_lens,
+            compressed_index_lens,
+        } = self;
+        [
+            page_offsets,
+            last_page_lens,
+            left_padding,
+            tail_mask,
+            ranges,
+            index_lens,
+            compressed_index_lens,
+        ]
     }
 }
 

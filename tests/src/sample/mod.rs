@@ -2,6 +2,7 @@
 
 pub mod e4m3;
 mod expected;
+mod formats;
 mod forms;
 mod page_table;
 mod per_score;
@@ -18,6 +19,7 @@ use fastrand::Rng;
 use fmha::{BiasType, HeadValues, Problem};
 
 use crate::case::{Case, Part, Placement, ROW_ALIGNMENT, Statistics, Storage, ValueSource};
+pub use formats::Format;
 pub use forms::Extras;
 pub use rows::Position;
 pub use tensor::{HostTensor, POISON, POISON_F32, epsilon, narrow, widen};
@@ -30,6 +32,8 @@ pub struct Sample {
     pub k: HostTensor,
     /// `None` when V is the first columns of K.
     pub v: Option<HostTensor>,
+    /// The last columns of Q and of K, where they are apart.
+    pub pe: [Option<HostTensor>; 2],
     pub cu_seqlens_q: Option<Vec<i32>>,
     pub cu_seqlens_k: Option<Vec<i32>>,
     /// `None` for a packed cache, and for a dense one in which every sequence reaches the bound.
@@ -52,6 +56,8 @@ pub struct Sample {
     pub mask: Option<HostTensor<u32>>,
     pub scale: Option<Vec<f32>>,
     pub sinks: Option<Vec<f32>>,
+    /// In their place, if they have the type of the output.
+    pub sinks_16: Option<Vec<u16>>,
     pub slopes: Option<Vec<f32>>,
     pub out_lead: usize,
     pub wants: Statistics<bool>,
@@ -103,6 +109,7 @@ impl Sample {
             k: rows(Part::K, case.placements.k, sizes.k),
             v: (case.value_source == ValueSource::Apart)
                 .then(|| HostTensor::filled(POISON, case.v_lead(), sizes.v)),
+            pe: [None, None],
             cu_seqlens_q: case.packing.as_ref().map(|p| p.padding.cu_seqlens(case.query_counts())),
             cu_seqlens_k,
             kv_lens: needs_lengths.then(|| lengths().map(|length| length as i32).collect()),
@@ -123,6 +130,7 @@ impl Sample {
             mask: case.mask.map(|mask| HostTensor::filled(!0, mask.layout.lead(), sizes.mask)),
             scale: case.device_scale.then(|| vec![scale]),
             sinks: case.sinks.map(|_| Vec::new()),
+            sinks_16: None,
             slopes: case.slopes.map(|_| Vec::new()),
             out_lead: Placement::lead(case.placements.out, ROW_ALIGNMENT),
             wants: case.wants,

@@ -29,7 +29,7 @@ use crate::{Cache, Device, Error, Problem, Result, Rope, StepSize, StreamRef, St
 ///
 /// | cache | slot |
 /// |---|---|
-/// | paged | `page * page_size + offset` |
+/// | paged, or of slots | `page * page_size + offset` |
 /// | dense | `sequence * max_len + position` |
 /// | packed | the token's index |
 ///
@@ -41,6 +41,10 @@ use crate::{Cache, Device, Error, Problem, Result, Rope, StepSize, StreamRef, St
 /// New rows have Q's type. For an e4m3 cache under bf16 or f16 queries, each element is divided by
 /// its [scale](Append::k_scale), held within ±448 and rounded to the nearest e4m3, ties to even.
 /// Otherwise rows are copied. A problem with int8 queries has no appender.
+///
+/// [Scales for each token](crate::Scale::PerTokenAndHead), and those in [DeepSeek's rows](crate::RowFormat), are
+/// found here: each is the largest magnitude that it covers, over 448. DeepSeek's is at least 0.0001, and is rounded
+/// up to a power of two. Where the keys come or go in two parts, RoPE must lie in the last.
 ///
 /// If the problem's values are in its keys, there is only K to write: see [`Append::without_v`]. A
 /// compressed pool is written by the appender of a problem that has that pool as its main cache.
@@ -98,7 +102,8 @@ impl Appender {
             }
         }
         pointers.q = address(append.q, device, &wanted.q()?)?;
-        [pointers.k, pointers.v] = self.cache.addresses(device, append.cache, 0)?;
+        [pointers.k, pointers.v, pointers.k_pe, pointers.k_token_scales, pointers.v_token_scales] =
+            self.cache.addresses(device, append.cache, 0)?;
         let views = append.inputs.into_iter().flatten().chain(append.q).chain(append.cache.views());
         // SAFETY: the stream and all tensors belong to this context, each is large enough, and those that are
         // written are borrowed exclusively. Freeing a buffer waits for the work that uses it.
@@ -131,7 +136,8 @@ impl Appender {
             wanted.input(input)?.check_address(*addresses.address_mut(input))?;
         }
         wanted.q()?.check_address(pointers.q)?;
-        self.cache.check_addresses([pointers.k, pointers.v])?;
+        let &AppendPointers { k, v, k_pe, k_token_scales, v_token_scales, .. } = pointers;
+        self.cache.check_addresses([k, v, k_pe, k_token_scales, v_token_scales])?;
         if pointers.tokens == 0 {
             return Ok(());
         }
@@ -149,7 +155,7 @@ impl Appender {
             let input = Input::ALL.into_iter().find(|input| input.role() == Some(role))?;
             Some(view(input)?.len)
         };
-        let [new_q_strides, new_k_strides, new_v_strides] = append.new_strides;
+        let [new_q_strides, new_k_strides, new_v_strides, new_k_pe_strides] = append.new_strides;
         let entries = match problem.cache {
             Cache::Csr { entries, .. } => len(Role::PageTable).filter(|&len| len < entries),
             _ => None,
@@ -160,6 +166,7 @@ impl Appender {
             new_q_strides,
             new_k_strides,
             new_v_strides,
+            new_k_pe_strides,
             slots_are_i64: is_i64(view(Input::Slots)),
             positions_are_i64: is_i64(view(Input::Positions)),
             step: StepSize {
@@ -180,6 +187,13 @@ impl Appender {
         let problem = &self.cache.problem;
         let (Shape { heads, kv_heads, head_dim, value_dim, .. }, q) =
             (problem.shape, problem.strides.q);
+        if problem.strides.q_pe.is_some() || append.inputs[Input::NewKPe as usize].is_some() {
+            return Err(Error::invalid(
+                "qkv",
+                "given",
+                "absent when Q or the new keys are in two parts",
+            ));
+        }
         let value_dim = if problem.values_in_keys() { 0 } else { value_dim };
         let [k_start, v_start] = [heads, heads + kv_heads].map(|rows| rows * head_dim);
         let width = v_start + kv_heads * value_dim;

@@ -7,8 +7,8 @@ use super::{AppendPointers, Appender};
 use crate::cache::integer_kind;
 use crate::element::Kind;
 use crate::problem::{
-    Checked, INDEX_BITS, Operand, Role, Shape, below, check_row_strides, check_rows_are_disjoint,
-    span,
+    CacheFormat, Checked, INDEX_BITS, Operand, PE_DIM, Role, Shape, below, check_row_strides,
+    check_rows_are_disjoint, span,
 };
 use crate::{Cache, DType, Error, Result, Scale, Strides};
 
@@ -18,8 +18,12 @@ pub(crate) struct Wanted<'a> {
     pub(crate) tokens: usize,
     /// The problem in this step, if the kernel has to find its tokens among the sequences.
     pub(crate) step: Option<Cow<'a, Checked>>,
-    /// Those of the new Q, K and V.
-    pub(crate) new_strides: [Strides; 3],
+    /// Those of the new Q, K, V and `k_pe`.
+    pub(crate) new_strides: [Strides; 4],
+    /// Whether the keys' last columns come or go apart from the others.
+    pub(crate) is_k_in_parts: bool,
+    /// The columns of `new_k`.
+    new_k_dim: usize,
     kinds: [Kind; 2],
     has_q: bool,
     has_sequences: bool,
@@ -52,13 +56,25 @@ impl<'a> Wanted<'a> {
             return Err(Error::invalid("new_v_strides", "set", "unset when values are in keys"));
         }
         let flat = |given: Option<Strides>, dim| Strides::of_packed(given, kv_heads, dim);
+        let takes_parts = problem.values_in_keys()
+            && problem.format != CacheFormat::PerToken
+            && head_dim > PE_DIM;
+        if given.new_k_pe != 0 && !takes_parts {
+            let allowed =
+                "absent unless values are in keys, wider than it and with no scales for each token";
+            return Err(Error::invalid("new_k_pe", "given", allowed));
+        }
+        let new_k_dim = head_dim - if given.new_k_pe != 0 { PE_DIM } else { 0 };
         let new_strides = [
-            given.new_q_strides.unwrap_or(problem.strides.q),
-            flat(given.new_k_strides, head_dim),
+            given.new_q_strides.unwrap_or(appender.cache.appended_q().0),
+            flat(given.new_k_strides, new_k_dim),
             flat(given.new_v_strides, value_dim),
+            flat(given.new_k_pe_strides, PE_DIM),
         ];
         for (name, strides) in
-            ["new_q_strides", "new_k_strides", "new_v_strides"].into_iter().zip(new_strides)
+            ["new_q_strides", "new_k_strides", "new_v_strides", "new_k_pe_strides"]
+                .into_iter()
+                .zip(new_strides)
         {
             check_row_strides(name, strides, problem.dtype)?;
         }
@@ -68,6 +84,9 @@ impl<'a> Wanted<'a> {
             tokens,
             step: None,
             new_strides,
+            is_k_in_parts: given.new_k_pe != 0
+                || matches!(problem.format, CacheFormat::TwoParts(_) | CacheFormat::DeepSeek(_)),
+            new_k_dim,
             kinds: [given.slots_are_i64, given.positions_are_i64].map(integer_kind),
             has_q: given.q != 0,
             has_sequences: given.sequences != 0,
@@ -122,13 +141,19 @@ impl<'a> Wanted<'a> {
             ));
         }
         if self.has_q {
-            let extents = self.q_extents()?;
-            check_rows_are_disjoint(
-                "q_strides",
-                problem.strides.q,
-                extents,
-                problem.shape.head_dim,
-            )?;
+            let (strides, dim) = self.appender.cache.appended_q();
+            check_rows_are_disjoint("q_strides", strides, self.q_extents()?, dim)?;
+        }
+        let is_in_parts = self.is_k_in_parts || (self.has_q && problem.strides.q_pe.is_some());
+        if let Some((rope, _)) = self.appender.rope
+            && is_in_parts
+            && rope.first_column + PE_DIM < problem.shape.head_dim
+        {
+            let allowed = format_args!(
+                "at least {} when rows are in two parts",
+                problem.shape.head_dim - PE_DIM
+            );
+            return Err(Error::invalid("rope_first_column", rope.first_column, allowed));
         }
         Ok(())
     }
@@ -165,28 +190,31 @@ impl<'a> Wanted<'a> {
 
     /// What it asks of the queries that it writes, if it gives them.
     pub(super) fn q(&self) -> Result<Operand> {
-        let problem = self.problem();
+        let (problem, (strides, dim)) = (self.problem(), self.appender.cache.appended_q());
         match self.has_q {
-            true => self.rows("q", problem.strides.q, self.q_extents()?, problem.shape.head_dim),
+            true => self.rows("q", strides, self.q_extents()?, dim),
             false => Ok(Operand::optional("q", problem.dtype.kind(), 0)),
         }
     }
 
     pub(super) fn input(&self, input: Input) -> Result<Operand> {
         let (problem, name, tokens) = (self.problem(), input.name(), self.tokens);
-        let (Shape { kv_heads, head_dim, value_dim, .. }, kind) =
-            (problem.shape, problem.dtype.kind());
-        let [new_q, new_k, new_v] = self.new_strides;
+        let (Shape { kv_heads, value_dim, .. }, kind) = (problem.shape, problem.dtype.kind());
+        let [new_q, new_k, new_v, new_k_pe] = self.new_strides;
         let factors = |role| match problem.dtype {
             DType::E4m3 => Operand::refused(name, Kind::F32, "when new rows are e4m3"),
+            _ if problem.format == CacheFormat::PerToken => {
+                Operand::refused(name, Kind::F32, "when the append finds a scale for each token")
+            }
             _ => self.step.as_deref().unwrap_or(problem).operand(role),
         };
         Ok(match input {
-            Input::NewQ if self.has_q => {
-                self.rows(name, new_q, self.q_extents()?, head_dim)?.or_absent()
-            }
+            Input::NewQ if self.has_q => self
+                .rows(name, new_q, self.q_extents()?, self.appender.cache.appended_q().1)?
+                .or_absent(),
             Input::NewQ => Operand::refused(name, kind, "without q"),
-            Input::NewK => self.rows(name, new_k, [1, tokens, kv_heads], head_dim)?,
+            Input::NewK => self.rows(name, new_k, [1, tokens, kv_heads], self.new_k_dim)?,
+            Input::NewKPe => self.rows(name, new_k_pe, [1, tokens, kv_heads], PE_DIM)?.or_absent(),
             Input::NewV if problem.values_in_keys() => Operand::in_keys(name, kind),
             Input::NewV => self.rows(name, new_v, [1, tokens, kv_heads], value_dim)?,
             Input::Slots => Operand::optional(name, self.kinds[0], tokens),

@@ -35,6 +35,12 @@ macro_rules! inputs {
             pub k: u64,
             /// The values of the cache. Zero if they are part of the keys.
             pub v: u64,
+            /// The last 64 columns of the keys, if they are apart.
+            pub k_pe: u64,
+            /// The scales of each token in K, if the problem has such.
+            pub k_token_scales: u64,
+            /// Likewise in V.
+            pub v_token_scales: u64,
             $($(#[$doc])* pub $name: u64,)*
             /// The strides of `new_q`, if they are not the problem's.
             pub new_q_strides: Option<Strides>,
@@ -42,6 +48,8 @@ macro_rules! inputs {
             pub new_k_strides: Option<Strides>,
             /// The strides of `new_v`, if it has gaps.
             pub new_v_strides: Option<Strides>,
+            /// The strides of `new_k_pe`, if it has gaps.
+            pub new_k_pe_strides: Option<Strides>,
             /// Whether the slots are i64. Otherwise they have 32 bits.
             pub slots_are_i64: bool,
             /// Likewise the positions.
@@ -75,6 +83,9 @@ inputs! {
     NewK new_k;
     /// The new values, `[tokens, kv_heads, value_dim]`, unless they are part of the keys.
     NewV new_v;
+    /// The last 64 columns of the new keys, `[tokens, kv_heads, 64]`, which `new_k` then lacks. The values must be
+    /// in the keys, and have no scales for each token.
+    NewKPe new_k_pe;
     /// Each token's slot: i32, u32 or i64. Without them, the slots follow from the lengths and the page table.
     Slots slots;
     /// Each token's position for RoPE: i32, u32 or i64. Without them, it is the token's place among its
@@ -114,8 +125,8 @@ inputs! {
 pub struct Append<'a> {
     pub(super) tokens: usize,
     pub(super) inputs: [Option<View<'a>>; Input::COUNT],
-    /// Those of the new Q, K and V.
-    pub(super) new_strides: [Option<Strides>; 3],
+    /// Those of the new Q, K, V and `k_pe`.
+    pub(super) new_strides: [Option<Strides>; 4],
     /// It came as a [`ViewMut`], whose exclusive borrow lasts for `'a`.
     pub(super) q: Option<View<'a>>,
     /// Whether the new keys and values follow the queries in each of its rows.
@@ -130,7 +141,7 @@ impl<'a> Append<'a> {
         Self {
             tokens,
             inputs: [None; Input::COUNT],
-            new_strides: [None; 3],
+            new_strides: [None; 4],
             q: None,
             is_stacked: false,
             cache: CacheMut::default(),
@@ -163,7 +174,7 @@ impl<'a> Append<'a> {
     cache_setters!();
 
     /// Gives the queries as a plan reads them, to be rotated in place. With a [`new_q`](Self::new_q), they are
-    /// only written.
+    /// only written. If the problem has `q_pe` apart, both stand for that part alone.
     pub fn q(self, q: impl Into<ViewMut<'a>>) -> Self {
         Self { q: Some(q.into().0), is_stacked: false, ..self }
     }
@@ -189,6 +200,12 @@ impl<'a> Append<'a> {
     /// Sets the strides of `new_v`, likewise.
     pub fn new_v_strides(mut self, strides: Strides) -> Self {
         self.new_strides[2] = Some(strides);
+        self
+    }
+
+    /// Sets the strides of `new_k_pe`, likewise.
+    pub fn new_k_pe_strides(mut self, strides: Strides) -> Self {
+        self.new_strides[3] = Some(strides);
         self
     }
 

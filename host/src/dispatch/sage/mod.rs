@@ -59,7 +59,7 @@ impl Shape {
             if let Mode::Sage(sage) = problem.mode { sage.blocks() } else { [1; 3] };
         let packed = match problem.cache {
             Cache::Packed { tokens } => Some(tokens),
-            Cache::Dense { .. } | Cache::Paged { .. } | Cache::Csr { .. } => None,
+            _ => None,
         };
         let k =
             Self { batch, packed, length: max_len, heads: kv_heads, dim: head_dim, block: k_block };

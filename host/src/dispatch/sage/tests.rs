@@ -155,7 +155,7 @@ impl Case {
         let pointers = Pointers {
             cu_seqlens_q: given(sizes.cu_seqlens_q, queries.address()),
             cu_seqlens_k: given(sizes.cu_seqlens_k, keys.address()),
-            kv_lens: given(sizes.kv_lens, keys.address()),
+            kv_lens: if sizes.cu_seqlens_k == 0 { keys.address() } else { 0 },
             page_table: given(sizes.page_table, pages.address()),
             workspace: workspace.address(),
             ..Pointers::new(q.address(), k.address(), v.address(), 0)

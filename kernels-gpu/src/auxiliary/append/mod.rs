@@ -12,7 +12,8 @@ use self::rope::Piece;
 use self::token::Token;
 use crate::arch::element::{Bf16, Element, F16};
 use crate::arch::{cta, global, math, pdl, warp};
-use crate::kv::format::{CacheFormat, Half, Operand, with_format};
+use crate::kv::format::{CacheFormat, NewPiece, with_format};
+use crate::kv::scale;
 use crate::tile::VECTOR_BYTES;
 
 /// The kernel.
@@ -24,16 +25,16 @@ pub unsafe fn run(params: &AppendParams) {
     if token >= params.tokens {
         return;
     }
-    let (operand, rows, part) = match part.checked_sub(params.q.warps) {
-        None => (Operand::Q, params.q, part),
-        Some(part) if part < params.k.warps => (Operand::K, params.k, part),
-        Some(part) => (Operand::V, params.v, part - params.k.warps),
+    let (is_q, rows, part) = match part.checked_sub(params.q.warps) {
+        None => (true, params.q, part),
+        Some(part) if part < params.k.warps => (false, params.k, part),
+        Some(part) => (false, params.v, part - params.k.warps),
     };
     // SAFETY: the token exists, and these are its rows.
     unsafe {
         match params.from_f16 {
-            0 => write::<Bf16>(params, operand, &rows, token, part),
-            _ => write::<F16>(params, operand, &rows, token, part),
+            0 => write::<Bf16>(params, is_q, &rows, token, part),
+            _ => write::<F16>(params, is_q, &rows, token, part),
         }
     }
 }
@@ -41,10 +42,10 @@ pub unsafe fn run(params: &AppendParams) {
 /// The work of warp number `part` of those that have the `rows` of token number `index`.
 ///
 /// # Safety
-/// The token exists, and the rows are the parameters' own for that operand.
+/// The token exists, and the rows are the parameters' own.
 unsafe fn write<E: Element>(
     params: &AppendParams,
-    operand: Operand,
+    is_q: bool,
     rows: &NewRows,
     index: u32,
     part: u32,
@@ -52,7 +53,6 @@ unsafe fn write<E: Element>(
     let thread = part * warp::LANES + warp::lane();
     let (head, lane) = (thread >> rows.lanes_log2, thread & ((1 << rows.lanes_log2) - 1));
     let (outer, query) = params.q_len.div_rem(index);
-    let is_q = operand == Operand::Q;
     let from = if is_q { rows.from.at(outer, query, head) } else { rows.from.at(0, index, head) };
     let exists = |vector: u32| (head < rows.heads) & (vector < rows.vectors);
     let load = |piece: Piece| {
@@ -64,7 +64,7 @@ unsafe fn write<E: Element>(
     };
 
     // The first piece is on its way while the token is looked up.
-    let piece_at = |number| Piece::new(&params.rope, operand != Operand::V, number);
+    let piece_at = |number| Piece::new(&params.rope, rows.first_turning, number);
     let (mut number, mut vectors) = (lane, load(piece_at(lane)));
     // SAFETY: the caller's promise.
     let token = unsafe { Token::find(params, index) };
@@ -73,21 +73,21 @@ unsafe fn write<E: Element>(
         let piece = piece_at(number);
         // SAFETY: the tables are among the parameters.
         vectors = unsafe { piece.rotate::<E>(&params.rope, token.position, vectors) };
-        for half in 0..2 {
-            let (vector, values) = (piece.vectors[half], vectors[half]);
-            let offset = u64::from(vector * VECTOR_BYTES);
-            if is_q {
-                let values = if token.is_bad { [rope::NAN; 4] } else { values };
-                let to = rows.to.at(outer, query, head);
-                // SAFETY: the rotated Q has the rows of Q.
-                unsafe { Half::store::<E>(exists(vector), to, offset, values, 1.0) };
-            } else if let Some([page, row]) = token.slot {
-                let (to, own) = (rows.to.at(page, row, head), head.min(rows.heads - 1));
-                // SAFETY: the slot is in the cache, and the sequence and the head exist.
-                with_format!(params.format, F => unsafe {
-                    let scale = F::scale(&rows.scale, token.sequence, own);
-                    F::store::<E>(exists(vector), to, offset, values, scale)
-                });
+        let slot = if is_q { Some([outer, query]) } else { token.slot };
+        if let Some([page, row]) = slot {
+            let own = head.min(rows.heads - 1);
+            // SAFETY: the slot is in its tensor, and the sequence and the head exist.
+            unsafe {
+                let piece = NewPiece {
+                    row: rows.to.at(page, row, head),
+                    side: rows.side.at(page, row, head),
+                    scale: scale::load(&rows.scale, token.sequence, own),
+                    lanes: 1 << rows.lanes_log2,
+                    vectors: piece.vectors,
+                    exists: piece.vectors.map(exists),
+                    values: if is_q & token.is_bad { [[rope::NAN; 4]; 2] } else { vectors },
+                };
+                with_format!(rows.format, [Half, BlockScaled, E4m3], F => F::store::<E>(params, piece));
             }
         }
         number += warp::LANES;

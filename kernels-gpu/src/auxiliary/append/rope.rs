@@ -23,13 +23,12 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// Piece `number` of a row that `turns`, or of one that does not.
-    pub fn new(rope: &Rope, turns: bool, number: u32) -> Self {
-        let nth = number.wrapping_sub(rope.first_piece);
-        let turning = (turns & (nth < rope.pieces)).then_some(nth);
+    /// Piece `number` of a row that turns from its piece `first` on.
+    pub fn new(rope: &Rope, first: u32, number: u32) -> Self {
+        let turning = number.checked_sub(first).filter(|&nth| nth < rope.pieces);
         let vectors = match turning {
             Some(nth) if rope.is_interleaved == 0 => {
-                [0, rope.pieces].map(|half| 2 * rope.first_piece + half + nth)
+                [0, rope.pieces].map(|half| 2 * first + half + nth)
             }
             _ => [2 * number, 2 * number + 1],
         };

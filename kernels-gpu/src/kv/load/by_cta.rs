@@ -112,7 +112,7 @@ impl<K: Kernel> Run<K> {
         }
         if is_wanted & !self.exists {
             cold_path();
-            load.gather(tile, load.early_sources());
+            load.gather(tile, load.early_slots());
         }
     }
 }

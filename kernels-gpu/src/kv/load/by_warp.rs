@@ -1,9 +1,9 @@
 //! How a load warp fills a stage of a pipeline. TMA loads the boxes, where the chip has it.
 
-use fmha_abi::{Loaders, PANEL_BYTES};
+use fmha_abi::{CacheFormat, LATENT_COLUMNS, Loaders, PANEL_BYTES};
 
 use super::TileLoad;
-use crate::arch::tma::CachePolicy;
+use crate::arch::tma::{CachePolicy, TensorMap};
 use crate::arch::{IS_HOPPER_OR_LATER, math, shared, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::gather::copy_transposed;
@@ -87,9 +87,14 @@ impl<K: Kernel> TileLoad<'_, K> {
             & self.keys.visible().covers(self.first_column, in_tensor)
     }
 
-    /// A place in the tensor map, which counts 16-bit columns whatever they hold.
-    fn corner(&self, byte: u32, token: u32, page: u32) -> [u32; 4] {
-        [(self.first_byte + byte) / 2, token, self.rows.kv_head(), page]
+    /// The tensor map that has a panel, and its place there. A map counts 16-bit columns whatever they hold.
+    fn corner(&self, byte: u32, token: u32, page: u32) -> (TensorMap, [u32; 4]) {
+        let byte = self.first_byte + byte;
+        let is_last_part = K::CONFIG.takes_two_parts()
+            && byte / 2 == LATENT_COLUMNS
+            && self.params.cache_format == CacheFormat::TwoParts as u32;
+        let (map, column) = if is_last_part { (self.last_map, 0) } else { (self.map, byte / 2) };
+        (map, [column, token, self.rows.kv_head(), page])
     }
 
     /// A page outside the pool arrives as zeros, and the validator finds it.
@@ -104,8 +109,9 @@ impl<K: Kernel> TileLoad<'_, K> {
                 let (page, token) = (warp::from_lane(page, lane), warp::from_lane(token, lane));
                 for byte in (0..S::ROW_BYTES).step_by(PANEL_BYTES as usize) {
                     let to = tile.address() + tile.offset(row, byte);
+                    let (map, corner) = self.corner(byte, token, page);
                     // SAFETY: the boxes fill the tile, and do not overlap.
-                    unsafe { self.map.load(to, self.corner(byte, token, page), full, policy) };
+                    unsafe { map.load(to, corner, full, policy) };
                 }
                 (lane, row) = (lane + 1, row + self.cache.box_keys);
             }
@@ -113,7 +119,7 @@ impl<K: Kernel> TileLoad<'_, K> {
     }
 
     fn by_gathering<S: Shape>(&self, pipe: &mut Producer<SharedTile<S>>) {
-        let (early, mut stage) = (self.early_sources(), pipe.acquire());
+        let (early, mut stage) = (self.early_slots(), pipe.acquire());
         self.gather(&mut stage, early);
         stage.commit_copies(K::CONFIG.gather);
     }

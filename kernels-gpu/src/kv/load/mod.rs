@@ -10,12 +10,12 @@ mod by_warp;
 use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
-use fmha_abi::{Cache, Paging};
+use fmha_abi::{Cache, Paging, Tensor};
 
 #[cfg(feature = "sm80")]
 pub use self::by_cta::Run;
 pub use self::by_warp::*;
-use super::format::{CacheFormat, Half, with_format};
+use super::format::{CacheFormat, Half, Row, with_format};
 use super::gather::transpose;
 use super::paging::{SequenceKeys, entry_address, page_without_table};
 use super::tiles::slab_start;
@@ -27,25 +27,10 @@ use crate::attention::pack_gqa::RowBlock;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::tile::{Shape, SharedTile};
 
-/// Starts filling a tile from rows of the format with this code.
-///
-/// # Safety
-/// As for [`CacheFormat::load`].
-pub(super) unsafe fn gather<K: Kernel, S: Shape>(
-    tile: &mut SharedTile<S>,
-    format: u32,
-    row_bytes: u32,
-    source: impl Fn(u32) -> u64,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match K::CONFIG.format {
-            // The kernel takes the bytes as they are.
-            Some(_) => Half::load::<K, S>(tile, row_bytes, source),
-            None => with_format!(format, F => F::load::<K, S>(tile, row_bytes, source)),
-        }
-    }
-}
+/// A page and a row in it. A page outside the pool stands for no key.
+type Slot = [u32; 2];
+
+const NO_SLOT: Slot = [u32::MAX, 0];
 
 /// One K or V tile to be loaded, or a slab of one.
 #[derive(Clone, Copy)]
@@ -56,7 +41,10 @@ pub struct TileLoad<'a, K> {
     pool: Pool,
     cache: Cache,
     paging: Paging,
+    side: Tensor,
     map: TensorMap,
+    /// That of the last part, if the rows have two.
+    last_map: TensorMap,
     first_column: u32,
     /// Where the slab starts in a row of the whole tile.
     first_byte: u32,
@@ -75,9 +63,10 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         first_column: u32,
     ) -> Self {
         let pool = Pool::of::<K>(params, first_column);
-        let (cache, paging, map) = match pool.is_compressed {
-            true => (params.compressed.cache, params.compressed.paging, maps.compressed),
-            false => (params.k, params.paging, maps.k),
+        let compressed = &params.compressed;
+        let (cache, paging, side, map) = match pool.is_compressed {
+            true => (compressed.cache, compressed.paging, compressed.side, maps.compressed),
+            false => (params.k, params.paging, params.k_side, maps.k),
         };
         let (first_byte, is_transposed, kernel) = (0, false, PhantomData);
         Self {
@@ -87,7 +76,9 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             pool,
             cache,
             paging,
+            side,
             map,
+            last_map: maps.compressed,
             first_column,
             first_byte,
             is_transposed,
@@ -101,7 +92,8 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             self
         } else {
             let is_transposed = K::CONFIG.transposes_v && self.params.transposes_v != 0;
-            Self { cache: self.params.v, map: maps.v, is_transposed, ..self }
+            let (cache, side) = (self.params.v, self.params.v_side);
+            Self { cache, side, map: maps.v, is_transposed, ..self }
         }
     }
 
@@ -110,17 +102,9 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         Self { first_byte: slab_start(slab), ..self }
     }
 
-    /// The bytes of a row in global memory that come before the slab.
-    fn skipped_bytes(&self) -> u32 {
-        match K::CONFIG.format {
-            Some(_) => self.first_byte,
-            None => with_format!(self.params.cache_format, F => self.first_byte * F::BITS / 16),
-        }
-    }
-
-    /// Those from there on.
+    /// The bytes of a 16-bit row from the slab on.
     fn live_bytes(&self) -> u32 {
-        self.cache.row_bytes.saturating_sub(self.skipped_bytes())
+        self.cache.row_bytes.saturating_sub(self.first_byte)
     }
 
     /// The key in a row of a tile that is not listed.
@@ -154,18 +138,17 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         (page_without_table(&self.paging, self.rows.sequence()), self.pool.place(self.keys, key))
     }
 
-    /// Where the slab of `key` lies, or zero if there is no such key or its page is outside the pool.
-    fn source(&self, key: u32) -> u64 {
-        let (page, token) = if key != NO_KEY { self.locate(key) } else { (u32::MAX, 0) };
-        if page < self.paging.pages {
-            self.cache.tensor.at(page, token, self.rows.kv_head()) + u64::from(self.skipped_bytes())
-        } else {
-            0
+    /// The slot of a `key`, or of an entry in a list of slots.
+    fn slot(&self, key: u32) -> Slot {
+        match key {
+            NO_KEY => NO_SLOT,
+            _ if self.pool.names_slots() => self.paging.page_size.div_rem(key).into(),
+            _ => self.locate(key).into(),
         }
     }
 
-    /// Starts gathering the tile. A sparse kernel has looked up its [sources](Self::early_sources).
-    fn gather<S: Shape>(&self, tile: &mut SharedTile<S>, early: [u64; 2]) {
+    /// Starts gathering the tile. A sparse kernel has looked up its [slots](Self::early_slots).
+    fn gather<S: Shape>(&self, tile: &mut SharedTile<S>, early: [Slot; 2]) {
         if self.is_transposed {
             let v = &self.cache.tensor;
             let (source, rows) =
@@ -175,19 +158,41 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
                 transpose::<K, S>(tile, source, v.row, rows, self.first_column, self.keys.visible())
             };
         }
-        let source = |row| match K::CONFIG.sparse {
-            true => select_unpredictable(row < warp::LANES, early[0], early[1]),
-            false => self.source(self.visible_key(row)),
+        let source = |row| {
+            let [page, token] = match K::CONFIG.sparse {
+                true => [0, 1]
+                    .map(|i| select_unpredictable(row < warp::LANES, early[0][i], early[1][i])),
+                false => self.slot(self.visible_key(row)),
+            };
+            let [row, side] =
+                [self.cache.tensor, self.side].map(|it| it.at(page, token, self.rows.kv_head()));
+            [if page < self.paging.pages { row } else { 0 }, side]
+        };
+        let (params, config) = (self.params, K::CONFIG);
+        let row = Row {
+            bytes: self.cache.row_bytes,
+            first_column: self.first_byte / 2,
+            blocks: params.blocks,
         };
         // SAFETY: every source is a row of a page in the pool.
-        unsafe { gather::<K, S>(tile, self.params.cache_format, self.live_bytes(), source) };
+        unsafe {
+            match config.format {
+                // The kernel takes the bytes as they are.
+                Some(_) => Half::load::<K, S>(tile, row, source),
+                None => with_format!(
+                    params.cache_format,
+                    [Half, TwoParts if config.takes_two_parts(), BlockScaled if !config.v_transposed, E4m3],
+                    F => F::load::<K, S>(tile, row, source)
+                ),
+            }
+        }
     }
 
-    /// The sources of this lane's two rows in a sparse kernel's tile. A list and a page table are two loads
+    /// The slots of this lane's two rows in a sparse kernel's tile. A list and a page table are two loads
     /// in a row, so they are best made before the wait for a stage.
-    fn early_sources(&self) -> [u64; 2] {
+    fn early_slots(&self) -> [Slot; 2] {
         if !K::CONFIG.sparse {
-            return [0; 2];
+            return [NO_SLOT; 2];
         }
         let keys = if self.pool.is_listed() {
             self.pool
@@ -198,8 +203,8 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             let key = |row| if is_in_tile(row) { self.visible_key(row) } else { NO_KEY };
             [key(warp::lane()), key(warp::lane() + warp::LANES)]
         };
-        let sources = [self.source(keys[0]), self.source(keys[1])];
+        let slots = [self.slot(keys[0]), self.slot(keys[1])];
         warp::sync();
-        sources
+        slots
     }
 }

@@ -12,7 +12,7 @@ use crate::arch::{e4m3, math, warp};
 use crate::attention::epilogue::write_rows;
 use crate::attention::softmax::{Rescale, Softmax, to_common_exponent};
 use crate::kernel::{Kernel, Params};
-use crate::kv::format::Operand;
+use crate::kv::scale::Operand;
 use crate::kv::tiles::{KTile, QTile};
 use crate::pipeline::{Consumer, Full, PingPong};
 use crate::scheduler::WorkReceiver;

@@ -11,8 +11,8 @@ use crate::attention::pack_gqa::ThreadRows;
 use crate::attention::score_mod::ScoreMod;
 use crate::attention::softmax::RowStats;
 use crate::kernel::Kernel;
-use crate::kv::format::Operand;
 use crate::kv::sage::{key_scale, query_scale, score_offset};
+use crate::kv::scale::Operand;
 use crate::tile::{Fragment, STEP};
 
 /// A block of V is taken to have a scale at most 2 to this power below the largest so far, so that O fits

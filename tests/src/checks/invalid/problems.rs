@@ -217,6 +217,8 @@ fn zeros(problem: &Problem) -> Result<Sample> {
         cu_seqlens_k: offsets(sizes.cu_seqlens_k, keys, problem.cache().max_len()),
         kv_lens: (sizes.kv_lens > 0).then(|| vec![keys as i32; sizes.kv_lens]),
         page_table: problem.page_table_stride().map(|_| vec![0; sizes.page_table]),
+        pe: [None, None],
+        sinks_16: None,
         extras: Default::default(),
         indices: problem.indices().map(|_| vec![0; sizes.indices]),
         compressed_k: pool.map(|_| rows(sizes.compressed_k)),

@@ -1,0 +1,86 @@
+//! Cache formats: how a row is stored, and how it becomes 16-bit values.
+//!
+//! A new format is one implementation of [`CacheFormat`], and one arm of [`with_format`].
+
+mod block_scaled;
+mod e4m3;
+mod half;
+mod two_parts;
+
+use fmha_abi::{AppendParams, Blocks};
+
+pub use self::block_scaled::BlockScaled;
+pub use self::e4m3::E4m3;
+pub use self::half::Half;
+pub use self::two_parts::TwoParts;
+use crate::arch::element::Element;
+use crate::kernel::Kernel;
+use crate::tile::{Shape, SharedTile};
+
+/// How rows lie in global memory.
+pub trait CacheFormat {
+    /// Starts filling a 16-bit `tile`. `source(row)` is where a row lies, or zero for a row of zeros, and where
+    /// it is in the [side tensor](fmha_abi::Params::k_side).
+    ///
+    /// # Safety
+    /// Each source holds such a `row`.
+    unsafe fn load<K: Kernel, S: Shape>(
+        tile: &mut SharedTile<S>,
+        row: Row,
+        source: impl Fn(u32) -> [u64; 2],
+    );
+
+    /// Stores a lane's `piece` of a new row. The lanes of a warp call this together.
+    ///
+    /// # Safety
+    /// The piece is as its fields say.
+    unsafe fn store<E: Element>(params: &AppendParams, piece: NewPiece);
+}
+
+/// What a tile has of each row.
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// Its [size](fmha_abi::Cache::row_bytes).
+    pub bytes: u32,
+    /// The tile's first column.
+    pub first_column: u32,
+    /// Its blocks, if it has them.
+    pub blocks: Blocks,
+}
+
+/// Sixteen 16-bit values on their way into a cache.
+#[derive(Clone, Copy)]
+pub struct NewPiece {
+    /// Where the row goes.
+    pub row: u64,
+    /// Where its scales go, if the format finds them.
+    pub side: u64,
+    /// Its scale, if that is given.
+    pub scale: f32,
+    /// The neighbouring lanes that share the row, a power of two.
+    pub lanes: u32,
+    /// The number of each half among the new row's vectors.
+    pub vectors: [u32; 2],
+    /// Whether the row has it. If not, its values are zero.
+    pub exists: [bool; 2],
+    /// The halves.
+    pub values: [[u32; 4]; 2],
+}
+
+/// Evaluates `$body` with the type `$format` set to the one whose code is `$code`. That is the last of those
+/// named, if it is no other. One with a false condition is left out of the kernel.
+macro_rules! with_format {
+    ($code:expr, [$last:ident], $format:ident => $body:expr) => {{
+        type $format = $crate::kv::format::$last;
+        $body
+    }};
+    ($code:expr, [$first:ident $(if $may_be:expr)?, $($rest:tt)+], $format:ident => $body:expr) => {
+        if $($may_be &&)? $code == fmha_abi::CacheFormat::$first as u32 {
+            type $format = $crate::kv::format::$first;
+            $body
+        } else {
+            $crate::kv::format::with_format!($code, [$($rest)+], $format => $body)
+        }
+    };
+}
+pub(crate) use with_format;

@@ -1,0 +1,75 @@
+//! The factors on 8-bit tensors that hold for all of a sequence's tokens, and so are applied to S and O.
+
+use fmha_abi::{CacheFormat, Scale};
+
+use crate::arch::{global, warp};
+use crate::attention::pack_gqa::RowBlock;
+use crate::attention::softmax::to_common_exponent;
+use crate::kernel::{Kernel, Params};
+use crate::tile::Fragment;
+
+/// The factor of a sequence and KV head, which is 1 if none is given.
+///
+/// # Safety
+/// `scale` is one of the kernel's parameters, and both exist.
+pub unsafe fn load(scale: &Scale, sequence: u32, kv_head: u32) -> f32 {
+    let index = sequence * scale.outer + kv_head * scale.head;
+    let (exists, address) = (scale.address != 0, scale.address + u64::from(index) * 4);
+    // SAFETY: the caller's promise.
+    let bits = unsafe { global::load_if::<32>(exists, address) };
+    if exists { f32::from_bits(bits) } else { 1.0 }
+}
+
+/// Q, K or V.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operand {
+    Q,
+    K,
+    V,
+}
+
+impl Operand {
+    /// Where its factors lie.
+    pub fn scales(self, params: &Params) -> &Scale {
+        match self {
+            Self::Q => &params.q_scale,
+            Self::K => &params.k_scale,
+            Self::V => &params.v_scale,
+        }
+    }
+
+    /// Its factor for these `rows`. Sage has one for each block of tokens instead.
+    pub fn scale<K: Kernel>(self, params: &Params, rows: RowBlock) -> f32 {
+        let code = K::CONFIG.format.map_or(params.cache_format, |format| format as u32);
+        if code == CacheFormat::Half as u32 {
+            return 1.0;
+        }
+        // SAFETY: the factors are among the parameters, and the rows exist.
+        unsafe { load(self.scales(params), rows.sequence(), rows.kv_head()) }
+    }
+}
+
+/// Whether the kernel's cache can have such factors.
+pub fn has_scales<K: Kernel>() -> bool {
+    K::CONFIG.format != Some(CacheFormat::Half) && !K::CONFIG.sage
+}
+
+/// The whole factor on `q.k`.
+pub fn score_scale<K: Kernel>(params: &Params, rows: RowBlock) -> f32 {
+    if !has_scales::<K>() {
+        return params.scale;
+    }
+    let (q, k) = (Operand::Q.scale::<K>(params, rows), Operand::K.scale::<K>(params, rows));
+    // The shuffle tells ptxas that all lanes agree.
+    warp::f32_from_lane(params.scale * q * k, 0)
+}
+
+/// Applies V's factor to a finished O, and brings it to the exponent of its row stats.
+pub fn descale<K: Kernel, const N: usize>(params: &Params, rows: RowBlock, o: &mut Fragment<N>) {
+    let is_scaled = has_scales::<K>() && params.v_scale.address != 0;
+    if is_scaled || to_common_exponent::<K>() != 1.0 {
+        let scale = if is_scaled { Operand::V.scale::<K>(params, rows) } else { 1.0 };
+        let factor = to_common_exponent::<K>() * scale;
+        *o = o.map(|_, value| value * factor);
+    }
+}
