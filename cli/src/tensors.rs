@@ -8,7 +8,7 @@ use fmha::{Buffer, Device, Tensors, View, ViewMut};
 
 /// A tensor on the host.
 pub enum Elements {
-    /// The bits of e4m3 or int8.
+    /// The bits of e4m3 or int8, or DeepSeek's rows.
     Bytes(Vec<u8>),
     /// The bits of either 16-bit float.
     Halves(Vec<u16>),
@@ -118,7 +118,7 @@ named! {
     cu_seqlens_k: cast_slice,
     kv_lens: cast_slice,
     page_table: cast_slice,
-    sinks: cast_slice,
+    sinks: identity,
     alibi_slopes: cast_slice,
     bias: identity,
     mask: identity,
@@ -131,4 +131,8 @@ named! {
     k_scale: cast_slice,
     v_scale: cast_slice,
     score_offsets: cast_slice,
+    q_pe: identity,
+    k_pe: identity,
+    index_lens: cast_slice,
+    compressed_index_lens: cast_slice,
 }

@@ -157,6 +157,13 @@ typedef struct fmha_score_strides {
 // The shape of the float factors on an e4m3 tensor: an `FMHA_SCALE_` constant.
 typedef uint32_t fmha_scale;
 
+// How each row of a cache is stored: an `FMHA_ROWS_` constant. DeepSeek's formats are FlashMLA's. They need bf16
+// queries and `values_in_keys` with a `value_dim` of 512, and their strides count bytes.
+typedef uint32_t fmha_rows;
+
+// The shape of the lengths of lists: an `FMHA_LIST_LENS_` constant.
+typedef uint32_t fmha_list_lens;
+
 // The shapes and options of an attention call: everything but the data. For a query at position
 // `p` in head `h`:
 //
@@ -253,7 +260,7 @@ typedef struct fmha_problem {
   struct fmha_optional_size indices;
   // Flag: V is the first `value_dim` columns of K, and runs and appends give none.
   uint32_t values_in_keys;
-  // How the compressed pool is stored: dense or paged.
+  // How the compressed pool is stored: dense, paged or of slots.
   fmha_cache compressed_cache;
   // The tokens that each entry of a compressed pool stands for. 0 is no pool, and the pool's other
   // fields then stay 0. Entry `c` joins the softmax when `c < min(p + 1, kv_len) / compress_ratio`.
@@ -297,6 +304,18 @@ typedef struct fmha_problem {
   // Runs give each sequence so many ranges of positions. A query in one also sees the rest of it, whatever
   // `causal` and `window_right` say.
   size_t ranges;
+  // How the rows of K and of the pool are stored.
+  fmha_rows row_format;
+  // Whether runs give a length for each list of keys, and the shape of those.
+  fmha_list_lens index_lens;
+  // Likewise for the lists of the pool.
+  fmha_list_lens compressed_index_lens;
+  // The type of the sinks. 0 is float.
+  fmha_bias sink_type;
+  // If given, Q has the first 512 of 576 columns, and runs give the others as `q_pe`, with these strides.
+  struct fmha_strides q_pe_strides;
+  // Likewise for a 16-bit K and `k_pe`. It needs `values_in_keys`.
+  struct fmha_strides k_pe_strides;
 } fmha_problem;
 
 // Rotary position embedding. Pair `i` of a row goes from `(x, y)` to `(x * c - y * s, x * s + y * c)`, with `c` and `s`
@@ -348,7 +367,8 @@ typedef struct fmha_append {
   const float *v_scale;
   // In place of `slots`, the same in 64 bits.
   const int64_t *slots_64;
-  // The queries as a plan reads them, to be rotated in place. A token that cannot be placed gets NaN here.
+  // The queries as a plan reads them, or their `q_pe` if that is apart, to be rotated in place. A
+  // token that cannot be placed gets NaN here.
   void *q;
   // RoPE's cosines, `[positions, dim / 2]`, if the appender has RoPE.
   const void *cos;
@@ -366,6 +386,16 @@ typedef struct fmha_append {
   const int32_t *last_page_lens;
   // As for attention.
   const int32_t *cu_seqlens_q;
+  // The last 64 columns of the cache's keys, if they are apart.
+  void *k_pe;
+  // With `FMHA_SCALE_PER_TOKEN_AND_HEAD`, what a plan reads as `k_scale`.
+  float *k_token_scales;
+  // Likewise `v_scale`.
+  float *v_token_scales;
+  // The last 64 columns of the new keys, if `new_k` lacks them.
+  const void *new_k_pe;
+  // Their strides, if they have gaps.
+  struct fmha_strides new_k_pe_strides;
 } fmha_append;
 
 // The device memory of some copies, which are made in order.
@@ -385,6 +415,12 @@ typedef struct fmha_copies {
   void *k;
   // The cache's values. NULL with `values_in_keys`.
   void *v;
+  // The last 64 columns of the cache's keys, if they are apart.
+  void *k_pe;
+  // With `FMHA_SCALE_PER_TOKEN_AND_HEAD`, what a plan reads as `k_scale`.
+  float *k_token_scales;
+  // Likewise `v_scale`.
+  float *v_token_scales;
 } fmha_copies;
 
 // What the emulator stands in for: an `FMHA_CHIP_` constant.
@@ -455,7 +491,7 @@ typedef struct fmha_tensors {
   const uint32_t *mask;
   // The scale, if the problem has `device_scale`.
   const float *scale;
-  // The sinks, if the problem declares them.
+  // The sinks, if the problem declares them. They have its `sink_type`.
   const float *sinks;
   // The ALiBi slopes, if the problem declares them.
   const float *alibi_slopes;
@@ -464,8 +500,8 @@ typedef struct fmha_tensors {
   // Its size, at least `fmha_plan_workspace_bytes`.
   size_t workspace_bytes;
   // The keys that each query reads: `[batch, q_len, indices]` under either layout, or
-  // `[packed_queries, indices]`. Each is a position in the sequence, before paging. A duplicate
-  // counts twice, and -1 or any other entry out of range is no key.
+  // `[packed_queries, indices]`. Each is a position in the sequence, before paging, or with `FMHA_CACHE_SLOTS` a slot. A
+  // duplicate counts twice, and -1 or any other entry out of range is no key.
   const int32_t *indices;
   // The compressed pool, with the type, heads and layout of K, and aligned to 16 bytes.
   const void *compressed_k;
@@ -494,6 +530,14 @@ typedef struct fmha_tensors {
   const uint32_t *tail_mask;
   // `[batch, ranges, 2]`: each a start, and an end that is not included.
   const int32_t *ranges;
+  // The last 64 columns of the queries, if they are apart. Aligned to 16 bytes.
+  const void *q_pe;
+  // Likewise of the keys.
+  const void *k_pe;
+  // How many of the first entries count in each list of keys, if the problem declares so.
+  const int32_t *index_lens;
+  // Likewise in each list of the pool.
+  const int32_t *compressed_index_lens;
 } fmha_tensors;
 
 // The fewest elements that each tensor may have, gaps included. 0 for one that the problem lacks.
@@ -528,6 +572,10 @@ typedef struct fmha_sizes {
   size_t last_page_lens;
   size_t tail_mask;
   size_t ranges;
+  size_t q_pe;
+  size_t k_pe;
+  size_t index_lens;
+  size_t compressed_index_lens;
 } fmha_sizes;
 
 // bfloat16.
@@ -551,6 +599,31 @@ typedef struct fmha_sizes {
 // `[kv_heads]`, for Q too.
 #define FMHA_SCALE_PER_HEAD 2
 
+// `[batch, kv_heads]`.
+#define FMHA_SCALE_PER_SEQUENCE_AND_HEAD 3
+
+// For K and V together: shaped as the cache without its last axis, with no gaps. An append finds them.
+#define FMHA_SCALE_PER_TOKEN_AND_HEAD 4
+
+// Elements of `cache_dtype`.
+#define FMHA_ROWS_PLAIN 0
+
+// 656 bytes for a head dim of 576: 512 e4m3, four float scales and 64 bf16.
+#define FMHA_ROWS_DEEPSEEK_V32 1
+
+// 584 bytes for a head dim of 512 and one KV head: 448 e4m3 and 64 bf16, and after a page's rows eight bytes of scales
+// for each. Only the outer stride is used, and by default it pads a page to a multiple of 576 bytes.
+#define FMHA_ROWS_DEEPSEEK_V4 2
+
+// There are none, so every entry counts.
+#define FMHA_LIST_LENS_NONE 0
+
+// `[batch]`.
+#define FMHA_LIST_LENS_PER_SEQUENCE 1
+
+// `[batch, q_len]`, or `[packed_queries]`.
+#define FMHA_LIST_LENS_PER_QUERY 2
+
 // K and V are `[batch, max_len, kv_heads, dim]`.
 #define FMHA_CACHE_DENSE 0
 
@@ -563,6 +636,9 @@ typedef struct fmha_sizes {
 // Paged, under a table of compressed sparse rows. Runs give `page_table`, `page_offsets`, and `kv_lens` or
 // `last_page_lens`.
 #define FMHA_CACHE_CSR 3
+
+// Pages whose lists name slots, `page * page_size + offset`. Runs give no lengths and no page table.
+#define FMHA_CACHE_SLOTS 4
 
 // `[batch, token, head, dim]`. Pages are NHD.
 #define FMHA_LAYOUT_BSHD 0

@@ -45,7 +45,8 @@ pub struct fmha_append {
     pub v_scale: *const f32,
     /// In place of `slots`, the same in 64 bits.
     pub slots_64: *const i64,
-    /// The queries as a plan reads them, to be rotated in place. A token that cannot be placed gets NaN here.
+    /// The queries as a plan reads them, or their `q_pe` if that is apart, to be rotated in place. A
+    /// token that cannot be placed gets NaN here.
     pub q: *mut c_void,
     /// RoPE's cosines, `[positions, dim / 2]`, if the appender has RoPE.
     pub cos: *const c_void,
@@ -63,6 +64,16 @@ pub struct fmha_append {
     pub last_page_lens: *const i32,
     /// As for attention.
     pub cu_seqlens_q: *const i32,
+    /// The last 64 columns of the cache's keys, if they are apart.
+    pub k_pe: *mut c_void,
+    /// With `FMHA_SCALE_PER_TOKEN_AND_HEAD`, what a plan reads as `k_scale`.
+    pub k_token_scales: *mut f32,
+    /// Likewise `v_scale`.
+    pub v_token_scales: *mut f32,
+    /// The last 64 columns of the new keys, if `new_k` lacks them.
+    pub new_k_pe: *const c_void,
+    /// Their strides, if they have gaps.
+    pub new_k_pe_strides: fmha_strides,
 }
 
 /// Rotary position embedding. Pair `i` of a row goes from `(x, y)` to `(x * c - y * s, x * s + y * c)`, with `c` and `s`
@@ -130,6 +141,11 @@ impl fmha_append {
         pointers.page_offsets = address(self.page_offsets);
         pointers.last_page_lens = address(self.last_page_lens);
         pointers.cu_seqlens_q = address(self.cu_seqlens_q);
+        pointers.k_pe = address(self.k_pe);
+        pointers.k_token_scales = address(self.k_token_scales);
+        pointers.v_token_scales = address(self.v_token_scales);
+        pointers.new_k_pe = address(self.new_k_pe);
+        pointers.new_k_pe_strides = self.new_k_pe_strides.get("new_k_pe_strides")?;
         Ok(pointers)
     }
 }

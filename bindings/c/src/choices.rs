@@ -1,6 +1,6 @@
 //! Enumerations and flags, which C passes as integers.
 
-use fmha::{Align, BiasType, Chip, DType, HeadValues, Layout, Scale};
+use fmha::{Align, BiasType, Chip, DType, HeadValues, Layout, ListLens, RowFormat, Scale};
 
 use crate::status::{Failure, Result};
 
@@ -23,6 +23,30 @@ pub const FMHA_SCALE_NONE: fmha_scale = 0;
 pub const FMHA_SCALE_PER_TENSOR: fmha_scale = 1;
 /// `[kv_heads]`, for Q too.
 pub const FMHA_SCALE_PER_HEAD: fmha_scale = 2;
+/// `[batch, kv_heads]`.
+pub const FMHA_SCALE_PER_SEQUENCE_AND_HEAD: fmha_scale = 3;
+/// For K and V together: shaped as the cache without its last axis, with no gaps. An append finds them.
+pub const FMHA_SCALE_PER_TOKEN_AND_HEAD: fmha_scale = 4;
+
+/// How each row of a cache is stored: an `FMHA_ROWS_` constant. DeepSeek's formats are FlashMLA's. They need bf16
+/// queries and `values_in_keys` with a `value_dim` of 512, and their strides count bytes.
+pub type fmha_rows = u32;
+/// Elements of `cache_dtype`.
+pub const FMHA_ROWS_PLAIN: fmha_rows = 0;
+/// 656 bytes for a head dim of 576: 512 e4m3, four float scales and 64 bf16.
+pub const FMHA_ROWS_DEEPSEEK_V32: fmha_rows = 1;
+/// 584 bytes for a head dim of 512 and one KV head: 448 e4m3 and 64 bf16, and after a page's rows eight bytes of scales
+/// for each. Only the outer stride is used, and by default it pads a page to a multiple of 576 bytes.
+pub const FMHA_ROWS_DEEPSEEK_V4: fmha_rows = 2;
+
+/// The shape of the lengths of lists: an `FMHA_LIST_LENS_` constant.
+pub type fmha_list_lens = u32;
+/// There are none, so every entry counts.
+pub const FMHA_LIST_LENS_NONE: fmha_list_lens = 0;
+/// `[batch]`.
+pub const FMHA_LIST_LENS_PER_SEQUENCE: fmha_list_lens = 1;
+/// `[batch, q_len]`, or `[packed_queries]`.
+pub const FMHA_LIST_LENS_PER_QUERY: fmha_list_lens = 2;
 
 /// How keys and values are stored: an `FMHA_CACHE_` constant.
 pub type fmha_cache = u32;
@@ -35,6 +59,8 @@ pub const FMHA_CACHE_PACKED: fmha_cache = 2;
 /// Paged, under a table of compressed sparse rows. Runs give `page_table`, `page_offsets`, and `kv_lens` or
 /// `last_page_lens`.
 pub const FMHA_CACHE_CSR: fmha_cache = 3;
+/// Pages whose lists name slots, `page * page_size + offset`. Runs give no lengths and no page table.
+pub const FMHA_CACHE_SLOTS: fmha_cache = 4;
 
 /// The order of axes in the LSE, and in tensors with no strides given: an `FMHA_LAYOUT_` constant.
 pub type fmha_layout = u32;
@@ -109,7 +135,27 @@ pub(crate) fn scale(name: &str, value: fmha_scale) -> Result<Option<Scale>> {
         FMHA_SCALE_NONE => Ok(None),
         FMHA_SCALE_PER_TENSOR => Ok(Some(Scale::PerTensor)),
         FMHA_SCALE_PER_HEAD => Ok(Some(Scale::PerHead)),
+        FMHA_SCALE_PER_SEQUENCE_AND_HEAD => Ok(Some(Scale::PerSequenceAndHead)),
+        FMHA_SCALE_PER_TOKEN_AND_HEAD => Ok(Some(Scale::PerTokenAndHead)),
         _ => Err(unknown(name, value, "FMHA_SCALE_")),
+    }
+}
+
+pub(crate) fn row_format(value: fmha_rows) -> Result<RowFormat> {
+    match value {
+        FMHA_ROWS_PLAIN => Ok(RowFormat::Plain),
+        FMHA_ROWS_DEEPSEEK_V32 => Ok(RowFormat::DeepSeekV32),
+        FMHA_ROWS_DEEPSEEK_V4 => Ok(RowFormat::DeepSeekV4),
+        _ => Err(unknown("row_format", value, "FMHA_ROWS_")),
+    }
+}
+
+pub(crate) fn list_lens(name: &str, value: fmha_list_lens) -> Result<Option<ListLens>> {
+    match value {
+        FMHA_LIST_LENS_NONE => Ok(None),
+        FMHA_LIST_LENS_PER_SEQUENCE => Ok(Some(ListLens::PerSequence)),
+        FMHA_LIST_LENS_PER_QUERY => Ok(Some(ListLens::PerQuery)),
+        _ => Err(unknown(name, value, "FMHA_LIST_LENS_")),
     }
 }
 
@@ -129,12 +175,12 @@ pub(crate) fn align(value: fmha_align) -> Result<Align> {
     }
 }
 
-pub(crate) fn bias(value: fmha_bias) -> Result<Option<BiasType>> {
+pub(crate) fn bias(name: &str, value: fmha_bias) -> Result<Option<BiasType>> {
     match value {
         FMHA_BIAS_NONE => Ok(None),
         FMHA_BIAS_F32 => Ok(Some(BiasType::F32)),
         FMHA_BIAS_OUTPUT => Ok(Some(BiasType::Output)),
-        _ => Err(unknown("bias", value, "FMHA_BIAS_")),
+        _ => Err(unknown(name, value, "FMHA_BIAS_")),
     }
 }
 

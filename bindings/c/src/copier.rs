@@ -32,6 +32,12 @@ pub struct fmha_copies {
     pub k: *mut c_void,
     /// The cache's values. NULL with `values_in_keys`.
     pub v: *mut c_void,
+    /// The last 64 columns of the cache's keys, if they are apart.
+    pub k_pe: *mut c_void,
+    /// With `FMHA_SCALE_PER_TOKEN_AND_HEAD`, what a plan reads as `k_scale`.
+    pub k_token_scales: *mut f32,
+    /// Likewise `v_scale`.
+    pub v_token_scales: *mut f32,
 }
 
 // SAFETY: it begins with its size, and the rest is addresses and numbers with no padding.
@@ -70,6 +76,9 @@ pub unsafe extern "C" fn fmha_copier_run(
         );
         pointers.pairs_are_i64 = flag("pairs_are_64", copies.pairs_are_64)?;
         pointers.are_pages = flag("are_pages", copies.are_pages)?;
+        pointers.k_pe = address(copies.k_pe);
+        pointers.k_token_scales = address(copies.k_token_scales);
+        pointers.v_token_scales = address(copies.v_token_scales);
         Ok(copier.run_raw(stream, &pointers)?)
     })
 }

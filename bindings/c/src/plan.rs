@@ -47,7 +47,7 @@ pub struct fmha_tensors {
     pub mask: *const u32,
     /// The scale, if the problem has `device_scale`.
     pub scale: *const f32,
-    /// The sinks, if the problem declares them.
+    /// The sinks, if the problem declares them. They have its `sink_type`.
     pub sinks: *const f32,
     /// The ALiBi slopes, if the problem declares them.
     pub alibi_slopes: *const f32,
@@ -56,8 +56,8 @@ pub struct fmha_tensors {
     /// Its size, at least `fmha_plan_workspace_bytes`.
     pub workspace_bytes: usize,
     /// The keys that each query reads: `[batch, q_len, indices]` under either layout, or
-    /// `[packed_queries, indices]`. Each is a position in the sequence, before paging. A duplicate
-    /// counts twice, and -1 or any other entry out of range is no key.
+    /// `[packed_queries, indices]`. Each is a position in the sequence, before paging, or with `FMHA_CACHE_SLOTS` a slot. A
+    /// duplicate counts twice, and -1 or any other entry out of range is no key.
     pub indices: *const i32,
     /// The compressed pool, with the type, heads and layout of K, and aligned to 16 bytes.
     pub compressed_k: *const c_void,
@@ -86,6 +86,14 @@ pub struct fmha_tensors {
     pub tail_mask: *const u32,
     /// `[batch, ranges, 2]`: each a start, and an end that is not included.
     pub ranges: *const i32,
+    /// The last 64 columns of the queries, if they are apart. Aligned to 16 bytes.
+    pub q_pe: *const c_void,
+    /// Likewise of the keys.
+    pub k_pe: *const c_void,
+    /// How many of the first entries count in each list of keys, if the problem declares so.
+    pub index_lens: *const i32,
+    /// Likewise in each list of the pool.
+    pub compressed_index_lens: *const i32,
 }
 
 // SAFETY: it begins with its size, and the rest is addresses and a number with no padding.
@@ -120,6 +128,10 @@ impl fmha_tensors {
         pointers.last_page_lens = address(self.last_page_lens);
         pointers.tail_mask = address(self.tail_mask);
         pointers.ranges = address(self.ranges);
+        pointers.q_pe = address(self.q_pe);
+        pointers.k_pe = address(self.k_pe);
+        pointers.index_lens = address(self.index_lens);
+        pointers.compressed_index_lens = address(self.compressed_index_lens);
         pointers.workspace = address(self.workspace);
         pointers.workspace_bytes = self.workspace_bytes;
         pointers

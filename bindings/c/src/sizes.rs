@@ -39,6 +39,10 @@ pub struct fmha_sizes {
     pub last_page_lens: usize,
     pub tail_mask: usize,
     pub ranges: usize,
+    pub q_pe: usize,
+    pub k_pe: usize,
+    pub index_lens: usize,
+    pub compressed_index_lens: usize,
 }
 
 // SAFETY: it begins with its size, and the rest is numbers with no padding.
@@ -82,6 +86,10 @@ pub unsafe extern "C" fn fmha_problem_sizes(
             last_page_lens: needed.last_page_lens,
             tail_mask: needed.tail_mask,
             ranges: needed.ranges,
+            q_pe: needed.q_pe,
+            k_pe: needed.k_pe,
+            index_lens: needed.index_lens,
+            compressed_index_lens: needed.compressed_index_lens,
         };
         // SAFETY: the crate's contract.
         unsafe { needed.write("sizes", sizes) }

@@ -15,7 +15,10 @@ Tensors read (shapes for --layout bshd):
   q                    [B,Sq,H,D], or [T,H,D] with cu_seqlens_q; bf16, f16, e4m3, or with --sage i8
   k, v                 [B,Sk,Hkv,D], [Tk,Hkv,D] with cu_seqlens_k, or [pages,page,Hkv,D] with
                        page_table; with no v, V is the first DV columns of k; of q's type, or e4m3;
-                       with an i8 q, k is i8 and v is e4m3
+                       with an i8 q, k is i8 and v is e4m3; a k of u8 with 656 or 584 bytes in
+                       place of D has DeepSeek's rows, and no v
+  q_pe, k_pe           as q and k, with 64 in place of D; the last columns of MLA's 576, which q
+                       or k then lacks
   cu_seqlens_q, _k     [B+1]; from 0 up to the number of tokens
   page_table           [B,n]
   kv_lens              [B]; needed with page_table
@@ -28,8 +31,11 @@ Tensors read (shapes for --layout bshd):
   compressed_k         [B,N,Hkv,D], or [pages,page,Hkv,D] with compressed_page_table [B,n]; a second
                        pool of keys and values; needs --compress-ratio, and no v
   compressed_indices   as indices; the entries of compressed_k that each query reads
-  q_scale, k_scale,    [1] or [Hkv]; the factors on an e4m3 tensor. With an i8 q they are needed,
-  v_scale              and are [B,H,blocks] for q and [B,Hkv,blocks] for k and v
+  index_lens,          [B] or [B,Sq], or [T] with cu_seqlens_q; how many of each list's first
+  compressed_index_lens  entries count
+  q_scale, k_scale,    [1] or [Hkv], or for k and v their shape without D; the factors on an e4m3
+  v_scale              tensor. With an i8 q they are needed, and are [B,H,blocks] for q and
+                       [B,Hkv,blocks] for k and v
   score_offsets        as lse; with an i8 q, added to each row's q.k
 Lengths, page tables and lists have any integer type. Sinks, slopes, scales, score_offsets and the
 bias have any float type.
@@ -54,9 +60,12 @@ pub struct Args {
     /// Read a dense v as [B,Hkv,DV,Sk]
     #[arg(long)]
     pub v_transposed: bool,
-    /// With no v, take the first DV columns of k as V [default: all]
+    /// With no v, take the first DV columns of k as V [default: all, or 512 for DeepSeek's rows and with k_pe]
     #[arg(long, value_name = "DV")]
     pub value_dim: Option<usize>,
+    /// Lists name slots, page * page size + offset: `k` and `compressed_k` are pages with no table
+    #[arg(long)]
+    pub slots: bool,
     /// The tokens that each entry of `compressed_k` stands for
     #[arg(long, value_name = "R")]
     pub compress_ratio: Option<usize>,

@@ -45,6 +45,18 @@ pub fn pages(
     Ok((Cache::paged(pages, page_size, table_width), kv_heads))
 }
 
+pub fn slots(k: &Entry<'_>, entries: &Entries<'_>, args: &Args) -> Result<(Cache, usize)> {
+    let by_position =
+        [entries.page_table, entries.compressed_page_table, entries.kv_lens, entries.cu_seqlens_k];
+    if let Some(other) = by_position.into_iter().flatten().next() {
+        bail!("tensor `{}` cannot be used with --slots", other.name);
+    }
+    let axes = args.options.layout.shape_text(["pages", "page", "Hkv", "D"]);
+    let extents = k.extents(&format!("{axes} with --slots"))?;
+    let [pages, page_size, kv_heads, _] = args.options.layout.arrange(extents);
+    Ok((Cache::slots(pages, page_size), kv_heads))
+}
+
 pub fn packed(
     entries: &Entries<'_>,
     args: &Args,

@@ -114,7 +114,7 @@ impl<'a> Entry<'a> {
     /// Reads Q, K, V or the pool.
     pub fn read_elements(&self) -> Result<Elements> {
         match self.dtype() {
-            Dtype::F8_E4M3 | Dtype::I8 => self.read().map(Elements::Bytes),
+            Dtype::F8_E4M3 | Dtype::I8 | Dtype::U8 => self.read().map(Elements::Bytes),
             _ => self.read().map(Elements::Halves),
         }
     }

@@ -35,6 +35,8 @@ pub fn read(entries: &Entries<'_>, problem: &Problem, lengths: Lengths) -> Resul
         alibi_slopes: floats(entries.alibi_slopes, "finite", f32::is_finite)?,
         indices: lists(entries.indices)?,
         compressed_indices: lists(entries.compressed_indices)?,
+        index_lens: table(entries.index_lens)?,
+        compressed_index_lens: table(entries.compressed_index_lens)?,
         page_table: table(entries.page_table)?,
         compressed_page_table: table(entries.compressed_page_table)?,
         cu_seqlens_q: lengths.cu_seqlens_q.map(Ints),
@@ -47,6 +49,8 @@ pub fn read(entries: &Entries<'_>, problem: &Problem, lengths: Lengths) -> Resul
         q: entries.q.read_elements()?,
         k: entries.k.read_elements()?,
         v: rows(entries.v)?,
+        q_pe: rows(entries.q_pe)?,
+        k_pe: rows(entries.k_pe)?,
         compressed_k: rows(entries.compressed_k)?,
         score_offsets: entries.score_offsets.map(|it| it.read_floats().map(Floats)).transpose()?,
         bias: entries.bias.map(|bias| scores::read_bias(&bias, problem)).transpose()?,
@@ -66,8 +70,8 @@ fn check_pages(
 ) -> Result<()> {
     let mut tables =
         [entries.page_table, entries.compressed_page_table].into_iter().flatten().peekable();
-    // Without a table there is nothing left to check, and the batch may be too long to walk.
-    if tables.peek().is_none() {
+    // Without these there is nothing left to check, and the batch may be too long to walk.
+    if tables.peek().is_none() && entries.index_lens.or(entries.compressed_index_lens).is_none() {
         return Ok(());
     }
     let checked = on_host.check_indices(problem);

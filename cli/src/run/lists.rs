@@ -1,7 +1,7 @@
 //! `indices` and `compressed_indices`: the tensors with a list for each query.
 
 use anyhow::{Result, bail, ensure};
-use fmha::Problem;
+use fmha::{ListLens, Problem};
 
 use super::entries::Entries;
 use super::input_file::Entry;
@@ -23,6 +23,21 @@ pub fn count(lists: &Entry<'_>, entries: &Entries<'_>, problem: &Problem) -> Res
             bail!(
                 lists.wrong_shape(&format!("[T,n] = [{tokens}, n] or [B,Sq,n] = [{batch}, Sq, n]"))
             )
+        }
+    }
+}
+
+/// The shape of a tensor with a length for each list.
+pub fn lens_shape(lens: &Entry<'_>, entries: &Entries<'_>, problem: &Problem) -> Result<ListLens> {
+    lens.check_integers()?;
+    let (batch, q_len) = (problem.batch(), problem.q_len());
+    match (lens.shape(), entries.cu_seqlens_q.map(|_| entries.q.shape()[0])) {
+        (shape, Some(tokens)) if shape == [tokens] => Ok(ListLens::PerQuery),
+        (_, Some(tokens)) => bail!(lens.wrong_shape(&format!("[T] = [{tokens}]"))),
+        (shape, None) if shape == [batch] => Ok(ListLens::PerSequence),
+        (shape, None) if shape == [batch, q_len] => Ok(ListLens::PerQuery),
+        (_, None) => {
+            bail!(lens.wrong_shape(&format!("[B] = [{batch}] or [B,Sq] = [{batch}, {q_len}]")))
         }
     }
 }

@@ -5,6 +5,7 @@ mod caches;
 mod compressed;
 mod compute;
 mod entries;
+mod formats;
 mod input_file;
 mod inputs;
 mod lengths;

@@ -32,11 +32,18 @@ pub fn add(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
             scaled.dtype() == Dtype::F8_E4M3,
             scaled.wrong_type(&format!("e4m3, since there is a `{}`", scale.name))
         );
-        let kv_heads = problem.kv_heads();
+        let (kv_heads, rows) = (problem.kv_heads(), &scaled.shape()[..scaled.shape().len() - 1]);
         let shape = match *scale.shape() {
             [] | [1] => Scale::PerTensor,
             [heads] if heads == kv_heads => Scale::PerHead,
-            _ => bail!(scale.wrong_shape(&format!("[1] or [Hkv] = [{kv_heads}]"))),
+            _ if scale.shape() == rows && scaled.name != "q" => Scale::PerTokenAndHead,
+            _ if scaled.name == "q" => {
+                bail!(scale.wrong_shape(&format!("[1] or [Hkv] = [{kv_heads}]")))
+            }
+            _ => bail!(
+                scale
+                    .wrong_shape(&format!("[1] or [Hkv] = [{kv_heads}], or {rows:?} for each row"))
+            ),
         };
         problem = declare(problem, shape);
     }
@@ -47,6 +54,8 @@ pub fn add(entries: &Entries<'_>, mut problem: Problem) -> Result<Problem> {
 pub fn read(entries: &Entries<'_>, problem: &Problem) -> Result<[Option<Vec<f32>>; 3]> {
     let read_one = |index: usize, scale: Entry<'_>| match blocks(problem) {
         Some(blocks) => read_blocks(&scale, longest(problem)[index].div_ceil(blocks[index])),
+        // Slots that hold no key may have any.
+        None if scale.shape().len() > 1 => scale.read_floats(),
         None => scale.read_floats_that_are("positive and finite", |x| x > 0.0 && x.is_finite()),
     };
     let [q, k, v] = [0, 1, 2]

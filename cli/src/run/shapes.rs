@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::entries::Entries;
 use super::input_file::Entry;
-use super::{Args, caches, compressed, lists};
+use super::{Args, caches, compressed, formats, lists};
 
 /// Checks the types and shapes against each other and the options. The bounds on lengths, the
 /// bias, the mask and the scales are left out: they depend on the values of the lengths.
@@ -14,17 +14,16 @@ pub fn problem(entries: &Entries<'_>, args: &Args) -> Result<Problem> {
     let [dtype, cache_dtype] = dtypes(entries, args)?;
     let [batch, tokens, heads, dim] = query_extents(entries, args)?;
     let (cache, kv_heads) = match (&entries.cu_seqlens_k, &entries.page_table) {
+        _ if args.slots => caches::slots(&entries.k, entries, args)?,
         (Some(cu_seqlens), _) => caches::packed(entries, args, cu_seqlens, batch)?,
         (None, Some(table)) => caches::paged(entries, args, table, batch)?,
         (None, None) => caches::dense(&entries.k, "[Tk,Hkv,D] with `cu_seqlens_k`", args, batch)?,
     };
-    let k = &entries.k;
-    ensure!(k.shape().last() == Some(&dim), k.wrong_shape(&format!("[..., D] with q's D = {dim}")));
-
-    let problem = Problem::new(dtype, heads, dim, cache)
+    let problem = Problem::new(dtype, heads, formats::head_dim(entries, dim), cache)
         .with_cache_dtype(cache_dtype)
         .with_batch(batch)
         .with_kv_heads(kv_heads);
+    let problem = formats::add(entries, problem)?;
     let problem = match entries.cu_seqlens_q {
         Some(_) => problem.with_packed_queries(tokens),
         None => problem.with_q_len(tokens),
@@ -52,6 +51,10 @@ pub fn problem(entries: &Entries<'_>, args: &Args) -> Result<Problem> {
         let count = lists::count(indices, entries, &problem)?;
         problem = problem.with_indices(count);
     }
+    if let Some(lens) = &entries.index_lens {
+        let shape = lists::lens_shape(lens, entries, &problem)?;
+        problem = problem.with_index_lens(shape);
+    }
     if let Some(pool) = compressed::pool(entries, args, &problem)? {
         problem = problem.with_compressed(pool);
     }
@@ -72,7 +75,7 @@ fn dtypes(entries: &Entries<'_>, args: &Args) -> Result<[DType; 2]> {
     let may_be_e4m3 = dtype.bytes() > 1 && !args.options.sage;
     let cache_dtype = match k.dtype() {
         same if same == q.dtype() => dtype,
-        Dtype::F8_E4M3 if may_be_e4m3 => DType::E4m3,
+        Dtype::F8_E4M3 | Dtype::U8 if may_be_e4m3 => DType::E4m3,
         _ if may_be_e4m3 => bail!(k.wrong_type(&format!("q's {dtype}, or e4m3"))),
         _ if args.options.sage => {
             bail!(k.wrong_type(&format!("q's {} with --sage", q.type_name())))
@@ -109,7 +112,7 @@ fn add_values(entries: &Entries<'_>, args: &Args, problem: Problem) -> Result<Pr
     let Some(v) = &entries.v else {
         ensure!(!args.v_transposed, "tensor `v` is missing, and --v-transposed needs it");
         let dim = problem.head_dim();
-        let value_dim = args.value_dim.unwrap_or(dim);
+        let value_dim = args.value_dim.unwrap_or(formats::default_value_dim(entries, &problem));
         ensure!(value_dim <= dim, "--value-dim is {value_dim}, but `k` has {dim} columns");
         return Ok(problem.with_value_dim(value_dim).with_values_in_keys());
     };

@@ -1,8 +1,8 @@
 //! The features that the support tables ask about, each as a change to a plain problem.
 
 use fmha::{
-    Align, BiasType, Cache, Compressed, DType, HeadValues, Layout, Problem, Sage, ScoreStrides,
-    Splits,
+    Align, BiasType, Cache, Compressed, DType, HeadValues, Layout, Problem, Sage, Scale,
+    ScoreStrides, Splits,
 };
 
 /// Enough sequences, heads and keys to fill a GPU, so that the choice of kernel is the usual one.
@@ -88,6 +88,10 @@ pub const FEATURES: &[Feature] = &[
         p.with_values_in_keys().with_compressed(Compressed::new(paged(KEYS / 4), 4))
     }),
     Feature::option("e4m3 cache", |p| p.with_cache_dtype(DType::E4m3)),
+    Feature::option("scales for each token", |p| {
+        let p = p.with_cache_dtype(DType::E4m3).with_k_scale(Scale::PerTokenAndHead);
+        if p.values_in_keys() { p } else { p.with_v_scale(Scale::PerTokenAndHead) }
+    }),
     Feature::new("e4m3 queries", Basis::Queries(DType::E4m3), |p| p),
     Feature::option("Skip-Softmax", |p| p.with_skip_softmax(1.0)),
     Feature::option("transposed V", |p| p.with_v_transposed(true)),

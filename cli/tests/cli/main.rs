@@ -8,6 +8,7 @@ mod idle_options;
 mod outcomes;
 mod output_file;
 mod run_compressed;
+mod run_formats;
 mod run_fp8;
 mod run_limits;
 mod run_lists;

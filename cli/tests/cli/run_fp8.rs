@@ -49,7 +49,7 @@ fn types_must_pair_up() {
         (&["v"][..], Dtype::BF16, "`v` has type bf16, and must be k's e4m3"),
         (&["k"], Dtype::BF16, "`v` has type e4m3, and must be k's bf16"),
         (&["k", "v"], Dtype::F8_E5M2, "`k` has type e5m2, and must be q's bf16, or e4m3"),
-        (&["k", "v"], Dtype::U8, "`k` has type u8"),
+        (&["k", "v"], Dtype::U8, "since u8 is for DeepSeek's rows"),
         (&["q"], Dtype::F8_E5M2, "`q` has type e5m2"),
     ] {
         refused(&fp8_cache().retyped(names, dtype), "", cause);

@@ -5,7 +5,10 @@ use fmha::{BiasType, Cache, Problem, Sage, ScoreStrides, Splits};
 use crate::choices::{self, flag, head_values};
 use crate::growable::Growable;
 use crate::status::{Failure, Result};
-use crate::{FMHA_CACHE_CSR, FMHA_CACHE_DENSE, FMHA_CACHE_PACKED, FMHA_CACHE_PAGED, fmha_problem};
+use crate::{
+    FMHA_CACHE_CSR, FMHA_CACHE_DENSE, FMHA_CACHE_PACKED, FMHA_CACHE_PAGED, FMHA_CACHE_SLOTS,
+    fmha_problem,
+};
 
 /// Calls a setter if there is a value.
 trait SetIfSome: Sized {
@@ -57,17 +60,19 @@ impl fmha_problem {
             }
             FMHA_CACHE_CSR => (Cache::csr(self.pages, self.page_size, self.table_width), "CSR"),
             FMHA_CACHE_PACKED => (Cache::packed(self.packed_keys), "packed"),
+            FMHA_CACHE_SLOTS => (Cache::slots(self.pages, self.page_size), "slot"),
             other => return Err(choices::unknown("cache", other, "FMHA_CACHE_")),
         };
-        let own = if self.cache == FMHA_CACHE_CSR { FMHA_CACHE_PAGED } else { self.cache };
-        for (name, count, owner) in [
-            ("max_len", self.max_len, FMHA_CACHE_DENSE),
-            ("pages", self.pages, FMHA_CACHE_PAGED),
-            ("page_size", self.page_size, FMHA_CACHE_PAGED),
-            ("table_width", self.table_width, FMHA_CACHE_PAGED),
-            ("packed_keys", self.packed_keys, FMHA_CACHE_PACKED),
+        let has_table = matches!(self.cache, FMHA_CACHE_PAGED | FMHA_CACHE_CSR);
+        let has_pages = has_table || self.cache == FMHA_CACHE_SLOTS;
+        for (name, count, is_used) in [
+            ("max_len", self.max_len, self.cache == FMHA_CACHE_DENSE),
+            ("pages", self.pages, has_pages),
+            ("page_size", self.page_size, has_pages),
+            ("table_width", self.table_width, has_table),
+            ("packed_keys", self.packed_keys, self.cache == FMHA_CACHE_PACKED),
         ] {
-            if count != 0 && owner != own {
+            if count != 0 && !is_used {
                 return Err(Failure::invalid(name, count, format_args!("0 with a {kind} cache")));
             }
         }
@@ -84,6 +89,8 @@ impl fmha_problem {
             .set(self.k_strides.get("k_strides")?, Problem::with_k_strides)
             .set(self.v_strides.get("v_strides")?, Problem::with_v_strides)
             .set(self.out_strides.get("out_strides")?, Problem::with_out_strides)
+            .set(self.q_pe_strides.get("q_pe_strides")?, Problem::with_q_pe_strides)
+            .set(self.k_pe_strides.get("k_pe_strides")?, Problem::with_k_pe_strides)
             .set(transposed, Problem::with_v_transposed_strides)
             .set(page_table_stride, Problem::with_page_table_stride))
     }
@@ -100,6 +107,7 @@ impl fmha_problem {
             .with_ranges(self.ranges)
             .set(non_zero(self.chunk), Problem::with_chunk)
             .set(self.indices.get("indices")?, Problem::with_indices)
+            .set(choices::list_lens("index_lens", self.index_lens)?, Problem::with_index_lens)
             .set(self.mask_strides.get("mask_strides")?, Problem::with_mask))
     }
 
@@ -111,11 +119,12 @@ impl fmha_problem {
             .set(non_zero(self.softcap), Problem::with_softcap)
             .set(self.bias()?, |problem, (element, strides)| problem.with_bias(element, strides))
             .set(head_values("sinks", self.sinks)?, Problem::with_sinks)
+            .set(choices::bias("sink_type", self.sink_type)?, Problem::with_sink_type)
             .set(head_values("alibi_slopes", self.alibi_slopes)?, Problem::with_alibi_slopes))
     }
 
     fn bias(&self) -> Result<Option<(BiasType, ScoreStrides)>> {
-        match (choices::bias(self.bias)?, self.bias_strides.get("bias_strides")?) {
+        match (choices::bias("bias", self.bias)?, self.bias_strides.get("bias_strides")?) {
             (Some(_), None) => Err(Failure::invalid("bias_strides", "absent", "given with a bias")),
             (None, Some(_)) => {
                 Err(Failure::invalid("bias_strides", "given", "absent with no bias"))
@@ -128,6 +137,7 @@ impl fmha_problem {
         let cache_dtype =
             non_zero(self.cache_dtype).map(|given| choices::dtype("cache_dtype", given));
         Ok(problem
+            .with_row_format(choices::row_format(self.row_format)?)
             .set(cache_dtype.transpose()?, Problem::with_cache_dtype)
             .set(choices::scale("q_scale", self.q_scale)?, Problem::with_q_scale)
             .set(choices::scale("k_scale", self.k_scale)?, Problem::with_k_scale)

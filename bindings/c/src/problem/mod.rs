@@ -7,9 +7,9 @@ mod tests;
 
 use crate::growable::Growable;
 use crate::{
-    fmha_align, fmha_bias, fmha_cache, fmha_dtype, fmha_head_values, fmha_layout,
-    fmha_optional_float, fmha_optional_size, fmha_scale, fmha_score_strides, fmha_strides,
-    fmha_transposed_strides,
+    fmha_align, fmha_bias, fmha_cache, fmha_dtype, fmha_head_values, fmha_layout, fmha_list_lens,
+    fmha_optional_float, fmha_optional_size, fmha_rows, fmha_scale, fmha_score_strides,
+    fmha_strides, fmha_transposed_strides,
 };
 
 /// The shapes and options of an attention call: everything but the data. For a query at position
@@ -110,7 +110,7 @@ pub struct fmha_problem {
     pub indices: fmha_optional_size,
     /// Flag: V is the first `value_dim` columns of K, and runs and appends give none.
     pub values_in_keys: u32,
-    /// How the compressed pool is stored: dense or paged.
+    /// How the compressed pool is stored: dense, paged or of slots.
     pub compressed_cache: fmha_cache,
     /// The tokens that each entry of a compressed pool stands for. 0 is no pool, and the pool's other
     /// fields then stay 0. Entry `c` joins the softmax when `c < min(p + 1, kv_len) / compress_ratio`.
@@ -154,6 +154,18 @@ pub struct fmha_problem {
     /// Runs give each sequence so many ranges of positions. A query in one also sees the rest of it, whatever
     /// `causal` and `window_right` say.
     pub ranges: usize,
+    /// How the rows of K and of the pool are stored.
+    pub row_format: fmha_rows,
+    /// Whether runs give a length for each list of keys, and the shape of those.
+    pub index_lens: fmha_list_lens,
+    /// Likewise for the lists of the pool.
+    pub compressed_index_lens: fmha_list_lens,
+    /// The type of the sinks. 0 is float.
+    pub sink_type: fmha_bias,
+    /// If given, Q has the first 512 of 576 columns, and runs give the others as `q_pe`, with these strides.
+    pub q_pe_strides: fmha_strides,
+    /// Likewise for a 16-bit K and `k_pe`. It needs `values_in_keys`.
+    pub k_pe_strides: fmha_strides,
 }
 
 // SAFETY: it begins with its size, and the rest is numbers with no padding.

@@ -1,8 +1,8 @@
 //! Each field reaches the option of the same name, or is refused by name.
 
 use fmha::{
-    Align, BiasType, Cache, Compressed, DType, HeadValues, Layout, Problem, Sage, Scale,
-    ScoreStrides, Splits, Strides, TransposedStrides,
+    Align, BiasType, Cache, Compressed, DType, HeadValues, Layout, ListLens, Problem, RowFormat,
+    Sage, Scale, ScoreStrides, Splits, Strides, TransposedStrides,
 };
 
 use crate::growable::Growable;
@@ -151,6 +151,14 @@ fn eight_bit_types_sage_and_skip_softmax() {
         (|c| c.q_scale = FMHA_SCALE_PER_TENSOR, |p| p.with_q_scale(Scale::PerTensor)),
         (|c| c.k_scale = FMHA_SCALE_PER_HEAD, |p| p.with_k_scale(Scale::PerHead)),
         (|c| c.v_scale = FMHA_SCALE_PER_HEAD, |p| p.with_v_scale(Scale::PerHead)),
+        (
+            |c| c.k_scale = FMHA_SCALE_PER_SEQUENCE_AND_HEAD,
+            |p| p.with_k_scale(Scale::PerSequenceAndHead),
+        ),
+        (|c| c.v_scale = FMHA_SCALE_PER_TOKEN_AND_HEAD, |p| p.with_v_scale(Scale::PerTokenAndHead)),
+        (|c| c.row_format = FMHA_ROWS_DEEPSEEK_V32, |p| p.with_row_format(RowFormat::DeepSeekV32)),
+        (|c| c.index_lens = FMHA_LIST_LENS_PER_QUERY, |p| p.with_index_lens(ListLens::PerQuery)),
+        (|c| c.sink_type = FMHA_BIAS_OUTPUT, |p| p.with_sink_type(BiasType::Output)),
         (|c| c.skip_softmax.given = 1, |p| p.with_skip_softmax(0.0)),
         (|c| c.sage = 1, |p| p.with_sage(Sage::new())),
         (
@@ -164,7 +172,7 @@ fn eight_bit_types_sage_and_skip_softmax() {
 fn what_would_be_ignored_or_is_unknown_is_refused() {
     let cases: &[(Edit, &str)] = &[
         (|c| c.dtype = 0, "dtype is 0, but must be an FMHA_DTYPE_ constant"),
-        (|c| c.cache = 4, "cache is 4"),
+        (|c| c.cache = 5, "cache is 5"),
         (|c| c.layout = 2, "layout is 2"),
         (|c| c.align = 2, "align is 2"),
         (|c| c.bias = 3, "bias is 3"),
@@ -193,7 +201,7 @@ fn what_would_be_ignored_or_is_unknown_is_refused() {
         (|c| c.compressed_cache = FMHA_CACHE_PACKED, "compressed_cache is 2"),
         (|c| c.compressed_pages = 4, "compressed_pages is 4, but must be 0 with a dense pool"),
         (|c| c.cache_dtype = 5, "cache_dtype is 5, but must be an FMHA_DTYPE_ constant"),
-        (|c| c.k_scale = 3, "k_scale is 3, but must be an FMHA_SCALE_ constant"),
+        (|c| c.k_scale = 5, "k_scale is 5, but must be an FMHA_SCALE_ constant"),
         (|c| c.skip_softmax.value = 0.5, "skip_softmax.given is 0"),
         (|c| c.sage = 2, "sage is 2"),
         (|c| c.sage_k_block = 64, "sage_k_block is 64, but must be 0 without sage"),
