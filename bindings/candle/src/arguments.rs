@@ -80,6 +80,19 @@ impl<'a> Argument<'a> {
         self.with_dtype(allowed)?.with_dims(&[len])?.with_contiguous_rows()
     }
 
+    /// The same with several axes.
+    pub(crate) fn as_block(self, allowed: &[DType], dims: &[usize]) -> Result<Self> {
+        if !self.with_dtype(allowed)?.with_dims(dims)?.layout.is_contiguous() {
+            bail!("{} has strides {:?}, but must be contiguous", self.name, self.layout.stride())
+        }
+        Ok(self)
+    }
+
+    /// The extent of its last axis.
+    pub(crate) fn width(self) -> usize {
+        self.layout.dims().last().copied().unwrap_or(0)
+    }
+
     /// The strides of Q, K or V, whose rank is known to be 3 or 4.
     pub(crate) fn strides(self) -> Result<Strides> {
         let offset = self.with_contiguous_rows()?.layout.start_offset();

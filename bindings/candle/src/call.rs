@@ -1,6 +1,6 @@
 //! Translates the arguments of candle-flash-attn into a problem of fmha. Nothing here needs CUDA.
 
-use candle_core::{DType, Error, Result, Tensor, bail};
+use candle_core::{DType, Error, Result, Shape, Tensor, bail};
 use fmha::{Cache, HeadValues, Problem};
 
 use crate::arguments::Argument;
@@ -34,6 +34,13 @@ pub(crate) enum Role {
     LastPageLens,
     Ranges,
     Mask,
+    QPe,
+    KPe,
+    Indices,
+    IndexLens,
+    CompressedK,
+    CompressedIndices,
+    CompressedIndexLens,
 }
 
 impl Call {
@@ -84,10 +91,10 @@ impl Call {
         }
     }
 
-    /// Adds what every form of call has: strides and options.
+    /// Adds what every call over a K and a V has: their strides, and the options.
     pub(crate) fn new(
         problem: Problem,
-        mut tensors: Extras,
+        tensors: Extras,
         options: &FlashAttn,
         [q, k, v]: [Argument<'_>; 3],
     ) -> Result<Self> {
@@ -98,12 +105,24 @@ impl Call {
             );
         }
         let cache_dtype = cache_type(k, &problem);
+        let problem = problem.with_cache_dtype(cache_dtype).with_q_strides(q.strides()?);
+        Self::with_options(
+            problem.with_k_strides(k.strides()?).with_v_strides(v.strides()?),
+            tensors,
+            options,
+            q,
+        )
+    }
+
+    /// The same for a problem that has its strides.
+    pub(crate) fn with_options(
+        problem: Problem,
+        mut tensors: Extras,
+        options: &FlashAttn,
+        q: Argument<'_>,
+    ) -> Result<Self> {
         let causal = options.window_size_right == Some(0);
         let mut problem = problem
-            .with_cache_dtype(cache_dtype)
-            .with_q_strides(q.strides()?)
-            .with_k_strides(k.strides()?)
-            .with_v_strides(v.strides()?)
             .with_scale(options.softmax_scale)
             .with_causal(causal)
             .with_window(options.window_size_left, options.window_size_right.filter(|_| !causal));
@@ -120,6 +139,11 @@ impl Call {
         }
         problem.sizes().map_err(Error::wrap)?;
         Ok(Self { problem, tensors })
+    }
+
+    /// The output's, for queries of this `shape`.
+    pub(crate) fn out_shape(&self, shape: &Shape) -> Shape {
+        [&shape.dims()[..shape.rank() - 1], &[self.problem.value_dim()]].concat().into()
     }
 
     /// The library's ranges do not lift a window's left edge, as these do. Where they would, a mask replaces both.

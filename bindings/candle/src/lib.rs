@@ -27,6 +27,7 @@ mod call;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod dense;
+mod latent;
 mod op;
 mod options;
 mod paged;
@@ -40,6 +41,7 @@ pub use dense::{
     flash_attn, flash_attn_alibi, flash_attn_alibi_windowed, flash_attn_alibi_windowed_softcap,
     flash_attn_windowed,
 };
+pub use latent::{LatentCache, SlotLists};
 pub use options::FlashAttn;
 pub use paged::{BlockTable, PagedAttn, PagedCache};
 pub use varlen::{

@@ -4,6 +4,7 @@ use candle_core::{CpuStorage, CustomOp3, Layout, Result, Shape};
 
 use crate::arguments::Argument;
 use crate::call::Call;
+use crate::latent::Latent;
 use crate::options::{FlashAttn, Varlen};
 use crate::paged::Paged;
 #[cfg(test)]
@@ -27,7 +28,7 @@ macro_rules! custom_op {
             ) -> Result<(CpuStorage, Shape)> {
                 let qkv = [(q, q_layout), (k, k_layout), (v, v_layout)];
                 let call = $translate(self, Argument::of_qkv(qkv))?;
-                Ok((run_on_cpu(&call, qkv)?, q_layout.shape().clone()))
+                Ok((run_on_cpu(&call, qkv)?, call.out_shape(q_layout.shape())))
             }
 
             #[cfg(feature = "cuda")]
@@ -44,7 +45,7 @@ macro_rules! custom_op {
                 let call = $translate(self, Argument::of_qkv(qkv))?;
                 // SAFETY: the call was made from these tensors.
                 let out = unsafe { crate::cuda::run(&call, qkv) }?;
-                Ok((out, q_layout.shape().clone()))
+                Ok((out, call.out_shape(q_layout.shape())))
             }
         }
     };
@@ -53,6 +54,7 @@ macro_rules! custom_op {
 custom_op!(FlashAttn, "flash-attn", Call::dense);
 custom_op!(Varlen, "flash-attn-varlen", Call::varlen);
 custom_op!(Paged<'_>, "paged-attn", Paged::call);
+custom_op!(Latent<'_>, "latent-attn", Latent::call);
 
 /// Tests put fmha's reference here, to check the translation with no GPU.
 #[cfg(not(test))]

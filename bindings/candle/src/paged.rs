@@ -1,13 +1,13 @@
 //! A server's paged cache, and attention over it.
 
-use candle_core::{DType, Error, Result, Tensor, bail};
-use fmha::{Cache, HeadValues, Problem, Scale};
+use candle_core::{DType, Result, Tensor, bail};
+use fmha::{Cache, HeadValues, Problem, Scale, Strides};
 
 use crate::FlashAttn;
 use crate::arguments::Argument;
 use crate::call::{Call, Extras, Role, element_type, table_width};
 
-const INDICES: &[DType] = &[DType::U32, DType::I32];
+pub(crate) const INDICES: &[DType] = &[DType::U32, DType::I32];
 
 /// One layer's keys and values. They may be views of one pool.
 #[derive(Clone, Debug)]
@@ -17,7 +17,8 @@ pub struct PagedCache {
     pub k: Tensor,
     /// Like `k`.
     pub v: Tensor,
-    /// What f8e4m3 keys are multiplied by: one f32, or one for each KV head. `None` is 1.
+    /// What f8e4m3 keys are multiplied by: one f32, or one for each KV head. `None` is 1. If this and `v_scale` are
+    /// contiguous `(blocks, block_size, kv_heads)`, each token has its own, which an append finds.
     pub k_scale: Option<Tensor>,
     /// The same for the values.
     pub v_scale: Option<Tensor>,
@@ -44,7 +45,7 @@ pub enum BlockTable {
     },
 }
 
-/// The options of [`PagedCache::attend`].
+/// The options of attention over a cache.
 #[derive(Clone, Debug)]
 pub struct PagedAttn {
     /// Multiplies the scores.
@@ -108,6 +109,9 @@ impl PagedCache {
             let argument =
                 Argument::of_tensor(name, scale).beside(Argument::of_tensor("k", &self.k))?;
             let shape = match scale.elem_count() {
+                _ if scale.rank() == 3 => argument
+                    .as_block(&[DType::F32], &self.k.dims()[..3])
+                    .and(Ok(Scale::PerTokenAndHead)),
                 1 => argument.with_dtype(&[DType::F32]).and(Ok(Scale::PerTensor)),
                 _ => argument.as_list(&[DType::F32], problem.kv_heads()).and(Ok(Scale::PerHead)),
             };
@@ -129,64 +133,125 @@ impl Paged<'_> {
         let Self { cache, blocks, options } = *self;
         let [tokens, heads, dim] = q.dims(["tokens", "heads", "head_size"])?;
         let [pages, page_size, kv_heads] = cache.extents(dim)?;
-        let batch =
-            options.seqlens_q.as_ref().map_or(tokens, |it| it.elem_count().saturating_sub(1));
-        let mut tensors = Extras::new();
-        let mut list = |name, role, tensor: &Tensor, allowed: &[DType], len| {
-            tensors.push((role, tensor.clone()));
-            Argument::of_tensor(name, tensor).beside(q)?.as_list(allowed, len).map(drop)
-        };
+        let (batch, mut tensors) = (options.batch(tokens), Extras::new());
+        let pool = blocks.describe([pages, page_size], batch, k, &mut tensors)?;
+        let problem = Problem::new(element_type(qkv)?, heads, dim, pool).with_kv_heads(kv_heads);
+        let problem = options.add_queries(blocks.add_stride(problem), q, &mut tensors)?;
+        let scales = [(Role::KScale, &cache.k_scale), (Role::VScale, &cache.v_scale)];
+        tensors.extend(scales.into_iter().filter_map(|(role, scale)| Some((role, scale.clone()?))));
+        let mut call =
+            Call::new(cache.declare_scales(problem)?, tensors, &options.scores(Some(0)), qkv)?;
+        call.problem = call.problem.with_q_strides(options.query_strides(q)?);
+        Ok(call)
+    }
+}
 
-        let (dtype, mut more) = (element_type(qkv)?, Extras::new());
-        let over = |cache| {
-            Problem::new(dtype, heads, dim, cache).with_batch(batch).with_kv_heads(kv_heads)
-        };
-        let mut problem = match blocks {
-            BlockTable::Padded { block_table, context_lens } => {
-                list("context_lens", Role::KvLens, context_lens, INDICES, batch)?;
-                more.push((Role::PageTable, block_table.clone()));
-                over(Cache::paged(pages, page_size, table_width(block_table, k, batch)?))
-                    .with_page_table_stride(block_table.stride()[0])
+/// Adds a tensor of `len` elements that lies beside `other`.
+pub(crate) fn add_list(
+    tensors: &mut Extras,
+    (name, role, tensor): (&'static str, Role, &Tensor),
+    other: Argument<'_>,
+    allowed: &[DType],
+    len: usize,
+) -> Result<()> {
+    tensors.push((role, tensor.clone()));
+    Argument::of_tensor(name, tensor).beside(other)?.as_list(allowed, len).map(drop)
+}
+
+impl BlockTable {
+    /// The cache that it makes of `k`'s blocks. Its `tensors` are added.
+    pub(crate) fn describe(
+        &self,
+        [blocks, size]: [usize; 2],
+        batch: usize,
+        k: Argument<'_>,
+        tensors: &mut Extras,
+    ) -> Result<Cache> {
+        match self {
+            Self::Padded { block_table, context_lens } => {
+                add_list(tensors, ("context_lens", Role::KvLens, context_lens), k, INDICES, batch)?;
+                tensors.push((Role::PageTable, block_table.clone()));
+                Ok(Cache::paged(blocks, size, table_width(block_table, k, batch)?))
             }
-            BlockTable::Csr { indptr, indices, last_page_len } => {
-                list("indptr", Role::PageOffsets, indptr, INDICES, batch + 1)?;
-                list("indices", Role::PageTable, indices, INDICES, indices.elem_count())?;
-                list("last_page_len", Role::LastPageLens, last_page_len, INDICES, batch)?;
-                over(Cache::csr(pages, page_size, indices.elem_count()))
+            Self::Csr { indptr, indices, last_page_len } => {
+                add_list(tensors, ("indptr", Role::PageOffsets, indptr), k, INDICES, batch + 1)?;
+                add_list(
+                    tensors,
+                    ("indices", Role::PageTable, indices),
+                    k,
+                    INDICES,
+                    indices.elem_count(),
+                )?;
+                add_list(
+                    tensors,
+                    ("last_page_len", Role::LastPageLens, last_page_len),
+                    k,
+                    INDICES,
+                    batch,
+                )?;
+                Ok(Cache::csr(blocks, size, indices.elem_count()))
             }
-        };
-        if let Some(seqlens_q) = &options.seqlens_q {
-            list("seqlens_q", Role::CuSeqlensQ, seqlens_q, INDICES, batch + 1)?;
-            if batch == 0 {
+        }
+    }
+
+    pub(crate) fn add_stride(&self, problem: Problem) -> Problem {
+        match self {
+            Self::Padded { block_table, .. } => {
+                problem.with_page_table_stride(block_table.stride()[0])
+            }
+            Self::Csr { .. } => problem,
+        }
+    }
+}
+
+impl PagedAttn {
+    /// The sequences that so many `tokens` belong to.
+    pub(crate) fn batch(&self, tokens: usize) -> usize {
+        self.seqlens_q.as_ref().map_or(tokens, |it| it.elem_count().saturating_sub(1))
+    }
+
+    /// Says where the sequences of `q` are, and adds the sinks.
+    pub(crate) fn add_queries(
+        &self,
+        problem: Problem,
+        q: Argument<'_>,
+        tensors: &mut Extras,
+    ) -> Result<Problem> {
+        let [tokens, heads, _] = q.dims(["tokens", "heads", "head_size"])?;
+        let mut problem = problem.with_batch(self.batch(tokens));
+        if let Some(seqlens_q) = &self.seqlens_q {
+            add_list(
+                tensors,
+                ("seqlens_q", Role::CuSeqlensQ, seqlens_q),
+                q,
+                INDICES,
+                problem.batch() + 1,
+            )?;
+            if problem.batch() == 0 {
                 bail!("seqlens_q has 1 element, but must have at least 2")
             }
             problem = problem.with_packed_queries(tokens).with_zeroed_padding(true);
         }
-        if let Some(sinks) = &options.sinks {
-            list("sinks", Role::Sinks, sinks, &[DType::F32], heads)?;
+        if let Some(sinks) = &self.sinks {
+            add_list(tensors, ("sinks", Role::Sinks, sinks), q, &[DType::F32], heads)?;
             problem = problem.with_sinks(HeadValues::PerHead);
         }
-        let scales = [(Role::KScale, &cache.k_scale), (Role::VScale, &cache.v_scale)];
-        more.extend(scales.into_iter().filter_map(|(role, scale)| Some((role, scale.clone()?))));
+        Ok(problem)
+    }
 
-        let PagedAttn { softmax_scale, window_size_left, softcap, .. } = *options;
-        let alibi_slopes = options.alibi_slopes.clone();
-        let rest = FlashAttn {
-            softmax_scale,
-            alibi_slopes,
-            window_size_left,
-            window_size_right: Some(0),
-            softcap,
-        };
-        let mut call =
-            Call::new(cache.declare_scales(problem)?, [tensors, more].concat(), &rest, qkv)?;
-        if options.seqlens_q.is_none() {
-            // The first axis of the queries is then the batch.
-            let strides = q.strides()?;
-            call.problem =
-                call.problem.with_q_strides(fmha::Strides::new(strides.token, 0, strides.head));
-            call.problem.sizes().map_err(Error::wrap)?;
-        }
-        Ok(call)
+    /// Those of `q`, whose first axis is the batch unless the queries are packed.
+    pub(crate) fn query_strides(&self, q: Argument<'_>) -> Result<Strides> {
+        let strides = q.strides()?;
+        Ok(if self.seqlens_q.is_some() {
+            strides
+        } else {
+            Strides::new(strides.token, 0, strides.head)
+        })
+    }
+
+    pub(crate) fn scores(&self, window_size_right: Option<usize>) -> FlashAttn {
+        let Self { softmax_scale, window_size_left, softcap, .. } = *self;
+        let alibi_slopes = self.alibi_slopes.clone();
+        FlashAttn { softmax_scale, alibi_slopes, window_size_left, window_size_right, softcap }
     }
 }

@@ -37,10 +37,10 @@ unsafe fn run_as<T: CudaDType + DeviceRepr>(call: &Call, qkv: Qkv<'_>) -> Result
     let [(q, q_layout), ..] = qkv;
     let stream = q.device.cuda_stream();
     // SAFETY: any bits are a value of `T`.
-    let mut out = unsafe { q.device.alloc::<T>(q_layout.shape().elem_count()) }?;
+    let mut out = unsafe { q.device.alloc::<T>(call.out_shape(q_layout.shape()).elem_count()) }?;
     plans::with(stream.context(), &call.problem, |plan| {
         workspace::with(&stream, plan.workspace_bytes(), |workspace| {
-            // SAFETY: the caller's promise. The output has Q's shape, and `workspace::with` keeps
+            // SAFETY: the caller's promise. The output has the call's shape, and `workspace::with` keeps
             // the rules for a workspace.
             unsafe { launch(plan, &stream, call, qkv, &mut out, workspace) }
         })
@@ -61,7 +61,8 @@ unsafe fn launch<T>(
     let locked: Vec<_> =
         call.tensors.iter().map(|(_, tensor)| tensor.storage_and_layout()).collect();
     let mut uses = Uses::on(stream);
-    let mut pointers = Pointers::new(uses.read(q)?, uses.read(k)?, uses.read(v)?, uses.write(out));
+    let v = if call.problem.values_in_keys() { 0 } else { uses.read(v)? };
+    let mut pointers = Pointers::new(uses.read(q)?, uses.read(k)?, v, uses.write(out));
     for (&(role, _), (storage, layout)) in call.tensors.iter().zip(&locked) {
         *address_of(role, &mut pointers) = uses.read_any(storage, layout)?;
     }
@@ -87,5 +88,12 @@ fn address_of(role: Role, pointers: &mut Pointers) -> &mut u64 {
         Role::LastPageLens => &mut pointers.last_page_lens,
         Role::Ranges => &mut pointers.ranges,
         Role::Mask => &mut pointers.mask,
+        Role::QPe => &mut pointers.q_pe,
+        Role::KPe => &mut pointers.k_pe,
+        Role::Indices => &mut pointers.indices,
+        Role::IndexLens => &mut pointers.index_lens,
+        Role::CompressedK => &mut pointers.compressed_k,
+        Role::CompressedIndices => &mut pointers.compressed_indices,
+        Role::CompressedIndexLens => &mut pointers.compressed_index_lens,
     }
 }

@@ -24,6 +24,7 @@ impl<'a> Uses<'a> {
             CudaStorageSlice::F16(slice) => self.read_slice(slice, first),
             CudaStorageSlice::BF16(slice) => self.read_slice(slice, first),
             CudaStorageSlice::F8E4M3(slice) => self.read_slice(slice, first),
+            CudaStorageSlice::U8(slice) => self.read_slice(slice, first),
             CudaStorageSlice::F32(slice) => self.read_slice(slice, first),
             CudaStorageSlice::U32(slice) => self.read_slice(slice, first),
             CudaStorageSlice::I32(slice) => self.read_slice(slice, first),

@@ -7,7 +7,12 @@ use super::plain::Plain;
 use super::*;
 use crate::{BlockTable, PagedAttn, PagedCache};
 
-on_each_device!(decode_reads_what_was_appended, chunks_over_scaled_e4m3, bad_tensors_are_named);
+on_each_device!(
+    decode_reads_what_was_appended,
+    chunks_over_scaled_e4m3,
+    a_scale_for_each_token,
+    bad_tensors_are_named
+);
 
 const BLOCK: usize = 8;
 const KEYS: [usize; 2] = [19, 5];
@@ -102,6 +107,28 @@ fn chunks_over_scaled_e4m3(device: &Device) -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+/// Each row is a power of two times 0, 1/2 or 1, so its own scale loses nothing.
+fn a_scale_for_each_token(device: &Device) -> Result<()> {
+    let scales = || Tensor::zeros((4, BLOCK, KV_HEADS), DType::F32, device).map(Some);
+    let cache = PagedCache {
+        k_scale: scales()?,
+        v_scale: scales()?,
+        ..empty_cache(DType::F8E4M3, device)?
+    };
+    let sizes = Tensor::new(&[0.5f32, 0.125], &Device::Cpu)?
+        .to_dtype(DType::BF16)?
+        .reshape((KV_HEADS, 1))?;
+    let new =
+        (random(2, (25, 2, KV_HEADS, DIM), &Device::Cpu)? * 2.0)?.round()?.broadcast_mul(&sizes)?;
+    let (rows, q) =
+        (fill(&cache, DType::I64, &new.to_device(device)?)?, random(1, (2, HEADS, DIM), device)?);
+    let [table, _] = tables(device)?;
+    assert_close(
+        &cache.attend(&q, &table, &PagedAttn::new(SCALE))?,
+        &expected(Plain::causal(), &q, 1, &rows)?,
+    )
 }
 
 fn bad_tensors_are_named(device: &Device) -> Result<()> {

@@ -1,13 +1,15 @@
 //! Every function against plain attention in candle.
 //!
-//! Each case runs on the CPU, where fmha's reference computes the translated call, and on a GPU
-//! under `cargo test -- --ignored`.
+//! Each case runs on the CPU, where fmha's reference computes the translated call and its emulator
+//! appends, and on a GPU under `cargo test -- --ignored`.
 
 mod cache;
 mod dense;
+pub(crate) mod emulator;
 mod errors;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod latent;
 mod page;
 mod paged;
 mod plain;
