@@ -1,15 +1,16 @@
 //! The tensors of an attention call, checked against each other, and the problem that they pose.
 
 use fmha::{BiasType, Cache, Layout, Pointers, Problem, TransposedStrides};
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::compressed::Pool;
 use crate::error::{Error, Result};
+use crate::formats::{self, CACHE_AXES, PE_DIM};
 use crate::gpu::Gpu;
+use crate::lists::Lists;
 use crate::memory::Memory;
 use crate::options::Options;
-use crate::tensor::{Axis, Kind, Tensor};
+use crate::tensor::{Axis, Kind, Tensor, rank};
 
 /// Read from the fields of `fmha._launch.Call`, which says what each means.
 #[derive(FromPyObject)]
@@ -26,6 +27,11 @@ struct Given<'py> {
     bias: Option<Bound<'py, PyAny>>,
     mask: Option<Bound<'py, PyAny>>,
     indices: Option<Bound<'py, PyAny>>,
+    index_lens: Option<Bound<'py, PyAny>>,
+    slots: bool,
+    q_pe: Option<Bound<'py, PyAny>>,
+    k_pe: Option<Bound<'py, PyAny>>,
+    left_padding: Option<Bound<'py, PyAny>>,
     /// `None` if there is no pool. Otherwise the pool reads its own fields.
     compress_ratio: Option<Bound<'py, PyAny>>,
 }
@@ -34,7 +40,7 @@ struct Given<'py> {
 pub(crate) struct Arguments<'py> {
     batch: usize,
     pub(crate) q: Tensor<'py>,
-    k: Tensor<'py>,
+    pub(crate) k: Tensor<'py>,
     /// Absent if the values are in the keys.
     v: Option<Tensor<'py>>,
     kv_lens: Option<Tensor<'py>>,
@@ -45,7 +51,11 @@ pub(crate) struct Arguments<'py> {
     alibi_slopes: Option<Tensor<'py>>,
     bias: Option<Tensor<'py>>,
     mask: Option<Tensor<'py>>,
-    indices: Option<Tensor<'py>>,
+    lists: Lists<'py>,
+    names_slots: bool,
+    q_pe: Option<Tensor<'py>>,
+    k_pe: Option<Tensor<'py>>,
+    left_padding: Option<Tensor<'py>>,
     pool: Option<Pool<'py>>,
 }
 
@@ -53,15 +63,23 @@ impl<'py> Arguments<'py> {
     pub(crate) fn read(gpu: &Gpu, call: &Bound<'py, PyAny>) -> Result<Self> {
         let given = call.extract::<Given<'py>>()?;
         let integers = |name, object, axis: Axis| Tensor::read_integers(gpu, name, object, &[axis]);
-        let optional = |name, object: &Option<_>, kinds: &[Kind], axes: &[Axis]| {
-            object.as_ref().map(|object| Tensor::read(gpu, name, object, kinds, axes)).transpose()
+        let optional = |name, object, kinds: &[Kind], axes: &[Axis]| {
+            Tensor::read_optional(gpu, name, object, kinds, axes)
+        };
+        let like = |name, object: &Option<_>, other: &Tensor<'_>, kind, width| {
+            object
+                .as_ref()
+                .map(|it| {
+                    Tensor::read(gpu, name, it, &[kind], &other.axes_but_for(CACHE_AXES, width))
+                })
+                .transpose()
         };
 
         let cu_seqlens_q = integers("cu_seqlens_q", &given.cu_seqlens_q, ("batch + 1", None))?;
         let q_axes = [("batch", None), ("tokens", None), ("heads", None), ("dim", None)];
         let q_axes = &q_axes[usize::from(cu_seqlens_q.is_some())..];
         let q = Tensor::read(gpu, "q", &given.q, Kind::QUERIES, q_axes)?;
-        let [_, tokens, heads, dim] = q.shape;
+        let [_, tokens, heads, _] = q.shape;
         let batch = match &cu_seqlens_q {
             None => q.shape[0],
             Some(offsets) => offsets.shape[3].checked_sub(1).ok_or_else(|| {
@@ -70,32 +88,33 @@ impl<'py> Arguments<'py> {
         };
         let sequences = ("batch", Some(batch));
 
-        let outer = if given.page_table.is_some() { ("pages", None) } else { sequences };
+        let outer =
+            if given.page_table.is_some() || given.slots { ("pages", None) } else { sequences };
         let first_axis = usize::from(given.cu_seqlens_k.is_some());
-        let k_axes = [outer, ("tokens", None), ("heads", None), ("dim", Some(dim))];
+        let k_axes = [outer, ("tokens", None), ("heads", None), ("dim", None)];
         let k = Tensor::read(gpu, "k", &given.k, q.kind.of_keys(), &k_axes[first_axis..])?;
-        let v =
-            optional("v", &given.v, &[k.kind.of_values()], &value_axes(k_axes, &k)[first_axis..])?;
+        let v = like("v", &given.v, &k, k.kind.of_values(), None)?;
 
-        let list_axes = [sequences, ("tokens", Some(tokens)), ("count", None)];
-        let list_axes = &list_axes[usize::from(cu_seqlens_q.is_some())..];
+        let queries = [sequences, ("tokens", Some(tokens))];
+        let queries = &queries[usize::from(cu_seqlens_q.is_some())..];
         let pool = match (&given.compress_ratio, &v) {
             (None, _) => None,
-            (Some(_), None) => Some(Pool::read(gpu, &call.extract()?, batch, &k, list_axes)?),
+            (Some(_), None) => Some(Pool::read(gpu, &call.extract()?, batch, &k, queries)?),
             (Some(_), Some(_)) => {
                 return Err(Error::wrong_value("v is given, but must be None with `compressed`"));
             }
         };
 
-        let head_values = |name, object: &Option<Bound<'py, PyAny>>| {
+        let head_values = |name, object: &Option<Bound<'py, PyAny>>, kinds| {
             let Some(object) = object else { return Ok(None) };
-            let is_shared = object.getattr(intern!(object.py(), "ndim")).and_then(|n| n.eq(1));
             let axes = [sequences, ("heads", Some(heads))];
-            let axes = &axes[usize::from(is_shared.unwrap_or(false))..];
-            Tensor::read_contiguous(gpu, name, object, Kind::F32, axes).map(Some)
+            Tensor::read(gpu, name, object, kinds, &axes[usize::from(rank(object) == 1)..])?
+                .without_gaps()
+                .map(Some)
         };
         let scores =
             |row| [("batch", None), ("heads", None), ("queries", None), ("keys", Some(row))];
+        let floats = [Kind::F32, q.kind.of_output()];
         let (keys, table_axes) = (k.shape[1], [sequences, ("pages", None)]);
         Ok(Self {
             kv_lens: integers("kv_lens", &given.kv_lens, sequences)?,
@@ -105,11 +124,19 @@ impl<'py> Arguments<'py> {
                 &given.cu_seqlens_k,
                 ("batch + 1", Some(batch + 1)),
             )?,
-            sinks: head_values("sinks", &given.sinks)?,
-            alibi_slopes: head_values("alibi_slopes", &given.alibi_slopes)?,
-            bias: optional("bias", &given.bias, &[Kind::F32, q.kind.of_output()], &scores(keys))?,
+            sinks: head_values("sinks", &given.sinks, &floats[..])?,
+            alibi_slopes: head_values("alibi_slopes", &given.alibi_slopes, &floats[..1])?,
+            bias: optional("bias", &given.bias, &floats, &scores(keys))?,
             mask: optional("mask", &given.mask, &[Kind::I32], &scores(keys.div_ceil(32)))?,
-            indices: Tensor::read_integers(gpu, "indices", &given.indices, list_axes)?,
+            lists: Lists::read(
+                gpu,
+                [("indices", &given.indices), ("index_lens", &given.index_lens)],
+                queries,
+            )?,
+            names_slots: given.slots,
+            q_pe: like("q_pe", &given.q_pe, &q, q.kind, Some(PE_DIM))?,
+            k_pe: like("k_pe", &given.k_pe, &k, k.kind, Some(PE_DIM))?,
+            left_padding: integers("left_padding", &given.left_padding, sequences)?,
             pool,
             batch,
             q,
@@ -127,23 +154,16 @@ impl<'py> Arguments<'py> {
     pub(crate) fn lse_axes(&self) -> Vec<Axis> {
         let [batch, tokens, heads, _] = self.q.shape.map(Some);
         if self.has_packed_queries() {
-            vec![("tokens", tokens), ("heads", heads)]
+            vec![("heads", heads), ("tokens", tokens)]
         } else {
             vec![("batch", batch), ("heads", heads), ("tokens", tokens)]
         }
     }
 
-    /// The axes of the output.
+    /// The axes of the output. If the values are in the keys, its width decides theirs.
     pub(crate) fn out_axes(&self) -> Vec<Axis> {
-        let [batch, tokens, heads, _] = self.q.shape.map(Some);
-        let axes =
-            [("batch", batch), ("tokens", tokens), ("heads", heads), ("dim", self.value_dim())];
-        axes[usize::from(self.has_packed_queries())..].to_vec()
-    }
-
-    /// The length of V's rows, unless they are part of K's. Then the output's decide it.
-    fn value_dim(&self) -> Option<usize> {
-        self.v.as_ref().map(|v| v.shape[3])
+        self.q
+            .axes_but_for(["batch", "tokens", "heads", "dim"], self.v.as_ref().map(|v| v.shape[3]))
     }
 
     /// The problem, with its output as `[batch, tokens, heads, dim]` and its LSE as
@@ -151,17 +171,21 @@ impl<'py> Arguments<'py> {
     pub(crate) fn problem(&self, options: &Options, out: &Tensor<'_>) -> Result<Problem> {
         let Self { batch, q, k, v, .. } = self;
         let [_, tokens, heads, dim] = q.shape;
-        let mut problem = Problem::new(q.dtype(), heads, dim, self.cache())
-            .with_cache_dtype(k.dtype())
-            .with_batch(*batch)
-            .with_kv_heads(k.shape[2])
-            .with_value_dim(out.shape[3])
-            .with_layout(Layout::Bhsd)
-            .with_q_strides(q.row_strides()?)
-            .with_k_strides(k.row_strides()?)
-            .with_out_strides(out.row_strides()?);
+        let dim = dim + self.q_pe.as_ref().map_or(0, |_| PE_DIM);
+        let mut problem = formats::declare(
+            Problem::new(q.dtype(), heads, dim, self.cache()),
+            k,
+            self.k_pe.as_ref(),
+        )?
+        .with_batch(*batch)
+        .with_kv_heads(k.shape[2])
+        .with_value_dim(out.shape[3])
+        .with_lse_layout(Layout::Bhsd)
+        .with_left_padding(self.left_padding.is_some())
+        .with_q_strides(q.row_strides()?)
+        .with_out_strides(out.row_strides()?);
         problem = if self.has_packed_queries() {
-            // The output is new. With no sequence nothing runs, and Python has zeroed it.
+            // With no sequence nothing runs, and Python has zeroed the output.
             problem.with_packed_queries(tokens).with_zeroed_padding(*batch > 0)
         } else {
             problem.with_q_len(tokens)
@@ -171,18 +195,25 @@ impl<'py> Arguments<'py> {
             Some((_, Some(strides))) => problem.with_v_transposed_strides(strides),
             Some((v, None)) => problem.with_v_strides(v.row_strides()?),
         };
-        if let Some(lists) = &self.indices {
-            problem = problem.with_indices(lists.shape[3]);
+        if let Some(q_pe) = &self.q_pe {
+            problem = problem.with_q_pe_strides(q_pe.row_strides()?);
+        }
+        if let Some(count) = self.lists.count() {
+            problem = problem.with_indices(count);
+        }
+        if let Some(shape) = self.lists.lens_shape {
+            problem = problem.with_index_lens(shape);
         }
         if let Some(pool) = &self.pool {
-            problem = problem.with_compressed(pool.describe()?);
+            let pool = pool.describe(problem.row_format())?;
+            problem = problem.with_compressed(pool);
         }
         if let Some(table) = &self.page_table {
             table.check_contiguous_rows()?;
             problem = problem.with_page_table_stride(table.strides[2]);
         }
         if let Some(sinks) = &self.sinks {
-            problem = problem.with_sinks(sinks.head_values());
+            problem = problem.with_sinks(sinks.head_values()).with_sink_type(float_type(sinks));
         }
         if let Some(slopes) = &self.alibi_slopes {
             problem = problem.with_alibi_slopes(slopes.head_values());
@@ -204,7 +235,11 @@ impl<'py> Arguments<'py> {
         pointers.alibi_slopes = memory.address(&self.alibi_slopes)?;
         pointers.bias = memory.address(&self.bias)?;
         pointers.mask = memory.address(&self.mask)?;
-        pointers.indices = memory.address(&self.indices)?;
+        pointers.indices = memory.address(&self.lists.entries)?;
+        pointers.index_lens = memory.address(&self.lists.lens)?;
+        pointers.q_pe = memory.address(&self.q_pe)?;
+        pointers.k_pe = memory.address(&self.k_pe)?;
+        pointers.left_padding = memory.address(&self.left_padding)?;
         if let Some(pool) = &self.pool {
             pool.add_pointers(&mut pointers, memory)?;
         }
@@ -214,6 +249,7 @@ impl<'py> Arguments<'py> {
     fn cache(&self) -> Cache {
         let [outer, tokens, ..] = self.k.shape;
         match (&self.page_table, &self.cu_seqlens_k) {
+            _ if self.names_slots => Cache::slots(outer, tokens),
             (Some(table), _) => Cache::paged(outer, tokens, table.shape[3]),
             (None, Some(_)) => Cache::packed(tokens),
             (None, None) => Cache::dense(tokens),
@@ -239,8 +275,7 @@ impl<'py> Arguments<'py> {
         }
         let extents = [self.batch, self.q.shape[2], problem.q_len()];
         if let Some(bias) = &self.bias {
-            let element = if bias.kind == Kind::F32 { BiasType::F32 } else { BiasType::Output };
-            problem = problem.with_bias(element, bias.score_strides(extents)?);
+            problem = problem.with_bias(float_type(bias), bias.score_strides(extents)?);
         }
         if let Some(mask) = &self.mask {
             problem = problem.with_mask(mask.score_strides(extents)?);
@@ -249,7 +284,6 @@ impl<'py> Arguments<'py> {
     }
 }
 
-/// V has the axes of K, but rows of any length.
-pub(crate) fn value_axes(k_axes: [Axis; 4], k: &Tensor<'_>) -> [Axis; 4] {
-    std::array::from_fn(|axis| (k_axes[axis].0, (axis < 3).then_some(k.shape[axis])))
+fn float_type(tensor: &Tensor<'_>) -> BiasType {
+    if tensor.kind == Kind::F32 { BiasType::F32 } else { BiasType::Output }
 }

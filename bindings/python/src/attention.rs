@@ -39,15 +39,18 @@ pub(crate) fn attention<'py>(
         return Err(Error::wrong_value("max_q_len is given, but needs cu_seqlens_q"));
     }
     let problem = arguments.problem(&options, &out)?;
-    let (scales, problem) = Scales::read(gpu, call.extract()?, problem, &lse_axes)?;
+    let (scales, problem) = Scales::read(gpu, call.extract()?, problem, &arguments.k, &lse_axes)?;
     // Once its kernels are loaded, a plan is a little arithmetic. Making one for each call leaves no
     // cache to miss, or to grow, when lengths change at every step.
-    let plan = gpu.device.plan(&problem)?;
+    let plan = options.budgeted(&gpu.device)?.as_ref().unwrap_or(&gpu.device).plan(&problem)?;
 
     let mut memory = Memory::new(gpu);
     let mut pointers = arguments.pointers(&mut memory)?;
     scales.add_pointers(&mut pointers, &mut memory)?;
     pointers.out = memory.address(&out)?;
+    if pointers.out != 0 && [pointers.q, pointers.k, pointers.v].contains(&pointers.out) {
+        return Err(Error::wrong_value("out is an input too, but must have memory of its own"));
+    }
     pointers.lse = memory.address(&lse)?;
     pointers.skip_counts = memory.address(&skip_counts)?;
     let bytes = plan.workspace_bytes();
@@ -55,8 +58,8 @@ pub(crate) fn attention<'py>(
         (pointers.workspace, pointers.workspace_bytes) = (workspace, bytes);
         pointers.workspace_header = header;
         // SAFETY: the stream and the tensors are PyTorch's, on the plan's device, and the problem
-        // has the tensors' own extents and strides. The outputs are new. PyTorch reuses memory in
-        // stream order. The header is zero, and it and the workspace serve only this stream.
+        // has the tensors' own extents and strides. An output that overlaps an input gets only wrong numbers.
+        // PyTorch reuses memory in stream order. The header is zero, and it and the workspace serve only this stream.
         unsafe { plan.run_raw(pointer(stream), &pointers) }
     };
     // CUDA cannot capture the default stream.

@@ -7,9 +7,12 @@ mod arguments;
 mod attention;
 mod compressed;
 mod error;
+mod formats;
 mod gpu;
+mod lists;
 mod mask;
 mod memory;
+mod merge;
 mod options;
 mod scales;
 mod tensor;
@@ -24,4 +27,6 @@ mod _native {
     use crate::gpu::Gpu;
     #[pymodule_export]
     use crate::mask::pack_mask;
+    #[pymodule_export]
+    use crate::merge::merge;
 }

@@ -1,6 +1,6 @@
 //! The arguments of an attention call that are not tensors.
 
-use fmha::{Align, Problem, Sage, Splits};
+use fmha::{Align, Device, Problem, Sage, Splits};
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
@@ -19,6 +19,9 @@ pub(crate) struct Options {
     prefix: i64,
     softcap: f32,
     splits: i64,
+    batch_invariant: bool,
+    appended_keys: usize,
+    sm_margin: i64,
     sage: bool,
     sage_blocks: Option<[i64; 3]>,
     skip_softmax: f32,
@@ -28,6 +31,20 @@ pub(crate) struct Options {
 impl Options {
     pub(crate) fn bounds_queries(&self) -> bool {
         self.max_q_len.is_some()
+    }
+
+    /// The `device` with the multiprocessors that the call may count on, if that is not all.
+    pub(crate) fn budgeted(&self, device: &Device) -> Result<Option<Device>> {
+        match (self.sm_margin, i64::from(device.info().sm_count)) {
+            (0, _) => Ok(None),
+            (margin, sms) if (1..sms).contains(&margin) => {
+                Ok(Some(device.with_sm_budget((sms - margin) as u32)?))
+            }
+            (margin, sms) => Err(Error::wrong_value(format_args!(
+                "sm_margin is {margin}, but must be from 0 to {}",
+                sms - 1
+            ))),
+        }
     }
 
     pub(crate) fn apply(&self, mut problem: Problem) -> Result<Problem> {
@@ -50,6 +67,9 @@ impl Options {
         if self.splits != 0 {
             problem = problem.with_splits(Splits::Fixed(count("splits", self.splits)?));
         }
+        if self.batch_invariant {
+            problem = problem.with_splits(Splits::BatchInvariant);
+        }
         if let Some(blocks) = self.sage_blocks {
             let [q, k, v] = blocks.map(|tokens| count("sage_blocks", tokens));
             problem = problem.with_sage(Sage::new().with_blocks(q?, k?, v?));
@@ -60,9 +80,10 @@ impl Options {
             problem = problem.with_skip_softmax(self.skip_softmax);
         }
         Ok(problem
+            .with_appended_keys(self.appended_keys)
             .with_causal(self.causal)
             .with_align(if self.top_left { Align::TopLeft } else { Align::BottomRight })
-            .with_window(reach(self.window_left)?, reach(self.window_right)?)
+            .with_window(self.window_left.try_into().ok(), self.window_right.try_into().ok())
             .with_prefix(count("prefix", self.prefix)?))
     }
 }
@@ -70,13 +91,4 @@ impl Options {
 pub(crate) fn count(name: &str, value: i64) -> Result<usize> {
     usize::try_from(value)
         .map_err(|_| Error::wrong_value(format_args!("{name} is {value}, but must be at least 0")))
-}
-
-fn reach(value: i64) -> Result<Option<usize>> {
-    if value < -1 {
-        return Err(Error::wrong_value(format_args!(
-            "window_size has {value}, but each side must be at least 0, or -1 for no bound"
-        )));
-    }
-    Ok(usize::try_from(value).ok())
 }

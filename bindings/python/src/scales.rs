@@ -1,13 +1,13 @@
 //! The factors on 8-bit tensors, and the offsets of int8 queries' scores.
 
 use fmha::{DType, Pointers, Problem, Scale};
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
+use crate::formats::CACHE_AXES;
 use crate::gpu::Gpu;
 use crate::memory::Memory;
-use crate::tensor::{Axis, Kind, Tensor};
+use crate::tensor::{Axis, Kind, Tensor, rank};
 
 const NAMES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
 const SETTERS: [fn(Problem, Scale) -> Problem; 3] =
@@ -19,6 +19,8 @@ pub(crate) struct GivenScales<'py> {
     q_scale: Option<Bound<'py, PyAny>>,
     k_scale: Option<Bound<'py, PyAny>>,
     v_scale: Option<Bound<'py, PyAny>>,
+    k_token_scales: Option<Bound<'py, PyAny>>,
+    v_token_scales: Option<Bound<'py, PyAny>>,
     score_offsets: Option<Bound<'py, PyAny>>,
 }
 
@@ -34,9 +36,17 @@ impl<'py> Scales<'py> {
         gpu: &Gpu,
         given: GivenScales<'py>,
         mut problem: Problem,
+        k: &Tensor<'_>,
         lse_axes: &[Axis],
     ) -> Result<(Self, Problem)> {
-        let GivenScales { q_scale, k_scale, v_scale, score_offsets } = given;
+        let GivenScales {
+            q_scale,
+            k_scale,
+            v_scale,
+            k_token_scales,
+            v_token_scales,
+            score_offsets,
+        } = given;
         let mut factors = [None, None, None];
         for (index, object) in [q_scale, k_scale, v_scale].iter().enumerate() {
             let Some(object) = object else { continue };
@@ -44,13 +54,19 @@ impl<'py> Scales<'py> {
                 let axes = block_axes(&problem, index)?;
                 Tensor::read_contiguous(gpu, NAMES[index], object, Kind::F32, &axes)?
             } else {
-                let (tensor, shape) = read_factors(gpu, NAMES[index], object, problem.kv_heads())?;
+                let (tensor, shape) = read_factors(gpu, NAMES[index], object, &problem)?;
                 if tensor.is_empty() && problem.batch() == 0 {
                     continue;
                 }
                 problem = SETTERS[index](problem, shape);
                 tensor
             });
+        }
+        for (index, object) in [(1, k_token_scales), (2, v_token_scales)] {
+            let Some(object) = object else { continue };
+            let scales = read_token_scales(gpu, index - 1, &object, k, factors[index].is_some())?;
+            (factors[index], problem) =
+                (Some(scales), SETTERS[index](problem, Scale::PerTokenAndHead));
         }
         let score_offsets = score_offsets
             .map(|object| {
@@ -73,27 +89,33 @@ impl<'py> Scales<'py> {
     }
 }
 
-/// Reads the factors on an e4m3 tensor: one, or one for each KV head. FlashAttention-3's
-/// `[batch, kv_heads]` serves where its strides show that every sequence has the same.
+/// Reads the factors on an e4m3 tensor: one, one for each KV head, or one for each sequence's. An axis that is
+/// expanded counts as absent.
 pub(crate) fn read_factors<'py>(
     gpu: &Gpu,
     name: &'static str,
     object: &Bound<'py, PyAny>,
-    kv_heads: usize,
+    problem: &Problem,
 ) -> Result<(Tensor<'py>, Scale)> {
-    let axes = [("batch", None), ("kv_heads", None)];
-    let given_axes = object.getattr(intern!(object.py(), "ndim")).and_then(|n| n.extract());
-    let axes = &axes[axes.len().saturating_sub(given_axes.unwrap_or(0))..];
-    let tensor = Tensor::read(gpu, name, object, &[Kind::F32], axes)?;
+    let (axes, kv_heads) = ([("batch", None), ("kv_heads", None)], problem.kv_heads());
+    let tensor = Tensor::read(
+        gpu,
+        name,
+        object,
+        &[Kind::F32],
+        &axes[axes.len().saturating_sub(rank(object))..],
+    )?;
     let ([.., batch, heads], [.., batch_stride, head_stride]) = (tensor.shape, tensor.strides);
+    if batch > 1 && batch_stride != 0 {
+        let axes = [("batch", Some(problem.batch())), ("kv_heads", Some(kv_heads))];
+        return Ok((
+            Tensor::read_contiguous(gpu, name, object, Kind::F32, &axes)?,
+            Scale::PerSequenceAndHead,
+        ));
+    }
     if heads != 1 && heads != kv_heads {
         return Err(Error::wrong_value(format_args!(
             "{name} has {heads} on its kv_heads axis, but must have 1 or {kv_heads}"
-        )));
-    }
-    if batch > 1 && batch_stride != 0 {
-        return Err(Error::wrong_value(format_args!(
-            "{name} has a row for each sequence, but must be [kv_heads], or expanded from that"
         )));
     }
     if heads == 1 || head_stride == 0 {
@@ -101,6 +123,24 @@ pub(crate) fn read_factors<'py>(
     }
     tensor.check_contiguous_rows()?;
     Ok((tensor, Scale::PerHead))
+}
+
+/// Reads the scale of each row in K, or with a `side` of 1 in V, unless it `has_factors` of another kind.
+pub(crate) fn read_token_scales<'py>(
+    gpu: &Gpu,
+    side: usize,
+    object: &Bound<'py, PyAny>,
+    k: &Tensor<'_>,
+    has_factors: bool,
+) -> Result<Tensor<'py>> {
+    let (name, axes) =
+        (["k_token_scales", "v_token_scales"][side], k.axes_but_for(CACHE_AXES, None));
+    if has_factors {
+        return Err(Error::wrong_value(format_args!(
+            "{name} is given, but must be None beside another descale"
+        )));
+    }
+    Tensor::read_contiguous(gpu, name, object, Kind::F32, &axes[..axes.len() - 1])
 }
 
 /// The axes of the block scales of Q, K or V.

@@ -19,6 +19,7 @@ pub(crate) enum Kind {
     F16,
     F32,
     I32,
+    I64,
     Bool,
     U8,
     E4m3,
@@ -27,14 +28,24 @@ pub(crate) enum Kind {
 
 impl Kind {
     pub(crate) const FLOAT_ROWS: &[Self] = &[Self::Bf16, Self::F16, Self::E4m3];
+    pub(crate) const CACHES: &[Self] = &[Self::Bf16, Self::F16, Self::E4m3, Self::U8];
     pub(crate) const QUERIES: &[Self] = &[Self::Bf16, Self::F16, Self::E4m3, Self::Int8];
-    const NAMES: [&str; 8] =
-        ["bfloat16", "float16", "float32", "int32", "bool", "uint8", "float8_e4m3fn", "int8"];
+    const NAMES: [&str; 9] = [
+        "bfloat16",
+        "float16",
+        "float32",
+        "int32",
+        "int64",
+        "bool",
+        "uint8",
+        "float8_e4m3fn",
+        "int8",
+    ];
 
     /// What K may be under queries of this kind.
     pub(crate) fn of_keys(&self) -> &[Self] {
         match self {
-            Self::Bf16 => &[Self::Bf16, Self::E4m3],
+            Self::Bf16 => &[Self::Bf16, Self::E4m3, Self::U8],
             Self::F16 => &[Self::F16, Self::E4m3],
             _ => std::slice::from_ref(self),
         }
@@ -51,7 +62,7 @@ impl Kind {
     }
 
     fn is(self, dtype: &Bound<'_, PyAny>) -> PyResult<bool> {
-        static DTYPES: [PyOnceLock<Py<PyAny>>; 8] = [const { PyOnceLock::new() }; 8];
+        static DTYPES: [PyOnceLock<Py<PyAny>>; 9] = [const { PyOnceLock::new() }; 9];
         let name = Self::NAMES[self as usize];
         Ok(DTYPES[self as usize].import(dtype.py(), "torch", name)?.is(dtype))
     }
@@ -62,7 +73,7 @@ pub(crate) type Axis = (&'static str, Option<usize>);
 
 /// A tensor that has the device, type and shape that its argument needs.
 pub(crate) struct Tensor<'py> {
-    name: &'static str,
+    pub(crate) name: &'static str,
     object: Bound<'py, PyAny>,
     axes: usize,
     pub(crate) kind: Kind,
@@ -111,13 +122,38 @@ impl<'py> Tensor<'py> {
         kind: Kind,
         axes: &[Axis],
     ) -> Result<Self> {
-        let tensor = Self::read(gpu, name, object, &[kind], axes)?;
-        if !object.call_method0(intern!(object.py(), "is_contiguous"))?.is_truthy()? {
-            return Err(Error::wrong_value(format_args!(
-                "{name} has gaps, but must be contiguous"
-            )));
+        Self::read(gpu, name, object, &[kind], axes)?.without_gaps()
+    }
+
+    /// Reads one that may be absent.
+    pub(crate) fn read_optional(
+        gpu: &Gpu,
+        name: &'static str,
+        object: &Option<Bound<'py, PyAny>>,
+        kinds: &[Kind],
+        axes: &[Axis],
+    ) -> Result<Option<Self>> {
+        object.as_ref().map(|object| Self::read(gpu, name, object, kinds, axes)).transpose()
+    }
+
+    pub(crate) fn without_gaps(self) -> Result<Self> {
+        match self.object.call_method0(intern!(self.object.py(), "is_contiguous"))?.is_truthy()? {
+            true => Ok(self),
+            false => Err(Error::wrong_value(format_args!(
+                "{} has gaps, but must be contiguous",
+                self.name
+            ))),
         }
-        Ok(tensor)
+    }
+
+    /// Its own axes, with the `names` of four, and with `width` in place of the last one's extent.
+    pub(crate) fn axes_but_for(
+        &self,
+        names: [&'static str; MAX_AXES],
+        width: Option<usize>,
+    ) -> Vec<Axis> {
+        let extent = |axis| if axis + 1 == MAX_AXES { width } else { Some(self.shape[axis]) };
+        (MAX_AXES - self.axes..MAX_AXES).map(|axis| (names[axis], extent(axis))).collect()
     }
 
     /// Reads an int32 tensor that may be absent, and may have no gaps.
@@ -135,11 +171,11 @@ impl<'py> Tensor<'py> {
         self.shape.contains(&0)
     }
 
-    /// The type of a tensor that is one of [`Kind::QUERIES`].
+    /// The type of a tensor that is one of [`Kind::QUERIES`] or [`Kind::CACHES`].
     pub(crate) fn dtype(&self) -> DType {
         match self.kind {
             Kind::F16 => DType::F16,
-            Kind::E4m3 => DType::E4m3,
+            Kind::E4m3 | Kind::U8 => DType::E4m3,
             Kind::Int8 => DType::Int8,
             _ => DType::Bf16,
         }
@@ -208,6 +244,11 @@ impl<'py> Tensor<'py> {
     pub(crate) fn head_values(&self) -> HeadValues {
         if self.axes == 1 { HeadValues::PerHead } else { HeadValues::PerSequenceAndHead }
     }
+}
+
+/// How many axes an argument has. Reading it says what is wrong with one that is no tensor.
+pub(crate) fn rank(object: &Bound<'_, PyAny>) -> usize {
+    object.getattr(intern!(object.py(), "ndim")).and_then(|rank| rank.extract()).unwrap_or(0)
 }
 
 fn check_place(gpu: &Gpu, name: &str, object: &Bound<'_, PyAny>) -> Result<()> {

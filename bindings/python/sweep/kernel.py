@@ -13,10 +13,11 @@ from torch import Tensor
 
 from fmha import _launch
 from fmha._launch import Call, Outputs
+from fmha._layout import HALVES
 from fmha.transformers import _attention
 
 _MODELLED = {"q", "k", "v", "sinks", "bias", "mask", "max_kv_len", "scale", "softcap"}
-_MODELLED |= {"causal", "top_left", "with_lse"}
+_MODELLED |= {"causal", "top_left", "window_left", "window_right", "with_lse"}
 _BF16_SHARE = 0.01  # The bound of docs/semantics.md.
 
 
@@ -25,7 +26,7 @@ def intercepted(has_kernel: bool) -> Iterator[list[torch.Size]]:
     """Yields a list that gains the shape of each call's queries."""
     kernel, calls = _launch.attention, []
 
-    def attention(call: Call) -> Outputs:
+    def attention(call: Call, out: None) -> Outputs:
         calls.append(call.q.shape)
         if not has_kernel:
             return _plain(call)
@@ -40,7 +41,7 @@ def intercepted(has_kernel: bool) -> Iterator[list[torch.Size]]:
 
     with (
         mock.patch.object(_launch, "attention", attention),
-        mock.patch.object(_attention, "_HALVES", (*_attention._HALVES, torch.float32)),
+        mock.patch.object(_attention, "HALVES", (*HALVES, torch.float32)),
     ):
         yield calls
 
@@ -58,7 +59,7 @@ def _plain(call: Call) -> Outputs:
         if call.bias is not None:
             scores += call.bias
         scores.masked_fill_(~_visible(call), -torch.inf)
-        sinks = q.new_full((1,), -torch.inf) if call.sinks is None else call.sinks
+        sinks = q.new_full((1,), -torch.inf) if call.sinks is None else call.sinks.float()
         sinks = sinks[:, None, None].expand(*scores.shape[:3], 1)
         with_sinks = torch.cat([scores, sinks], dim=3)
         weights = with_sinks.softmax(3)[..., :-1]
@@ -72,8 +73,14 @@ def _visible(call: Call) -> Tensor:
     queries, keys = call.q.shape[1], call.k.shape[1]
     length = keys if call.max_kv_len is None else min(call.max_kv_len, keys)
     visible = (torch.arange(keys, device=call.q.device) < length).expand(queries, keys)
-    if call.causal:
-        visible = visible.tril(0 if call.top_left else length - queries)
+    diagonal, right = (
+        0 if call.top_left else length - queries,
+        0 if call.causal else call.window_right,
+    )
+    if right >= 0:
+        visible = visible.tril(diagonal + right)
+    if call.window_left >= 0:
+        visible = visible.triu(diagonal - call.window_left)
     return visible if call.mask is None else visible & call.mask
 
 

@@ -78,3 +78,19 @@ def assert_batch_matches(out, lse, q, k, v, lengths=None, **options):
         keys = slice(None if lengths is None else lengths[b])
         row_lse = None if lse is None else lse[b]
         assert_matches(out[b], row_lse, q[b], k[b][keys], v[b][keys], **options)
+
+
+def rotated(rows, cos, sin, positions, interleaved, first=0):
+    """RoPE on [tokens, heads, dim], from column `first` on."""
+    c, s = (table[positions].float()[:, None] for table in (cos, sin))
+    pairs, out = cos.shape[1], rows.float().clone()
+    columns = torch.arange(first, first + 2 * pairs, device=rows.device)
+    x_at, y_at = (columns[::2], columns[1::2]) if interleaved else columns.chunk(2)
+    x, y = out[..., x_at], out[..., y_at]
+    out[..., x_at], out[..., y_at] = x * c - y * s, x * s + y * c
+    return out.to(rows.dtype)
+
+
+def rope_tables(positions, pairs):
+    angles = random(positions, pairs, dtype=torch.float32)
+    return angles.cos().bfloat16(), angles.sin().bfloat16()

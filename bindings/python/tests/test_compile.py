@@ -1,11 +1,14 @@
 """The custom operators, under opcheck and PyTorch's tracers."""
 
+import copy
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fmha
-from fmha._launch import Call
+from fmha import fa3
+from fmha._launch import Call, Write
 from plain import DEVICE, ints, needs_hopper, random
 
 # On a CPU, Inductor would spend most of a minute in the C++ compiler.
@@ -32,7 +35,28 @@ def test_opcheck_attention():
 def test_opcheck_append():
     caches, new = (random(2, 4, 2, 64), random(2, 4, 2, 64)), random(2, 2, 64)
     for rows in [(*caches, new, new), (caches[0], None, new, None)]:
-        torch.library.opcheck(torch.ops.fmha.append.default, (*rows, ints([6, 1]), None, None))
+        torch.library.opcheck(torch.ops.fmha.append.default, tuple(Write(*rows, ints([6, 1]))))
+
+
+def test_opcheck_what_writes_to_an_output():
+    q, k = random(2, 1, 4, 64), random(2, 9, 2, 64)
+    torch.library.opcheck(torch.ops.fmha.attention_into.default, (q.clone(), *Call(q, k, k)))
+    lse = random(2, 4, 1, dtype=torch.float32)
+    torch.library.opcheck(
+        torch.ops.fmha.merge.default, ([q, -q], [lse, -lse], q.clone(), None, True)
+    )
+
+
+def sdpa(length):
+    q, k = random(2, 3, length, 20), random(2, 3, length + 1, 20)
+    return (q, k, -k, random(length, length + 1) > -1), {}
+
+
+def serving(length):
+    q, k = random(length, 4, 64), random(4, 8, 2, 64)
+    table, lengths = ints([[3, 0], [1, 2]]), ints([13, length])
+    options = {"block_table": table, "seqused_k": lengths, "s_aux": random(4), "causal": True}
+    return (q, k, -k, ints([0, 2, length])), options | {"out": torch.empty_like(q)}
 
 
 def dense(length):
@@ -67,6 +91,8 @@ def sparse(length):
         (fmha.flash_attn_func, dense),
         (fmha.flash_attn_varlen_func, varlen),
         (fmha.decode_with_lse, decode),
+        (fmha.scaled_dot_product_attention, sdpa),
+        (fa3.flash_attn_varlen_func, serving),
         (fmha.flash_attn_with_kvcache, kvcache),
         (fmha.flash_attn_with_kvcache, sparse),
     ],
@@ -75,7 +101,9 @@ def test_one_graph_serves_every_length(function, inputs):
     compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=True)
     for length in (7, 9, 12):
         args, kwargs = inputs(length)
-        wanted = function(*args, **kwargs)
+        wanted = copy.deepcopy(function(*args, **kwargs))
+        if "out" in kwargs:
+            kwargs["out"].zero_()
         with torch.compiler.set_stance("default" if length == 7 else "fail_on_recompile"):
             torch.testing.assert_close(compiled(*args, **kwargs), wanted, rtol=0, atol=0)
 
@@ -84,9 +112,10 @@ def test_one_graph_serves_every_length(function, inputs):
 def test_a_compiled_step_appends_in_place(dynamic):
     def step(q, k_cache, v_cache, new, lengths, table):
         return fmha.flash_attn_with_kvcache(
-            q, k_cache, v_cache, new, -new, cache_seqlens=lengths, block_table=table
+            q, k_cache, v_cache, new, -new, cos, sin, lengths, block_table=table
         )
 
+    cos, sin = random(2, 32, 16)
     q, new = random(2, 1, 4, 64), random(2, 1, 2, 64)
     caches = [random(4, 16, 2, 64), random(4, 16, 2, 64)]
     copies = [cache.clone() for cache in caches]

@@ -23,7 +23,6 @@ def refused(error, start):
         (TypeError, "q", Q.float()),
         (TypeError, "q", None),
         (ValueError, "q", Q[0]),
-        (ValueError, "q", random(2, 1, 4, 128)[..., ::2]),
         (ValueError, "q", random(2, 1, 4, 68)[..., :64]),
         (ValueError, "q", random(2, 1, 4, 72)[..., 1:65]),
         (RuntimeError, "q", Q.clone().requires_grad_()),
@@ -38,7 +37,6 @@ def refused(error, start):
         (TypeError, "cache_seqlens", LENGTHS.long()),
         (TypeError, "cache_seqlens", [3, 4]),
         (ValueError, "cache_seqlens", LENGTHS[:1]),
-        (ValueError, "cache_seqlens", ints([1, 2, 3, 4])[::2]),
         (ValueError, "cache_seqlens", 9),
         (ValueError, "block_table", LENGTHS),
         (TypeError, "page_table", LENGTHS[:, None].long()),
@@ -48,7 +46,7 @@ def refused(error, start):
         (ValueError, "softmax_scale", float("nan")),
         (TypeError, "softmax_scale", "1"),
         (ValueError, "softcap", -1.0),
-        (ValueError, "window_size", (-2, 0)),
+        (TypeError, "window_size", (1.5, 0)),
         (TypeError, "window_size", 5),
         (ValueError, "attention_chunk", -1),
         (ValueError, "num_splits", 500),
@@ -66,9 +64,16 @@ def refused(error, start):
         (ValueError, "skip_softmax", -1.0),
         (TypeError, "skip_counts", LENGTHS.long()),
         (ValueError, "skip_counts", ints([0, 0, 0])),
-        (NotImplementedError, "rotary_cos", F32),
-        (NotImplementedError, "rotary_sin", F32),
-        (NotImplementedError, "cache_leftpad", LENGTHS),
+        (ValueError, "rotary_cos", F32),
+        (ValueError, "rotary_sin", F32),
+        (TypeError, "cache_leftpad", LENGTHS.long()),
+        (ValueError, "out", Q[:1]),
+        (ValueError, "out", Q[..., :32]),
+        (ValueError, "out", Q),
+        (ValueError, "sm_margin", -1),
+        (ValueError, "index_lens", LENGTHS),
+        (ValueError, "k_pe", K[..., :32]),
+        (TypeError, "sink", F32),
     ],
 )
 def test_kvcache(error, name, value):
@@ -84,6 +89,7 @@ def test_kvcache(error, name, value):
         (ValueError, "v", NEW[:1]),
         (ValueError, "v", NEW[..., :32]),
         (ValueError, "cache_seqlens", None),
+        (ValueError, "rotary_cos", random(8, 32)),
         (RuntimeError, "k", NEW.clone().requires_grad_()),
     ],
 )
@@ -118,7 +124,8 @@ def test_values_in_keys(error, name, arguments):
         (TypeError, "k_descale", F32[:2].half()),
         (ValueError, "k_descale", F32),
         (ValueError, "k_descale", F32[::2]),
-        (ValueError, "v_descale", F32.view(2, 2)),
+        (ValueError, "v_descale", F32.view(2, 2).t()),
+        (ValueError, "k_token_descale", F32.view(2, 2)),
     ],
 )
 def test_fp8_cache(error, name, value):
@@ -167,10 +174,14 @@ def test_what_a_compressed_pool_excludes(name, value):
         fmha.flash_attn_with_kvcache(Q, K, **good | {name: value})
 
 
-@pytest.mark.parametrize("name", ["dropout_p", "return_attn_probs"])
-def test_training_options(name):
-    with refused(NotImplementedError, name):
-        fmha.flash_attn_func(Q, K, K, **{name: 1})
+def test_dropout():
+    with refused(NotImplementedError, "dropout_p"):
+        fmha.flash_attn_func(Q, K, K, 0.1)
+
+
+def test_packed_tensors_have_their_parts():
+    with refused(ValueError, "qkv has 2 parts"):
+        fmha.flash_attn_qkvpacked_func(random(1, 4, 2, 2, 64))
 
 
 @pytest.mark.parametrize(

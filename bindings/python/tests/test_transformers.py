@@ -219,6 +219,48 @@ def test_a_mask_enters_a_compiled_layer():
 def test_a_plain_prompt_needs_no_mask(cache, monkeypatch):
     ours, *_ = models("llama")
     calls, launch = [], _launch.attention
-    monkeypatch.setattr(_launch, "attention", lambda call: calls.append(call) or launch(call))
+    monkeypatch.setattr(_launch, "attention", lambda call, out: calls.append(call) or launch(call))
     generated_logits(ours, *batch(), cache_implementation=cache, disable_compile=True)
     assert (calls[0].causal, calls[0].mask, calls[0].bias) == (True, None, None)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+def test_windows_and_padding_need_no_mask_of_queries_by_keys(padding, monkeypatch):
+    ours, *_ = models("gemma3_text")
+    calls, launch = [], _launch.attention
+    monkeypatch.setattr(_launch, "attention", lambda call, out: calls.append(call) or launch(call))
+    tokens, kept = batch(padding)
+    ours(tokens[:, :PROMPT], attention_mask=kept)
+    assert [(call.causal, call.window_left) for call in calls] == [(True, WINDOW - 1), (True, -1)]
+    shapes = [None if call.mask is None else call.mask.shape for call in calls]
+    assert shapes == [padding and (2, 1, 1, PROMPT)] * 2
+    assert all(call.bias is None for call in calls)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_continuous_batching_gives_the_greedy_tokens(name, monkeypatch):
+    ours, _, exact = models(name)
+    calls, launch = [], _launch.attention
+    monkeypatch.setattr(_launch, "attention", lambda call, out: calls.append(call) or launch(call))
+    prompts = [torch.randint(1, 64, (length,)).tolist() for length in (PROMPT, 3, 17)]
+    results = ours.generate_batch(
+        prompts,
+        generation_config=transformers.GenerationConfig(
+            max_new_tokens=4, do_sample=False, eos_token_id=-1
+        ),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(
+            num_blocks=16, max_batch_tokens=32
+        ),
+        progress_bar=False,
+    )
+    assert ours.config._attn_implementation == "fmha"
+    assert any(call.cu_seqlens_q is not None and len(call.k) > len(call.q) for call in calls)
+    assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
+    for result in results.values():
+        chosen = torch.tensor(result.generated_tokens, device=DEVICE)
+        whole = torch.tensor([result.prompt_ids + result.generated_tokens], device=DEVICE)
+        logits = exact(whole).logits[0, -5:-1]
+        shortfall = logits.amax(1) - logits.gather(1, chosen[:, None])[:, 0]
+        assert len(chosen) == 4 and shortfall.max() <= 0.1 * logits.std()  # Only near-ties differ.

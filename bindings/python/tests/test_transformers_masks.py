@@ -6,7 +6,7 @@ from transformers import masking_utils
 
 from fmha.transformers._attention import attention
 from fmha.transformers._mask import make_mask
-from plain import DEVICE, assert_matches, random
+from plain import DEVICE, assert_matches, ints, random
 
 PADDED = torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]], dtype=torch.bool, device=DEVICE)
 BIDIRECTIONAL = {"mask_function": masking_utils.bidirectional_mask_function}
@@ -22,6 +22,18 @@ CASES = {
         "local_size": 2,
     },
     "bidirectional": BIDIRECTIONAL,
+    "padded bidirectional": BIDIRECTIONAL | {"attention_mask": PADDED},
+    "bidirectional window": {
+        "mask_function": masking_utils.sliding_window_bidirectional_mask_function(1),
+        "local_size": 1,
+    },
+    "padded window over a cache": {
+        "mask_function": masking_utils.sliding_window_causal_mask_function(3),
+        "attention_mask": torch.cat([PADDED, PADDED[:, 2:]], dim=1)[:, :8],
+        **{"q_length": 2, "q_offset": 6, "kv_offset": 3},
+    },
+    "queries past the keys": {"q_length": 4, "q_offset": 4},
+    "chunks": {"mask_function": masking_utils.chunked_causal_mask_function(4, ints([0, 1]))},
 }
 COMMON = {"batch_size": 2, "q_length": 6, "kv_length": 6, "dtype": torch.bfloat16, "device": DEVICE}
 
@@ -32,6 +44,16 @@ def test_it_reads_as_the_eager_mask(case):
     ours, eager = make_mask(**arguments), masking_utils.eager_mask(**arguments)
     assert (ours.shape, ours.dtype, ours.device) == (eager.shape, eager.dtype, eager.device)
     assert torch.equal(torch.cat([ours, ours]), torch.cat([eager, eager]))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_hides_what_the_eager_mask_does(case):
+    arguments = COMMON | CASES[case]
+    q, k = random(2, 2, arguments["q_length"], 64), random(2, 2, 6, 64)
+    out, _ = attention(None, q, k, -k, make_mask(**arguments))
+    bias = torch.where(masking_utils.eager_mask(**arguments) < 0, -torch.inf, 0)
+    for b, (q_b, k_b) in enumerate(zip(q.transpose(1, 2), k.transpose(1, 2), strict=True)):
+        assert_matches(out[b], None, q_b, k_b, -k_b, bias=bias[b])
 
 
 def test_it_is_none_where_the_eager_mask_is():

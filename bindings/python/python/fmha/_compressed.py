@@ -1,6 +1,7 @@
 """The pool of compressed entries that DeepSeek-V4 reads beside its window of tokens."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ NAMES = {
     "compress_ratio": "compressed.ratio",
     "compressed_page_table": "compressed.block_table",
     "compressed_indices": "compressed.indices",
+    "compressed_index_lens": "compressed.index_lens",
 }
 
 
@@ -23,28 +25,36 @@ class CompressedCache:
     those are in its sequence and none is after the query, whatever the window.
 
     Attributes:
-        entries: `[batch, max_entries, kv_heads, dim]`, or with `block_table`
-            `[pages, page_size, kv_heads, dim]`.
-        ratio: How many tokens an entry stands for.
+        entries: `[batch, max_entries, kv_heads, dim]`, or with `block_table` or `slot_indices`
+            `[pages, page_size, kv_heads, dim]`. It has the format of the call's keys.
+        ratio: How many tokens an entry stands for. It is needed unless there are `slot_indices`.
         block_table: Contiguous int32 `[batch, pages]`.
-        indices: The only entries that each query may read, shaped as the call's own `indices` are.
+        indices, slot_indices, index_lens: As the call's own. A query sees every listed slot.
     """
 
     entries: Tensor
-    ratio: int
+    ratio: int | None = None
     block_table: Tensor | None = None
     indices: Tensor | None = None
+    slot_indices: Tensor | None = None
+    index_lens: Tensor | None = None
 
 
-def unpack(
-    pool: CompressedCache | None,
-) -> tuple[Tensor | None, int | None, Tensor | None, Tensor | None]:
-    """Its fields, or None for each. An operator cannot take the pool itself."""
-    if pool is None:
-        return None, None, None, None
+def fields(pool: CompressedCache) -> dict[str, Any]:
+    """What it sets in a `Call`. An operator cannot take the pool itself."""
     if not isinstance(pool, CompressedCache):
         raise TypeError(f"compressed is a {type(pool).__name__}, but must be a CompressedCache")
     check_tensor("compressed.entries", pool.entries)
-    if pool.ratio is None:
+    names_slots = pool.slot_indices is not None
+    if names_slots and pool.indices is not None:
+        raise ValueError("compressed.indices is given, but must be None beside slot_indices")
+    if pool.ratio is None and not names_slots:
         raise TypeError("compressed.ratio is None, but must be an int")
-    return pool.entries, pool.ratio, pool.block_table, pool.indices
+    return {
+        "compressed_k": pool.entries,
+        "compress_ratio": 1 if pool.ratio is None else pool.ratio,
+        "compressed_page_table": pool.block_table,
+        "compressed_indices": pool.slot_indices if names_slots else pool.indices,
+        "compressed_index_lens": pool.index_lens,
+        "compressed_slots": names_slots,
+    }

@@ -1,29 +1,29 @@
 """Attention over a dense or paged cache, with the arguments of FlashAttention 2."""
 
-from typing import Literal, overload
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from fmha import _compressed, _ops
-from fmha._cache import slots_after
-from fmha._checks import check_axes, check_indices, check_tensor, refuse_gradients, unsupported
-from fmha._compressed import CompressedCache
-from fmha._flash import NAMES, sides
-from fmha._launch import Call
-from fmha._modes import Sage, sage_blocks
+from fmha import _options
+from fmha._checks import check_axes, check_indices, check_tensor
+from fmha._flash import attend
+from fmha._layout import with_contiguous_rows
+from fmha._options import Options, Window
+from fmha._step import NewTokens, append
 
-_NAMES = NAMES | {
+NAMES = _options.NAMES | {
     "k": "k_cache",
     "v": "v_cache",
     "kv_lens": "cache_seqlens",
-    "splits": "num_splits",
+    "left_padding": "cache_leftpad",
 }
-_PAGE_TABLE_NAMES = _NAMES | {"page_table": "page_table"}
+PAGE_TABLE_NAMES = NAMES | {"page_table": "page_table"}
 
 
-@overload
-def flash_attn_with_kvcache(
+def flash_attn_with_kvcache(  # type: ignore[misc]  # One option has a position here.
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor | None,
@@ -37,197 +37,106 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
-    *,
-    page_table: Tensor | None = None,
-    sinks: Tensor | None = None,
-    attention_chunk: int = 0,
-    value_dim: int | None = None,
-    indices: Tensor | None = None,
-    compressed: CompressedCache | None = None,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    sage: Sage = False,
-    score_offsets: Tensor | None = None,
-    skip_softmax: float = 0.0,
-    skip_counts: Tensor | None = None,
-    return_softmax_lse: Literal[False] = False,
-) -> Tensor: ...
-@overload
-def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: Tensor | int | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    *,
-    page_table: Tensor | None = None,
-    sinks: Tensor | None = None,
-    attention_chunk: int = 0,
-    value_dim: int | None = None,
-    indices: Tensor | None = None,
-    compressed: CompressedCache | None = None,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    sage: Sage = False,
-    score_offsets: Tensor | None = None,
-    skip_softmax: float = 0.0,
-    skip_counts: Tensor | None = None,
-    return_softmax_lse: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
-def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: Tensor | int | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    *,
-    page_table: Tensor | None = None,
-    sinks: Tensor | None = None,
-    attention_chunk: int = 0,
-    value_dim: int | None = None,
-    indices: Tensor | None = None,
-    compressed: CompressedCache | None = None,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    sage: Sage = False,
-    score_offsets: Tensor | None = None,
-    skip_softmax: float = 0.0,
-    skip_counts: Tensor | None = None,
     return_softmax_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+    *,
+    page_table: Tensor | None = None,
+    **options: Unpack[Options],
+) -> Any:
     """Appends `k` and `v` to a cache, and attends to it. Other arguments are `flash_attn_func`'s.
 
     Args:
         q: `[batch, queries, heads, dim]`.
-        k_cache, v_cache: `[batch, max_len, kv_heads, dim]`, or with `block_table`
+        k_cache, v_cache: `[batch or more, max_len, kv_heads, dim]`, or with `block_table`
             `[pages, page_size, kv_heads, dim]`. Pages may have any size. With `v_cache` None, the
             values are in the keys, and an append gives no `v`.
         k, v: `[batch, tokens, kv_heads, dim]`, written in place at `cache_seqlens`. 16-bit rows
-            for a float8_e4m3fn cache are divided by `k_descale` and `v_descale`, and rounded. An
-            int8 cache takes none.
+            for an 8-bit cache are quantised. An int8 cache takes none.
+        rotary_cos, rotary_sin: `[positions, pairs]`, in q's type or float32, with a multiple of 8
+            pairs. They turn `k` by its positions, and a copy of `q` by those from `cache_seqlens`
+            on. With no causal mask or window, every query is turned as the first is.
         cache_seqlens: Each sequence's length before the append: int32 `[batch]`, or one for all.
             It is not updated. None means a full cache. An int that leaves no room for `k` is
             refused. In a tensor, such a length or a negative one makes its sequence's output NaN.
         cache_batch_idx: int32 `[batch]`, each sequence's row of a dense cache.
+        cache_leftpad: int32 `[batch]`, the slots before each sequence's first key. The lengths and
+            the rotary positions count them.
         block_table, page_table: Two names for int32 `[batch, pages]`.
+        rotary_interleaved: Pairs neighbouring columns, and not one of each half.
         num_splits: Into how many parts each sequence's keys are cut. 0 balances them on the device.
-        value_dim: With `v_cache` None, how many leading columns of a key are its value. By default,
-            all.
-        indices: Contiguous int32 `[batch, queries, count]`, the only keys that each query may read,
-            as positions in its sequence. A duplicate counts twice, and -1 is no key.
-        compressed: A second pool for the same softmax. It needs `v_cache` None, and no ALiBi.
-        rotary_cos, rotary_sin, cache_leftpad: Refused.
     """
-    if rotary_cos is not None or rotary_sin is not None:
-        name = "rotary_sin" if rotary_cos is None else "rotary_cos"
-        raise unsupported(name, "rotate q and k before the call")
-    if cache_leftpad is not None:
-        raise unsupported("cache_leftpad", "start each sequence at its first slot")
-    left, right = sides(window_size)
-    entries, ratio, entry_table, entry_lists = _compressed.unpack(compressed)
-    table = _table(q, block_table, page_table, cache_batch_idx)
-    names = _NAMES if page_table is None else _PAGE_TABLE_NAMES
-
-    if k is None and v is None and isinstance(cache_seqlens, Tensor):
-        lengths: Tensor | None = cache_seqlens
-    elif k is None and v is None and cache_seqlens is None and table is None:
-        lengths = None
-    else:
-        check_axes("q", q, "batch", "queries", "heads", "dim")
-        check_axes("k_cache", k_cache, "batch or pages", "tokens", "kv_heads", "dim")
-        if table is not None:
-            check_indices(names["page_table"], table, q, "batch", "pages")
-        lengths = _lengths(q, k_cache, table, cache_seqlens, k)
-        if k is not None or v is not None:
-            lengths = _append(q, k_cache, v_cache, k, v, lengths, table, (k_descale, v_descale))
-
-    call = Call(
-        q,
-        k_cache,
-        v_cache,
-        kv_lens=lengths,
-        page_table=table,
+    if block_table is not None and page_table is not None:
+        raise ValueError("block_table and page_table exclude each other")
+    fields = _options.fields(options, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    fields.update(
         splits=num_splits,
-        indices=indices,
-        compressed_k=entries,
-        compress_ratio=ratio,
-        compressed_page_table=entry_table,
-        compressed_indices=entry_lists,
-        value_dim=value_dim,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        scale=softmax_scale,
-        causal=causal,
-        window_left=left,
-        window_right=right,
-        chunk=attention_chunk,
-        softcap=softcap,
-        q_scale=q_descale,
-        k_scale=k_descale,
-        v_scale=v_descale,
-        score_offsets=score_offsets,
-        sage=sage is not False,
-        sage_blocks=sage_blocks(sage),
-        skip_softmax=skip_softmax,
         with_lse=return_softmax_lse,
+        left_padding=cache_leftpad,
+        page_table=block_table if page_table is None else page_table,
     )
-    out, lse = _ops.attention(call, names, skip_counts)
-    return out if lse is None else (out, lse)
+    new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    names = NAMES if page_table is None else PAGE_TABLE_NAMES
+    return step(q, k_cache, v_cache, new, cache_seqlens, cache_batch_idx, fields, names)
 
 
-def _table(
-    q: Tensor, block_table: Tensor | None, page_table: Tensor | None, rows: Tensor | None
-) -> Tensor | None:
-    if (block_table is not None) + (page_table is not None) + (rows is not None) > 1:
-        raise ValueError("block_table, page_table and cache_batch_idx exclude each other")
-    if rows is None:
-        return block_table if page_table is None else page_table
+def step(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    new: NewTokens,
+    lengths: Tensor | int | None,
+    rows: Tensor | None,
+    fields: dict[str, Any],
+    names: Mapping[str, str],
+) -> Any:
+    """Appends the `new` tokens, if there are any, and attends. `fields` are those of a `Call`."""
     check_tensor("q", q)
-    check_indices("cache_batch_idx", rows, q, "batch")
-    return rows[:, None]  # A row of a dense cache is one long page.
+    check_axes(names["k"], k_cache, "batch or pages", "tokens", "kv_heads", "dim")
+    offsets = fields.get("cu_seqlens_q")
+    if offsets is None:
+        check_axes("q", q, "batch", "queries", "heads", "dim")
+    else:
+        check_axes("cu_seqlens_q", offsets, "batch + 1")
+    batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
+
+    table = fields["page_table"]
+    if rows is not None:
+        if table is not None:
+            raise ValueError(f"cache_batch_idx and {names['page_table']} exclude each other")
+        check_indices("cache_batch_idx", rows, q, "sequences")
+        if rows.shape[0] != batch:
+            raise ValueError(f"cache_batch_idx has {rows.shape[0]} entries, but must have {batch}")
+        table = rows[:, None]  # A row of a dense cache is one long page.
+    elif table is None and k_cache.shape[0] > batch and "slots" not in fields:
+        k_cache, v_cache = k_cache[:batch], _first_rows(v_cache, batch)
+        for name in ("k_pe", "k_token_scales", "v_token_scales"):
+            fields[name] = _first_rows(fields.get(name), batch)
+    fields["page_table"] = with_contiguous_rows(table)
+
+    is_whole = lengths is None and table is None and fields["left_padding"] is None
+    if isinstance(lengths, Tensor):
+        fields["kv_lens"] = with_contiguous_rows(lengths)
+    elif not is_whole or new.k is not None:
+        if table is not None:
+            check_axes(names["page_table"], table, "batch", "pages")
+        capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
+        length = _one_length(lengths, capacity, new.k)
+        fields["kv_lens"] = q.new_full((batch,), length, dtype=torch.int32)
+
+    if new.k is not None or new.v is not None or new.cos is not None or new.sin is not None:
+        q = append(q, k_cache, v_cache, new, fields)
+    return attend(q, k_cache, v_cache, fields, names)
 
 
-def _lengths(
-    q: Tensor, k_cache: Tensor, table: Tensor | None, given: Tensor | int | None, k: Tensor | None
-) -> Tensor:
-    if isinstance(given, Tensor):
-        check_indices("cache_seqlens", given, q, "batch")
-        return given
-    capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
+def _first_rows(tensor: Any, batch: int) -> Any:
+    return tensor[:batch] if isinstance(tensor, Tensor) and tensor.ndim > 0 else tensor
+
+
+def _one_length(given: int | None, capacity: int, k: Tensor | None) -> int:
     if given is None:
         if k is not None:
             raise ValueError("cache_seqlens is None, but must say where to append k and v")
@@ -238,39 +147,4 @@ def _lengths(
     if not 0 <= given <= capacity - new:
         why = f", since the cache holds {capacity} and k adds {new}" if new else ""
         raise ValueError(f"cache_seqlens is {given}, but must be from 0 to {capacity - new}{why}")
-    return q.new_full(q.shape[:1], given, dtype=torch.int32)
-
-
-def _append(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
-    k: Tensor | None,
-    v: Tensor | None,
-    lengths: Tensor,
-    table: Tensor | None,
-    descales: tuple[Tensor | None, Tensor | None],
-) -> Tensor:
-    """Writes the new tokens, and returns the lengths that count them."""
-    if v is not None and v_cache is None:
-        raise ValueError("v is given, but must be None when v_cache is")
-    if k is None or (v is None and v_cache is not None):
-        raise ValueError("k and v must be given together")
-    refuse_gradients(q=q)
-    batch = q.shape[0]
-    for name, new in (("k", k), ("v", v)):
-        if new is None:
-            continue
-        check_axes(name, new, "batch", "tokens", "kv_heads", "dim")
-        if new.shape[0] != batch:
-            raise ValueError(f"{name} has {new.shape[0]} on its batch axis, but must have {batch}")
-    if table is None and k_cache.shape[0] != batch:
-        raise ValueError(f"k_cache has {k_cache.shape[0]} on its batch axis, but must have {batch}")
-    # A negative length is moved past every cache, so that it writes nothing and gives NaN.
-    lengths = lengths.masked_fill(lengths < 0, 2**30)
-    slots = slots_after(lengths, k.shape[1], k_cache.shape[1], table)
-    if k.dtype == k_cache.dtype:  # Such rows are copied, and only attention uses the factors.
-        descales = None, None
-    new_v = None if v is None else v.flatten(0, 1)
-    _ops.append(k_cache, v_cache, k.flatten(0, 1), new_v, slots, *descales)
-    return lengths + k.shape[1]
+    return given

@@ -3,7 +3,7 @@ from typing import final
 import torch
 from torch import Tensor
 
-from fmha._launch import Call
+from fmha._launch import Call, Write
 
 @final
 class Gpu:
@@ -20,14 +20,14 @@ def attention(
     lse: Tensor | None,
     skip_counts: Tensor | None,
 ) -> None: ...
-def append(
+def append(gpu: Gpu, stream: int, write: Write) -> None: ...
+def merge(
     gpu: Gpu,
     stream: int,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
-    k: Tensor,
-    v: Tensor | None,
-    slots: Tensor,
-    scales: tuple[Tensor | None, Tensor | None],
+    outs: list[Tensor],
+    lses: list[Tensor],
+    out: Tensor,
+    lse: Tensor | None,
+    by_head: bool,
 ) -> None: ...
 def pack_mask(gpu: Gpu, stream: int, mask: Tensor, words: Tensor) -> None: ...

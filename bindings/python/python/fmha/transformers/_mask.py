@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers.utils import is_tracing
+
+from fmha.transformers._rules import edges
+
+# How far a query sees to its left and right, where -1 is no bound, and the unused keys at the end.
+# The last query stands at the key before those.
+Window = tuple[int, int, int]
 
 # What may be asked without writing the mask out. torch.compile asks most of it of an input.
 _QUESTIONS = (
@@ -26,8 +33,8 @@ _METADATA = tuple(
 class LazyMask(Tensor):
     """To every operator, an additive mask of [batch, 1, queries, keys]."""
 
-    # None is causal: one query sees every key, and several are the first keys, perhaps of a static
-    # cache that has room for more.
+    # A key is seen if both of these keep it. The bools may have one row for all queries.
+    window: Window | None
     visible: Tensor | None
     # Once this exists it is the mask, since the model may have changed it in place.
     written: Tensor | None
@@ -64,6 +71,10 @@ def make_mask(
     **kwargs: Any,
 ) -> Tensor | None:
     """Takes the arguments of transformers' `eager_mask`, and is None only where that is."""
+    shape = (batch_size, 1, q_length, kv_length)
+    # One query's row is small, and as a bias needs no launch to pack it.
+    if q_length > 1 and (parts := _in_parts(mask_function, q_length, kv_length, kwargs)):
+        return _lazy(*parts, shape, dtype, device)
     may_be_causal = (
         allow_is_causal_skip
         and not kwargs.get("allow_is_bidirectional_skip")
@@ -79,22 +90,65 @@ def make_mask(
         **kwargs,
     )
     if visible is None:
-        shape = (batch_size, 1, q_length, kv_length)
-        return _lazy(None, shape, dtype, device) if may_be_causal else None
-    if q_length == 1:  # One row is small, and as a bias needs no launch to pack it.
+        # Several queries are then the first keys, perhaps of a static cache with room for more.
+        window = (-1, 0, max(kv_length - q_length, 0)) if q_length > 1 else None
+        return _lazy(window, None, shape, dtype, device) if may_be_causal else None
+    if q_length == 1:
         return _additive(visible, dtype)
-    return _lazy(visible, visible.shape, dtype, device)
+    return _lazy(None, visible, visible.shape, dtype, device)
+
+
+def _in_parts(
+    function: Callable[..., Any], q_length: int, kv_length: int, kwargs: dict[str, Any]
+) -> tuple[Window | None, Tensor | None] | None:
+    """The mask as a window and one row of padding for each sequence, if it is no more than that."""
+    reach, first_query, first_key = (
+        edges(function),
+        kwargs.get("q_offset", 0),
+        kwargs.get("kv_offset", 0),
+    )
+    if reach is None or any(
+        isinstance(x, Tensor) and is_tracing(x) for x in (first_query, first_key)
+    ):
+        return None
+    first_query, first_key = (
+        int(x) if isinstance(x, Tensor) else x for x in (first_query, first_key)
+    )
+    spare = kv_length - (first_query - first_key + q_length)
+    window = None if reach == (-1, -1) else (*reach, spare)
+    # Keys after the last query may be cut off only if no query sees them.
+    if window is not None and not (spare == 0 or (0 < spare < kv_length and reach[1] == 0)):
+        return None
+    kept = prepare_padding_mask(kwargs.get("attention_mask"), kv_length, first_key)
+    if kept is not None:
+        kept = kept[:, None, None, first_key : first_key + kv_length].bool()
+        used = kv_length if window is None else kv_length - spare
+        if not is_tracing(kept) and kept[..., :used].all():
+            kept = None
+    # Where eager attention may get no mask at all, transformers decides.
+    size = kwargs.get("local_size")
+    if (
+        kwargs.get("allow_is_bidirectional_skip")
+        and kept is None
+        and (size is None or kv_length < size)
+    ):
+        return None
+    return window, kept
 
 
 def _lazy(
-    visible: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
+    window: Window | None,
+    visible: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device | str,
 ) -> Tensor:
     # NaN, so that whatever reads the memory behind PyTorch's back fails loudly.
     placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
     if type(placeholder) is not Tensor:  # A fake one, as in torch.export, can have no subclass.
-        return _additive(_causal(placeholder) if visible is None else visible, dtype)
+        return _additive(_bools(window, visible, placeholder), dtype)
     mask = placeholder.as_subclass(LazyMask)
-    mask.visible, mask.written = visible, None
+    mask.window, mask.visible, mask.written = window, visible, None
     return mask
 
 
@@ -108,20 +162,23 @@ def _moved(mask: LazyMask, device: torch.device | str, options: dict[str, Any]) 
     if torch.device(device) == mask.device:
         return mask
     visible = None if mask.visible is None else mask.visible.to(device, **options)
-    return _lazy(visible, mask.shape, mask.dtype, device)
+    return _lazy(mask.window, visible, mask.shape, mask.dtype, device)
 
 
 def _write(mask: LazyMask) -> Tensor:
     if mask.written is None:
-        mask.written = _additive(
-            _causal(mask) if mask.visible is None else mask.visible, mask.dtype
-        )
+        mask.written = _additive(_bools(mask.window, mask.visible, mask), mask.dtype)
     return mask.written
 
 
-def _causal(like: Tensor) -> Tensor:
-    visible = torch.ones(like.shape, dtype=torch.bool, device=like.device)
-    return visible.tril() if like.shape[2] > 1 else visible
+def _bools(window: Window | None, visible: Tensor | None, like: Tensor) -> Tensor:
+    seen = torch.ones(like.shape, dtype=torch.bool, device=like.device)
+    if window is not None:
+        left, right, spare = window
+        diagonal = like.shape[3] - spare - like.shape[2]
+        seen = seen if left < 0 else seen.triu(diagonal - left)
+        seen = seen if right < 0 else seen.tril(diagonal + right)
+    return seen if visible is None else seen & visible
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
