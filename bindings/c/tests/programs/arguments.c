@@ -95,6 +95,9 @@ static void small_kernels(fmha_device *device) {
   IS_NULL(fmha_appender_run(NULL, NULL, &append), "appender");
   OK(fmha_appender_create(device, &problem, &appender));
   IS_NULL(fmha_appender_run(appender, NULL, NULL), "append");
+  INVALID(fmha_appender_run(appender, NULL, &append), "slots is ");
+  const int32_t slot = 0;  // No run gets far enough to read it.
+  append.slots = &slot;
   INVALID(fmha_appender_run(appender, NULL, &append), "new_k is ");
   append.new_v_strides = (fmha_strides)FMHA_GIVEN(0, 3, 64);
   INVALID(fmha_appender_run(appender, NULL, &append), "new_v");
