@@ -36,6 +36,7 @@ class Mode:
     # Which of Q, K and V it is given in e4m3.
     e4m3: str = ""
     factor: float | None = None
+    per_token: bool = False
 
 
 def all_modes(args: argparse.Namespace) -> list[Mode]:
@@ -44,6 +45,7 @@ def all_modes(args: argparse.Namespace) -> list[Mode]:
     return [
         Mode("bf16", ours()),
         Mode("cache", ours(), "kv"),
+        Mode("token-cache", ours(), "kv", per_token=True),
         Mode("fp8", ours(), "qkv"),
         *([Mode("fa3", fa3, "qkv")] if args.fa3 else []),
         Mode("sage", ours(["--sage"])),
@@ -79,7 +81,7 @@ def measure(tensors: Tensors, want: Tensor, mode: Mode) -> Figures:
     figures: Figures = {"mode": mode.name}
     if mode.factor is not None:
         figures["factor"] = mode.factor
-    given = quantised(tensors, mode.e4m3)
+    given = quantised(tensors, mode.e4m3, mode.per_token)
     try:
         written = mode.attend(given)
     except Exception as failure:  # Libraries refuse input in many ways; the others still count.

@@ -18,13 +18,15 @@ QUERIES_AT_ONCE = 256
 Tensors = dict[str, Tensor]
 
 
-def quantised(tensors: Tensors, names: str) -> Tensors:
-    """Rounds the named tensors to e4m3, each with one scale that takes its largest value to 448."""
+def quantised(tensors: Tensors, names: str, per_token: bool = False) -> Tensors:
+    """Rounds the named tensors to e4m3. A scale takes the largest value that it covers to 448."""
     result = dict(tensors)
     for name in names:
         values = tensors[name].float()
-        scale = values.abs().max().reshape(1) / LARGEST_E4M3
-        result[name] = (values / scale).clamp(-LARGEST_E4M3, LARGEST_E4M3).to(torch.float8_e4m3fn)
+        largest = values.abs().amax(-1) if per_token else values.abs().max().reshape(1)
+        scale = largest / LARGEST_E4M3
+        scaled = (values / scale[..., None]).clamp(-LARGEST_E4M3, LARGEST_E4M3)
+        result[name] = scaled.to(torch.float8_e4m3fn)
         result[f"{name}_scale"] = scale
     return result
 
@@ -32,10 +34,8 @@ def quantised(tensors: Tensors, names: str) -> Tensors:
 def exact(tensors: Tensors) -> Tensor:
     """The output in f64, for the values that the tensors stand for."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    q, k, v = (
-        tensors[name][0].to(device, torch.float64) * float(tensors.get(f"{name}_scale", 1))
-        for name in "qkv"
-    )
+    scales = {name: tensors.get(f"{name}_scale", torch.ones(1))[..., None] for name in "qkv"}
+    q, k, v = ((tensors[name].double() * scales[name])[0].to(device) for name in "qkv")
     keys = torch.arange(len(k), device=device)
     grouped = q.unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5
     parts = []

@@ -68,15 +68,17 @@ def skip_decode(libraries: Libraries) -> Race:
     return Race(q, [calls] * 2)
 
 
-# These four are for tradeoff.py: each mode beside bf16 on the same values, with no mask.
+# These are for tradeoff.py: each mode beside bf16 on the same values, with no mask.
 
 
-def tradeoff_cache(libraries: Libraries) -> Race:
-    """K and V in e4m3."""
+def tradeoff_cache(per_token: bool, libraries: Libraries) -> Race:
+    """K and V in e4m3, perhaps with a scale of 1 for each token."""
     rounded = _qkv(128).to(E4M3)
     qkv = rounded.bfloat16()
     q, k, v = qkv[None, :, 0], rounded[None, :, 1], rounded[None, :, 2]
-    calls = libraries.ours(lambda fmha: fmha.flash_attn_func(q, k, v))
+    ones = k.new_ones(k.shape[:-1], dtype=torch.float32)
+    scales = {"k_token_descale": ones, "v_token_descale": ones} if per_token else {}
+    calls = libraries.ours(lambda fmha: fmha.flash_attn_func(q, k, v, **scales))
     return Race(qkv, [calls | _exact(qkv, libraries)] * 2)
 
 
@@ -150,7 +152,8 @@ def cases() -> Iterator[Case]:
     for quarters in (0, 2, 3):
         yield Case(f"skip-{25 * quarters}", "skip", partial(skip, quarters))
     yield Case("skip-75-decode", "skip-decode", skip_decode)
-    yield Case("tradeoff-cache", "tradeoff", tradeoff_cache)
+    yield Case("tradeoff-cache", "tradeoff", partial(tradeoff_cache, False))
+    yield Case("tradeoff-token-cache", "tradeoff", partial(tradeoff_cache, True))
     yield Case("tradeoff-fp8", "tradeoff", tradeoff_fp8)
     yield Case("tradeoff-sage", "tradeoff", tradeoff_sage)
     for quarters in range(4):

@@ -15,6 +15,7 @@ from results import EXACT, OURS, Figures, Row, Run
 MODES = {
     "bf16": ("bf16", "tradeoff-fp8", EXACT),
     "cache": ("e4m3 cache", "tradeoff-cache", OURS),
+    "token-cache": ("e4m3 cache, a scale for each token", "tradeoff-token-cache", OURS),
     "fp8": ("FP8", "tradeoff-fp8", OURS),
     "fa3": ("FA3's FP8", "tradeoff-fp8", "fa3"),
     "sage": ("Sage", "tradeoff-sage", OURS),
