@@ -2,7 +2,9 @@
 
 use fmha::StepLimits;
 
-use crate::workload::TREE;
+/// The parent of each token in a step of a reply: the last one that was sampled, two guesses at the next, and a guess
+/// after each of those.
+pub const TREE: [Option<usize>; 5] = [None, Some(0), Some(0), Some(1), Some(2)];
 
 /// Everything that is fixed before the first step.
 #[derive(Clone, Copy, Debug)]

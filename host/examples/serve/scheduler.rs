@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use fmha::{Result, Step};
 
-use crate::config::Config;
+use crate::config::{Config, TREE};
 use crate::pages::{Lease, PageAllocator};
-use crate::workload::{Chunk, Request, TREE};
+use crate::workload::{Chunk, Request};
 
 /// Requests that find this many waiting are turned away.
 const QUEUE_LEN: usize = 64;

@@ -5,14 +5,10 @@ use std::iter::successors;
 
 use fmha::bf16;
 
-use crate::config::Config;
+use crate::config::{Config, TREE};
 
 /// How many different rows the model can give.
 const ROWS: usize = 1 << 20;
-
-/// The parent of each token in a step of a reply: the last one that was sampled, two guesses at the next, and a guess
-/// after each of those.
-pub const TREE: [Option<usize>; 5] = [None, Some(0), Some(0), Some(1), Some(2)];
 
 /// A prompt, and the length at which its reply will end.
 #[derive(Clone, Copy, Debug)]

@@ -1,14 +1,14 @@
 //! One launch of an attention kernel, and of the auxiliary kernels that may go with it.
 
 use bytemuck::bytes_of;
-use fmha_abi::{ListTilesParams, Params, WORKSPACE_HEADER_BYTES};
+use fmha_abi::{KernelSpec, Params, WORKSPACE_HEADER_BYTES};
 use fmha_driver::{Driver, Kernel, Launch, Stream};
 
 use super::access::Access;
+use super::helper::{Helper, Task};
 use super::{params, tile_lists};
 use crate::problem::Checked;
 use crate::{Pointers, Result};
-use fmha_abi::KernelSpec;
 
 pub(super) struct Call {
     pub(super) kernel: &'static KernelSpec,
@@ -19,21 +19,6 @@ pub(super) struct Call {
     pub(super) workspace_bytes: usize,
     /// At most one for each task.
     pub(super) helpers: Vec<Helper>,
-}
-
-pub(super) struct Helper {
-    pub(super) kernel: &'static KernelSpec,
-    pub(super) launch: Launch,
-    pub(super) task: Task,
-}
-
-pub(super) enum Task {
-    /// Before prefill: lists the tiles that the mask shows, behind the workspace's header.
-    ListTiles(ListTilesParams),
-    /// After stream-K: combines partial rows `dim` wide, so many `vectors` to a thread.
-    Combine { dim: u32, vectors: u32 },
-    /// After prefill: likewise.
-    CombineQueue { dim: u32 },
 }
 
 impl Call {

@@ -5,6 +5,7 @@ mod auxiliary;
 mod cache;
 mod call;
 mod cost;
+mod helper;
 mod layout;
 mod params;
 mod persistent;

@@ -6,7 +6,8 @@ use fmha_abi::{
 use fmha_driver::{Launch, Pdl};
 
 use super::access::Access;
-use super::call::{Call, Helper, Task};
+use super::call::Call;
+use super::helper::{Helper, Task};
 use super::params::{self, RowBlocks};
 use super::route::Route;
 use super::shared_memory::SharedMemory;

@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use fmha_abi::{Config, Divisor, Job, ListTilesParams, TileLists};
 use fmha_driver::{Launch, Pdl};
 
-use super::call::{Helper, Task};
+use super::helper::{Helper, Task};
 use super::params::RowBlocks;
 use super::{Target, layout};
 use crate::problem::Checked;
