@@ -17,7 +17,9 @@ use crate::outputs::Outputs;
 use crate::run::Run;
 use crate::sample::Sample;
 
-const DEFAULT_CASES: u32 = 100;
+const CASES_ON_GPU: u32 = 100;
+/// Few enough that the suite takes minutes on two cores.
+const CASES_EMULATED: u32 = 12;
 /// Long queries cost so much more that their checks try one case for this many of the others'.
 const LONG_CASE_COST: u32 = 3;
 /// The same for wide heads, lists and pools on the emulator.
@@ -102,12 +104,13 @@ impl Harness {
             let open = |emulator: &Arc<Emulator>| unsafe { Device::from_driver(emulator.clone()) };
             devices = emulators.iter().map(open).collect::<Result<_, _>>()?;
         }
+        let cases = if is_emulated(device) { CASES_EMULATED } else { CASES_ON_GPU };
         Ok(Self {
             devices,
             emulators,
             seed: setting("FMHA_SEED")?.unwrap_or(0),
             salt: check.bytes().fold(0, |salt, byte| salt.rotate_left(7) ^ u64::from(byte)),
-            cases: setting("FMHA_CASES")?.map_or(DEFAULT_CASES, std::num::NonZero::get),
+            cases: setting("FMHA_CASES")?.map_or(cases, std::num::NonZero::get),
             turn: Cell::new(0),
         })
     }
