@@ -215,7 +215,8 @@ fn zeros(problem: &Problem) -> Result<Sample> {
         v: (!problem.values_in_keys()).then(|| rows(sizes.v)),
         cu_seqlens_q: offsets(sizes.cu_seqlens_q, queries.0, queries.1),
         cu_seqlens_k: offsets(sizes.cu_seqlens_k, keys, problem.cache().max_len()),
-        kv_lens: (sizes.kv_lens > 0).then(|| vec![keys as i32; sizes.kv_lens]),
+        kv_lens: (sizes.kv_lens > 0 && sizes.cu_seqlens_k == 0)
+            .then(|| vec![keys as i32; sizes.kv_lens]),
         page_table: problem.page_table_stride().map(|_| vec![0; sizes.page_table]),
         pe: [None, None],
         sinks_16: None,
