@@ -7,14 +7,16 @@ from fmha._checks import check_tensor
 from fmha._launch import Write
 from fmha._options import NAMES
 
-WRITE_NAMES = NAMES | {
+CACHE_NAMES = NAMES | {
     "k": "k_cache",
     "v": "v_cache",
+    "kv_lens": "cache_seqlens",
+    "left_padding": "cache_leftpad",
+}
+WRITE_NAMES = CACHE_NAMES | {
     "new_k": "k",
     "new_v": "v",
     "new_q": "q",
-    "kv_lens": "cache_seqlens",
-    "left_padding": "cache_leftpad",
     "cu_seqlens_q": "cu_seqlens_k_new",
     "appended_keys": "the length of k",
     "cos": "rotary_cos",

@@ -8,19 +8,14 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from fmha import _options
+from fmha._cache import CACHE_NAMES
 from fmha._checks import check_axes, check_indices, check_tensor
 from fmha._flash import attend
 from fmha._layout import with_contiguous_rows
 from fmha._options import Options, Window
 from fmha._step import NewTokens, append
 
-NAMES = _options.NAMES | {
-    "k": "k_cache",
-    "v": "v_cache",
-    "kv_lens": "cache_seqlens",
-    "left_padding": "cache_leftpad",
-}
-PAGE_TABLE_NAMES = NAMES | {"page_table": "page_table"}
+PAGE_TABLE_NAMES = CACHE_NAMES | {"page_table": "page_table"}
 
 
 def flash_attn_with_kvcache(  # type: ignore[misc]  # One option has a position here.
@@ -79,7 +74,7 @@ def flash_attn_with_kvcache(  # type: ignore[misc]  # One option has a position 
         page_table=block_table if page_table is None else page_table,
     )
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
-    names = NAMES if page_table is None else PAGE_TABLE_NAMES
+    names = CACHE_NAMES if page_table is None else PAGE_TABLE_NAMES
     return step(q, k_cache, v_cache, new, cache_seqlens, cache_batch_idx, fields, names)
 
 
