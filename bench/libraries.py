@@ -23,6 +23,7 @@ PACKAGES = {
     "fa2": ("torch", "torch"),
     "fa3": ("fa3_fwd_interface", "fa3-fwd"),
     "fa3-paged": ("flash_attn_interface", "tokenspeed-fa3"),
+    "flashinfer": ("flashinfer", "flashinfer-python"),
     "flashmla": ("flash_mla", "sgl-flash-mla"),
     "fmha_v2": ("flashinfer", "flashinfer-python"),
 }

@@ -25,20 +25,20 @@ def race(shape: Shape, libraries: Libraries) -> Race:
 
 def _packed(shape: Shape, libraries: Libraries, q: Tensor) -> Calls:
     """Sequences that lie end to end, in Q and in K and V."""
-    k, v = _keys_and_values(shape, sum(shape.keys))
+    k, v = keys_and_values(shape, sum(shape.keys))
     arguments, options = (q, k, v, *_packing(shape)), _options(shape)
     calls = libraries.ours(lambda fmha: fmha.flash_attn_varlen_func(*arguments, **options))
     if fa3 := libraries.peers.get("fa3"):
         calls["fa3"] = lambda: fa3.flash_attn_varlen_func(*arguments, **options)
     if "fa2" in libraries.peers and _suits_fa2(shape):
-        calls["fa2"] = partial(_fa2, *arguments, causal=shape.causal)
+        calls["fa2"] = partial(pytorch_fa2, *arguments, causal=shape.causal)
     return calls
 
 
 def _dense(shape: Shape, libraries: Libraries, q: Tensor) -> Calls:
     """Sequences of one length."""
     q = q.unflatten(0, (shape.batch, -1))
-    k, v = _keys_and_values(shape, shape.batch, shape.keys[0])
+    k, v = keys_and_values(shape, shape.batch, shape.keys[0])
     options = _options(shape)
     calls = libraries.ours(lambda fmha: fmha.flash_attn_func(q, k, v, **options))
     return calls | _even_peers(shape, libraries, q, k, v)
@@ -48,9 +48,9 @@ def _paged(shape: Shape, libraries: Libraries, q: Tensor) -> Calls:
     """A cache in shuffled pages. A peer that reads no pages gets a contiguous copy."""
     assert shape.page
     width = math.ceil(max(shape.keys) / shape.page)
-    k, v = _keys_and_values(shape, shape.batch, width * shape.page)
+    k, v = keys_and_values(shape, shape.batch, width * shape.page)
     order = torch.randperm(shape.batch * width, device=DEVICE)
-    pools = [_shuffled(x.view(-1, shape.page, *x.shape[2:]), order) for x in (k, v)]
+    pools = [shuffled(x.view(-1, shape.page, *x.shape[2:]), order) for x in (k, v)]
     table, options = order.int().view(shape.batch, width), _options(shape)
     cached = {"cache_seqlens": ints(shape.keys), **options}
 
@@ -64,7 +64,7 @@ def _paged(shape: Shape, libraries: Libraries, q: Tensor) -> Calls:
         calls = libraries.ours(
             lambda fmha: fmha.flash_attn_varlen_func(*packed, block_table=table, **options)
         )
-        cached |= {"cu_seqlens_q": _starts(shape.queries), "max_seqlen_q": max(shape.queries)}
+        cached |= {"cu_seqlens_q": starts(shape.queries), "max_seqlen_q": max(shape.queries)}
 
     if fa3 := libraries.peers.get("fa3"):
         calls["fa3"] = lambda: fa3.flash_attn_with_kvcache(q, k, v, **cached)
@@ -84,7 +84,7 @@ def _even_peers(shape: Shape, libraries: Libraries, q: Tensor, k: Tensor, v: Ten
     if fa3 := libraries.peers.get("fa3"):
         calls["fa3-even"] = lambda: fa3.flash_attn_with_kvcache(q, k, v, **options)
     if "fa2" in libraries.peers and _suits_fa2(shape):
-        calls["fa2"] = partial(_fa2, q, k, v, None, None, queries, keys, causal=shape.causal)
+        calls["fa2"] = partial(pytorch_fa2, q, k, v, None, None, queries, keys, causal=shape.causal)
     # PyTorch's causal mask starts at the top left, where a cache needs the bottom right.
     has_mask = not shape.causal or queries in (1, keys)
     if "cudnn" in libraries.peers and has_mask and not shape.softcap:
@@ -96,7 +96,7 @@ def _suits_fa2(shape: Shape) -> bool:
     return not shape.softcap and shape.value_dim is None
 
 
-def _fa2(*arguments: Tensor | int | None, causal: bool) -> Tensor:
+def pytorch_fa2(*arguments: Tensor | int | None, causal: bool) -> Tensor:
     """Takes Q, K, V and then the four arguments of `_packing`."""
     dropout, return_debug_mask = 0.0, False
     return torch.ops.aten._flash_attention_forward(*arguments, dropout, causal, return_debug_mask)[
@@ -111,12 +111,14 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
         return out.transpose(1, 2)
 
 
-def _keys_and_values(shape: Shape, *tokens: int) -> tuple[Tensor, Tensor]:
+def keys_and_values(shape: Shape, *tokens: int) -> tuple[Tensor, Tensor]:
+    """Random ones, with these leading axes."""
     k = randn(*tokens, shape.kv_heads, shape.dim)
     return k, randn(*tokens, shape.kv_heads, shape.value_dim or shape.dim)
 
 
-def _shuffled(pages: Tensor, order: Tensor) -> Tensor:
+def shuffled(pages: Tensor, order: Tensor) -> Tensor:
+    """A pool in which each of `pages` lies where `order` says."""
     return torch.empty_like(pages).index_copy_(0, order, pages)
 
 
@@ -126,8 +128,9 @@ def _options(shape: Shape) -> dict[str, Any]:
 
 def _packing(shape: Shape) -> tuple[Tensor, Tensor, int, int]:
     """Where each sequence's queries and keys start, and the most of each."""
-    return _starts(shape.queries), _starts(shape.keys), max(shape.queries), max(shape.keys)
+    return starts(shape.queries), starts(shape.keys), max(shape.queries), max(shape.keys)
 
 
-def _starts(counts: Sequence[int]) -> Tensor:
+def starts(counts: Sequence[int]) -> Tensor:
+    """Where runs of these lengths start, and where the last ends."""
     return ints([0, *itertools.accumulate(counts)])

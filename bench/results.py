@@ -16,6 +16,7 @@ PEERS = {
     "fa3": "FA3",
     "fa3-even": "FA3 even",
     "fa3-paged": "FA3 paged",
+    "flashinfer": "FlashInfer",
     "flashmla": "FlashMLA",
     "fmha_v2": "fmha_v2",
 }

@@ -1,4 +1,4 @@
-"""The command line that models.py, latent.py and modes.py share. Only timing imports PyTorch."""
+"""The command line that the timing scripts share. Only timing imports PyTorch."""
 
 import argparse
 import re

@@ -16,6 +16,7 @@ pub struct Buffers {
     pub lse: Buffer<f32>,
     /// Present only while a step is checked, so that counting is not timed.
     pub skip_counts: Option<Buffer<u32>>,
+    page_offsets: Option<Buffer<i32>>,
     workspace: Workspace,
 }
 
@@ -66,7 +67,8 @@ impl Buffers {
         let (mut out, lse) = (device.zeros(sizes.out)?, device.zeros(sizes.lse)?);
         out.fill(.., NAN)?;
         let workspace = device.workspace(plan.workspace_bytes())?;
-        Ok(Self { inputs, out, lse, skip_counts: None, workspace })
+        let page_offsets = shape.page_offsets().map(|it| device.upload(&it)).transpose()?;
+        Ok(Self { inputs, out, lse, skip_counts: None, page_offsets, workspace })
     }
 
     /// Queues the step on the copy of the cache whose parts start at these elements.
@@ -77,6 +79,7 @@ impl Buffers {
         views.v = (!plan.problem().values_in_keys()).then_some(second);
         views.compressed_k = plan.problem().compressed().map(|_| second);
         let tensors = (views.for_run(&mut self.out).lse(&mut self.lse))
+            .set(self.page_offsets.as_ref(), Tensors::page_offsets)
             .set(self.skip_counts.as_mut(), Tensors::skip_counts);
         plan.run(stream, tensors, &mut self.workspace)
     }

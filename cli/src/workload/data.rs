@@ -92,7 +92,7 @@ impl Data {
         k_start: usize,
         [at, key, kv_head]: [usize; 3],
     ) -> Row {
-        let (outer, slot) = slot(problem.cache(), &self.page_table, at, key);
+        let (outer, slot) = slot(shape.padded_cache(), &self.page_table, at, key);
         let start = k_start + problem.k_strides().offset(outer, slot, kv_head);
         Row { start, first: shape.first_of_key(key) }
     }

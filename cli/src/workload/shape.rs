@@ -88,6 +88,10 @@ pub struct Shape {
     /// Tokens in a page, or 0 for a dense cache [default: 16]
     #[arg(long, value_name = "N")]
     pub page: Option<usize>,
+    /// Give the pages as a CSR table, and not a padded one
+    #[arg(long)]
+    #[serde(default)]
+    pub csr: bool,
     /// The type of Q
     #[arg(long, value_enum, default_value_t)]
     #[serde(default)]
@@ -214,7 +218,14 @@ impl Shape {
         });
         // In prefill, rows of the bias and the mask end at the last key, not at the end of its page.
         let max_kv_len = (self.phase == Phase::Prefill).then(|| self.max_kv_len());
-        let problem = (self.bare_problem(self.heads, self.cache(self.max_kv_len())))
+        let cache = match self.padded_cache() {
+            Cache::Paged { pages, page_size, .. } if self.csr => {
+                Cache::csr(pages, page_size, pages)
+            }
+            _ if self.csr => bail!("csr is set, but needs pages"),
+            cache => cache,
+        };
+        let problem = (self.bare_problem(self.heads, cache))
             .with_batch(self.batch())
             .with_q_len(self.max_q_len())
             .with_kv_heads(self.kv_heads)
@@ -253,6 +264,17 @@ impl Shape {
             }
             _ => bail!("bias must be f32 or the same as dtype, or bf16 for e4m3"),
         })
+    }
+
+    /// The cache, also where a CSR table names the same pages.
+    pub fn padded_cache(&self) -> Cache {
+        self.cache(self.max_kv_len())
+    }
+
+    /// Where each sequence's pages start in a CSR table, if there is one, and where the last's end.
+    pub fn page_offsets(&self) -> Option<Vec<i32>> {
+        let offset = |sequence| (sequence * self.max_kv_len().div_ceil(self.page())) as i32;
+        self.csr.then(|| (0..=self.batch()).map(offset).collect())
     }
 
     fn cache(&self, len: usize) -> Cache {
@@ -305,5 +327,6 @@ mod tests {
         };
         assert_eq!(cache(""), Cache::paged(21, 16, 7));
         assert_eq!(cache(r#", "page": 0"#), Cache::dense(100));
+        assert_eq!(cache(r#", "csr": true"#), Cache::csr(21, 16, 21));
     }
 }

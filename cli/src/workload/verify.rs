@@ -221,7 +221,7 @@ impl Workload {
             return [k.clone(), k];
         }
         let v_strides = problem.v_strides().expect("no workload has a transposed V");
-        [k, second_part(problem.cache(), &data.page_table, v_strides, keys)]
+        [k, second_part(self.shape.padded_cache(), &data.page_table, v_strides, keys)]
     }
 
     /// Extends the exact rule by what Sage's rounding or the skipped tiles account for.
