@@ -55,16 +55,19 @@ impl Decoder<'_, '_> {
         self.skip_cache_policy()?;
         let space = self.modifiers.space();
         let ty = self.modifiers.take_last()?;
-        let update: fn(u32, u32) -> u32 = match (self.modifiers.take_last()?, ty) {
-            ("add", "u32" | "s32") => u32::wrapping_add,
+        let update: fn(u64, u64) -> u64 = match (self.modifiers.take_last()?, ty) {
+            ("add", "u32" | "s32" | "u64") => u64::wrapping_add,
             ("inc", "u32") => |old, limit| if old >= limit { 0 } else { old + 1 },
             ("exch", "b32") => |_, new| new,
             _ => return not_emulated(),
         };
-        let old_value = returns_old_value.then(|| self.destination::<u32>()).transpose()?;
+        let (wide, bytes) = if ty == "u64" { (true, 8) } else { (false, 4) };
+        let old_value = returns_old_value
+            .then(|| self.next().and_then(|it| self.as_destination(it, wide)))
+            .transpose()?;
         let address = self.address(space)?;
-        let operand = self.source::<u32>()?;
-        Ok(Operation::Atomic(Box::new(Atomic { address, update, operand, old_value })))
+        let operand = self.next().and_then(|it| self.as_source(it, wide))?;
+        Ok(Operation::Atomic(Box::new(Atomic { address, bytes, update, operand, old_value })))
     }
 
     /// A prefetch never faults, whatever its address.

@@ -59,13 +59,13 @@ impl Cluster<'_> {
 
     pub(super) fn atomic(&mut self, site: Site, atomic: &Atomic) -> Result<()> {
         for lane in lanes_of(site.lanes) {
-            let place = self.place_to_write(site.lane(lane), atomic.address, size_of::<u32>())?;
-            let bytes = site.lane(lane).blame(self.memory.bytes_mut(place, size_of::<u32>()))?;
+            let place = self.place_to_write(site.lane(lane), atomic.address, atomic.bytes)?;
+            let bytes = site.lane(lane).blame(self.memory.bytes_mut(place, atomic.bytes))?;
             let registers = &mut self.warps[site.warp].registers;
-            let old = extend(bytes, false) as u32;
-            truncate((atomic.update)(old, registers.words(atomic.operand)[lane]).into(), bytes);
-            if let Some(row) = atomic.old_value {
-                registers.words_mut(row)[lane] = old;
+            let old = extend(bytes, false);
+            truncate((atomic.update)(old, atomic.operand.in_lane(registers, lane)), bytes);
+            if let Some(register) = atomic.old_value {
+                register.set_lane(registers, lane, old);
             }
         }
         Ok(())

@@ -259,13 +259,14 @@ impl Transfer {
     }
 }
 
-/// A read-modify-write of 32 bits.
+/// A read-modify-write.
 pub struct Atomic {
     pub address: Address,
+    pub bytes: usize,
     /// From the old value and the operand.
-    pub update: fn(u32, u32) -> u32,
-    pub operand: Row,
-    pub old_value: Option<Row>,
+    pub update: fn(u64, u64) -> u64,
+    pub operand: Register,
+    pub old_value: Option<Register>,
 }
 
 #[derive(Clone, Copy)]

@@ -41,6 +41,12 @@ fn an_atomic_increment_wraps_at_its_limit() {
 }
 
 #[test]
+fn an_atomic_sum_of_64_bits_carries() {
+    Snippet::new("atom.global.add.u64 %d0, [%input], 2147483648; mov.b64 {%r0, %result}, %d0;")
+        .assert_gives(|thread| thread / 2);
+}
+
+#[test]
 fn a_reduction_adds_every_lane() {
     Snippet::new(
         "red.relaxed.gpu.global.add.u32 [%input], 3; bar.sync 0; ld.global.b32 %result, [%input];",
