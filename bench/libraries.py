@@ -21,6 +21,7 @@ from timing import Calls
 PACKAGES = {
     "cudnn": ("torch", "torch"),
     "fa2": ("torch", "torch"),
+    "fa2-cache": ("flash_attn", "flash-attn"),
     "fa3": ("fa3_fwd_interface", "fa3-fwd"),
     "fa3-paged": ("flash_attn_interface", "tokenspeed-fa3"),
     "flashinfer": ("flashinfer", "flashinfer-python"),

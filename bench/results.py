@@ -13,6 +13,7 @@ EXACT = "bf16"
 PEERS = {
     "cudnn": "cuDNN",
     "fa2": "FA2",
+    "fa2-cache": "FA2 cache",
     "fa3": "FA3",
     "fa3-even": "FA3 even",
     "fa3-paged": "FA3 paged",

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from libraries import Libraries
-from model_calls import keys_and_values, pytorch_fa2, shuffled, starts
+from model_calls import keys_and_values, shuffled, starts
 from runner import Case, argument_parser, execute, exit_status
 from shapes import Shape, read_shapes
 from timing import DEVICE, Call, Calls, Race, ints, randn
 
-PEERS = ("fa3", "fa3-paged", "fa2", "flashinfer")
+PEERS = ("fa3", "fa3-paged", "fa2-cache", "flashinfer")
 
 
 class Step(NamedTuple):
@@ -64,12 +64,11 @@ def _calls(shape: Shape, step: Step, libraries: Libraries) -> Calls:
         )
 
     calls = libraries.ours(lambda fmha: fused(fmha, *pools, block_table=table))
-    if fa3 := libraries.peers.get("fa3"):
-        calls["fa3"] = partial(fused, fa3, *dense)
+    for name in ("fa3", "fa2-cache"):
+        if peer := libraries.peers.get(name):
+            calls[name] = partial(fused, peer, *dense)
     if paged := libraries.peers.get("fa3-paged"):
         calls["fa3-paged"] = partial(fused, paged, *pools, page_table=table)
-    if "fa2" in libraries.peers and shape.is_even:
-        calls["fa2"] = _fa2_alone(shape, step, *dense)
     if flashinfer := libraries.peers.get("flashinfer"):
         calls["flashinfer"] = _lazily(partial(_flashinfer, flashinfer, shape, step, pools, table))
     return calls
@@ -79,20 +78,6 @@ def _lazily(make: "partial[Call]") -> Call:
     """Makes a call at its first use, so that a refusal counts against its library alone."""
     made = cache(make)
     return lambda: made()()
-
-
-def _turned(rows: Tensor, step: Step) -> Tensor:
-    cos, sin = (table[step.cached, None, None].float() for table in (step.cos, step.sin))
-    low, high = rows.float().chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(rows.dtype)
-
-
-def _fa2_alone(shape: Shape, step: Step, k: Tensor, v: Tensor) -> Call:
-    """PyTorch's build cannot append, so it is given RoPE and the append for nothing."""
-    keys, q = shape.keys[0], _turned(step.q, step)
-    k, v = k[:, :keys], v[:, :keys]
-    k[:, -1:], v[:, -1:] = _turned(step.k, step), step.v
-    return partial(pytorch_fa2, q, k, v, None, None, 1, keys, causal=False)
 
 
 def _flashinfer(
@@ -121,7 +106,7 @@ def _flashinfer(
 
 @cache
 def _workspace() -> Tensor:
-    return torch.zeros(256 << 20, device=DEVICE, dtype=torch.uint8)
+    return torch.zeros(1 << 30, device=DEVICE, dtype=torch.uint8)
 
 
 def main() -> int:
