@@ -32,6 +32,7 @@ def microseconds(runs: dict[str, Run]) -> dict[str, float]:
 def main() -> None:
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     q, new, k, v = (random(4, n, h, 128) for n, h in [(1, 32), (1, 8), (256, 8), (256, 8)])
+    angles = random(256, 64)
     lengths = torch.full((4,), 200, dtype=torch.int32, device="cuda")
     table = torch.arange(64, dtype=torch.int32, device="cuda").view(4, 16)
     pools = (k.view(64, 16, 8, 128), v.view(64, 16, 8, 128))
@@ -43,6 +44,7 @@ def main() -> None:
         "fmha paged": partial(ours, q, *pools, block_table=table),
         "fmha dense, appending": partial(ours, q, k, v, new, new),
         "fmha paged, appending": partial(ours, q, *pools, new, new, block_table=table),
+        "fmha dense, with RoPE": partial(ours, q, k, v, new, new, angles, angles),
         "fmha append_to_cache": partial(
             fmha.append_to_cache, *pools, new[:, 0], new[:, 0], table[0, :4]
         ),
@@ -52,7 +54,13 @@ def main() -> None:
         from fa3_fwd_interface import flash_attn_with_kvcache
 
         theirs = partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths)
-        for name, run in [("dense", theirs), ("dense, appending", partial(theirs, new, new))]:
+        appending = partial(theirs, new, new)
+        turning = partial(appending, rotary_cos=angles, rotary_sin=angles)
+        for name, run in [
+            ("dense", theirs),
+            ("dense, appending", appending),
+            ("dense, with RoPE", turning),
+        ]:
             run()  # A build may lack a feature.
             runs[f"FA3 {name}"] = run
     except (ImportError, RuntimeError) as error:

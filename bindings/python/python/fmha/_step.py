@@ -44,15 +44,18 @@ def append(
     refuse_gradients(q=q)
     before = fields["kv_lens"]
     check_indices("cache_seqlens", before, q, "sequences")
-    k, v, k_pe = (
-        _flat(name, rows, before.shape[0], new.cu_seqlens)
-        for name, rows in (("k", new.k), ("v", new.v), ("k_pe", new.k_pe))
-    )
+    batch = before.shape[0]
+    k, v = _flat("k", new.k, batch, new.cu_seqlens), _flat("v", new.v, batch, new.cu_seqlens)
+    k_pe = _flat("k_pe", new.k_pe, batch, new.cu_seqlens)
     if new.cu_seqlens is None:
         fields["appended_keys"] = new.k.shape[1]
     else:
         check_indices("cu_seqlens_k_new", new.cu_seqlens, q, "batch + 1")
         fields["kv_lens"] = torch.where(before < 0, -1, before + new.cu_seqlens.diff())
+
+    rope: dict[str, Any] = {}
+    if new.cos is not None or new.sin is not None:
+        rope, q = _rope(q, k_cache, new, before, fields)
 
     # Rows of the cache's own type are copied, and only attention uses their factors.
     is_quantised = new.k.dtype != k_cache.dtype
@@ -71,9 +74,8 @@ def append(
         page_table=fields["page_table"],
         left_padding=fields["left_padding"],
         cu_seqlens_q=new.cu_seqlens,
+        **rope,
     )
-    if new.cos is not None or new.sin is not None:
-        write, q = _with_rope(write, q, new, before, fields)
     if has_odd_width(k_cache) or has_odd_width(v_cache):
         _append_padded(write)
     else:
@@ -93,42 +95,43 @@ def _flat(name: str, rows: Any, batch: int, offsets: Tensor | None) -> Any:
     return with_contiguous_rows(rows).flatten(0, 1)
 
 
-def _with_rope(
-    write: Write, q: Tensor, new: NewTokens, lengths: Tensor, fields: dict[str, Any]
-) -> tuple[Write, Tensor]:
-    """Adds RoPE to the `write`. The queries that it returns are turned once that has run."""
+def _rope(
+    q: Tensor, k_cache: Tensor, new: NewTokens, lengths: Tensor, fields: dict[str, Any]
+) -> tuple[dict[str, Any], Tensor]:
+    """RoPE's fields of a `Write`, and the queries, which are turned once that has run."""
     assert new.k is not None
     q_pe, q_offsets = fields.get("q_pe"), fields.get("cu_seqlens_q")
-    is_latent = q_pe is not None or write.k_pe is not None or has_deepseek_rows(write.k)
-    dim = new.k.shape[-1] + (0 if new.k_pe is None else _PE_DIM)
+    is_latent = q_pe is not None or fields.get("k_pe") is not None or has_deepseek_rows(k_cache)
+    k_shape = new.k.shape
+    dim = k_shape[-1] + (0 if new.k_pe is None else _PE_DIM)
     first = lengths if new.first_positions is None else new.first_positions
-    write = write._replace(
-        cos=with_contiguous_rows(new.cos),
-        sin=with_contiguous_rows(new.sin),
-        interleaved=new.interleaved,
-        first_column=dim - _PE_DIM if is_latent else 0,
-    )
+    rope: dict[str, Any] = {
+        "cos": with_contiguous_rows(new.cos),
+        "sin": with_contiguous_rows(new.sin),
+        "interleaved": new.interleaved,
+        "first_column": dim - _PE_DIM if is_latent else 0,
+    }
     if new.first_positions is not None:
         check_indices("rotary_seqlens", first, q, "sequences")
-        write = write._replace(positions=_positions(first, new.k, new.cu_seqlens, 1))
+        rope["positions"] = _positions(first, new.k, new.cu_seqlens, 1)
 
     plain = q if q_pe is None else q_pe
     check_tensor("q_pe", plain)
     has_order = fields["causal"] or fields["window_left"] >= 0 or fields["window_right"] >= 0
-    are_the_same_tokens = q_offsets is new.cu_seqlens and plain.shape[:-2] == new.k.shape[:-2]
-    is_one_token = q_offsets is None and plain.shape[1] == 1
-    rows = with_contiguous_rows(plain).flatten(0, -3)
+    shape, rows = plain.shape, with_contiguous_rows(plain).flatten(0, -3)
+    are_the_same_tokens = q_offsets is new.cu_seqlens and shape[:-2] == k_shape[:-2]
+    is_one_token = q_offsets is None and shape[1] == 1
     if are_the_same_tokens and (has_order or is_one_token) and not has_odd_width(rows):
-        turned = rows.new_empty(rows.shape)
-        write = write._replace(q=turned, new_q=rows)
+        turned = torch.empty_like(rows, memory_format=torch.contiguous_format)
+        rope.update(q=turned, new_q=rows)
     else:
-        positions = _positions(first, plain, q_offsets, int(has_order))
-        turned = _turned(rows, positions, write, 0 if q_pe is not None else write.first_column)
-    turned = turned.unflatten(0, plain.shape[:-2])
+        own = {"positions": _positions(first, plain, q_offsets, int(has_order))}
+        turned = _turned(rows, rope | own | ({} if q_pe is None else {"first_column": 0}))
+    turned = turned.view_as(plain)
     if q_pe is None:
-        return write, turned
+        return rope, turned
     fields["q_pe"] = turned
-    return write, q
+    return rope, q
 
 
 def _positions(first: Tensor, rows: Tensor, offsets: Tensor | None, step: int) -> Tensor:
@@ -141,23 +144,11 @@ def _positions(first: Tensor, rows: Tensor, offsets: Tensor | None, step: int) -
     return first[sequences] + step * (tokens - offsets[sequences])
 
 
-def _turned(rows: Tensor, positions: Tensor, like: Write, first_column: int) -> Tensor:
+def _turned(rows: Tensor, rope: dict[str, Any]) -> Tensor:
     """Turns queries by themselves, as keys that go to a cache of their own."""
     wide = padded(rows) if has_odd_width(rows) else rows
     out, slots = wide.new_empty(1, *wide.shape), torch.arange(rows.shape[0], device=rows.device)
-    write = Write(
-        out,
-        None,
-        wide,
-        None,
-        slots,
-        cos=like.cos,
-        sin=like.sin,
-        positions=positions,
-        interleaved=like.interleaved,
-        first_column=first_column,
-    )
-    _ops.append(write, WRITE_NAMES)
+    _ops.append(Write(out, None, wide, None, slots, **rope), WRITE_NAMES)
     return out[0, ..., : rows.shape[-1]]
 
 
