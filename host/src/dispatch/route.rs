@@ -8,7 +8,7 @@ use super::Target;
 use super::cost::{persistent_pays, small_ctas_pay};
 use super::shared_memory::SharedMemory;
 use crate::problem::Checked;
-use crate::{Cache, DType, Error, Result, Splits};
+use crate::{Cache, DType, Error, Result, Splits, kernels};
 
 /// How a launch divides its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,8 +64,9 @@ pub(super) fn choose(target: Target<'_>, problem: &Checked) -> Result<Vec<Route>
     }
     let (q_len, group) = (problem.q_len as u32, problem.shape.gqa_rows(1));
     let is_invariant = problem.splits == Splits::BatchInvariant;
-    if !is_invariant && problem.shape.gqa_rows(q_len) <= WARPGROUP_ROWS {
-        return Ok(vec![kernels.decode(problem.shape.gqa_rows(q_len))?]);
+    let rows = problem.shape.gqa_rows(q_len);
+    if !is_invariant && rows <= WARPGROUP_ROWS && !kernels.may_widen_for(rows) {
+        return Ok(vec![kernels.decode(rows)?]);
     }
 
     let (short, many_rows) = (kernels.decode(group)?, kernels.decode(WARPGROUP_ROWS)?);
@@ -104,23 +105,32 @@ fn has_few_keys(problem: &Checked) -> bool {
 struct Candidates<'a> {
     target: Target<'a>,
     problem: &'a Checked,
+    /// Each with the scheduler that it is made for.
+    routes: Vec<Route>,
 }
 
 impl<'a> Candidates<'a> {
     fn new(target: Target<'a>, problem: &'a Checked) -> Self {
-        Self { target, problem }
+        let route = |kernel: &'static KernelSpec| match &kernel.job {
+            Job::Attend(config)
+                if serves(config, problem) && SharedMemory::fits(target, *config) =>
+            {
+                let scheduler =
+                    if config.is_prefill() { Scheduler::Persistent } else { Scheduler::StreamK };
+                Some(Route {
+                    kernel,
+                    config: *config,
+                    scheduler,
+                    served: [1, problem.q_len as u32],
+                })
+            }
+            _ => None,
+        };
+        Self { target, problem, routes: kernels::of(target.chip).filter_map(route).collect() }
     }
 
-    /// Each with the scheduler that it is made for.
     fn all(&self) -> impl Iterator<Item = Route> {
-        fmha_abi::kernels_of(self.target.chip).filter_map(|kernel| {
-            let Job::Attend(config) = &kernel.job else { return None };
-            let scheduler =
-                if config.is_prefill() { Scheduler::Persistent } else { Scheduler::StreamK };
-            let served = [1, self.problem.q_len as u32];
-            (serves(config, self.problem) && SharedMemory::fits(self.target, *config))
-                .then_some(Route { kernel, config: *config, scheduler, served })
-        })
+        self.routes.iter().copied()
     }
 
     /// The narrowest decode kernel, and a sparse one only if no other will do. Among those, the one with
@@ -159,6 +169,13 @@ impl<'a> Candidates<'a> {
         best(true).filter(pays).or(Some(large))
     }
 
+    /// Whether that one widens an e4m3 cache, and may beat the three or more blocks that decode would cut `rows` into.
+    fn may_widen_for(&self, rows: u32) -> bool {
+        rows > 2 * WARP_ROWS
+            && self.problem.format.is_8_bit()
+            && self.prefill().is_some_and(|it| it.config.widens)
+    }
+
     /// That kernel, or else a sparse one as wide as `decode`, which can run either scheduler.
     fn persistent(&self, decode: Route) -> Option<Route> {
         let sparse =
@@ -172,6 +189,11 @@ impl<'a> Candidates<'a> {
 
 /// Whether a kernel has the problem's types, widths and modes.
 fn serves(config: &Config, problem: &Checked) -> bool {
+    let has_widths = config.head_dim as usize >= problem.shape.head_dim
+        && config.value_dim as usize >= problem.shape.value_dim;
+    if !has_widths || config.element != problem.out_dtype.element() {
+        return false;
+    }
     let is_whole_q = problem.strides.q_pe.is_none();
     let has_types = match config.format {
         _ if config.has_8_bit_mma => config.sage || problem.dtype == DType::E4m3,
@@ -194,10 +216,7 @@ fn serves(config: &Config, problem: &Checked) -> bool {
     has_types
         && has_scores
         && has_skipping
-        && config.element == problem.out_dtype.element()
         && config.sage == problem.is_sage()
         && (config.transposes_v || config.v_transposed == problem.strides.v_rows().is_none())
-        && config.head_dim as usize >= problem.shape.head_dim
-        && config.value_dim as usize >= problem.shape.value_dim
         && (config.sparse || (problem.indices.is_none() && problem.compressed.is_none()))
 }

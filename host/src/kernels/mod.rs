@@ -2,11 +2,19 @@
 
 mod archive;
 
+use std::sync::OnceLock;
+
 use fmha_abi::{CacheFormat, Chip, Config, Element, Job, KernelSpec, Scores};
+
+/// A chip's kernels. They are listed once, since a binding may plan for every call.
+pub(crate) fn of(chip: Chip) -> impl Iterator<Item = &'static KernelSpec> {
+    static LISTS: [OnceLock<Vec<&KernelSpec>>; Chip::ALL.len()] = [const { OnceLock::new() }; _];
+    LISTS[chip as usize].get_or_init(|| fmha_abi::kernels_of(chip).collect()).iter().copied()
+}
 
 /// A chip's kernel for a job.
 pub(crate) fn find(chip: Chip, job: Job) -> Option<&'static KernelSpec> {
-    fmha_abi::kernels_of(chip).find(|kernel| kernel.job == job)
+    of(chip).find(|kernel| kernel.job == job)
 }
 
 pub(crate) fn ptx(kernel: &KernelSpec) -> String {
@@ -37,6 +45,7 @@ pub(crate) fn summary(kernel: &KernelSpec) -> String {
                     config.format == Some(CacheFormat::E4m3) && !config.has_8_bit_mma,
                     ", an e4m3 cache",
                 ),
+                (config.scales_tokens(), ", an e4m3 cache with a scale for each token"),
                 (config.has_8_bit_mma, if config.sage { ", Sage" } else { ", e4m3 input" }),
                 (config.skips && !v_transposed, ", Skip-Softmax"),
                 (config.scores == Scores::Plain, ", plain scores"),

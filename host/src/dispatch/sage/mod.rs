@@ -281,7 +281,7 @@ impl Quantising {
 /// The narrowest kernel that holds the rows.
 fn kernel(target: Target<'_>, problem: &Checked) -> Option<&'static KernelSpec> {
     let widest = problem.shape.head_dim.max(problem.shape.value_dim) as u32;
-    let fitting = fmha_abi::kernels_of(target.chip).filter_map(|kernel| {
+    let fitting = crate::kernels::of(target.chip).filter_map(|kernel| {
         let Job::Quantise(element, dim) = kernel.job else { return None };
         let fits = element == problem.dtype.element() && dim >= widest;
         fits.then_some((dim, kernel))
