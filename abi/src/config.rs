@@ -75,6 +75,14 @@ pub enum CacheFormat {
     TwoParts,
 }
 
+impl CacheFormat {
+    /// The type that such rows are widened to for a 16-bit MMA. One instruction turns a pair of e4m3 into f16, and bf16
+    /// would take four. But a product with a scale is defined in the kernel's `element`.
+    pub const fn operand(self, element: Element) -> Element {
+        if matches!(self, Self::E4m3) { Element::F16 } else { element }
+    }
+}
+
 /// Which scores a kernel computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scores {
@@ -183,9 +191,13 @@ pub struct Config {
     pub reads_v_in_k: bool,
     /// Whether Q and K are int8, with a scale for each block of tokens.
     pub sage: bool,
-    /// The format that K and V must have, and keep in shared memory. With none they may have any, as
+    /// The format that K and V must have, and are loaded in. With none they may have any, as
     /// may Q, and are dequantised on load.
     pub format: Option<CacheFormat>,
+    /// Whether two warps widen each tile of an e4m3 cache, for MMAs that take f16 whatever Q is.
+    pub widens: bool,
+    /// Whether a consumer dequantises a cache that has no such `format`, and the load warps only copy it.
+    pub consumers_dequantise: bool,
     /// Whether the MMAs take 8-bit operands.
     pub has_8_bit_mma: bool,
     /// P is `2^p_exponent` at a row's max. The factor cancels, and keeps small probabilities from
@@ -246,6 +258,8 @@ impl Config {
             reads_v_in_k: false,
             sage: false,
             format: Some(CacheFormat::Half),
+            widens: false,
+            consumers_dequantise: false,
             has_8_bit_mma: false,
             p_exponent: element.eager_p_exponent(),
             threads: 2 * 128,
@@ -322,6 +336,21 @@ impl Config {
         }
     }
 
+    /// The type of the operands of its 16-bit MMAs.
+    pub const fn operand(self) -> Element {
+        if let Some(format) = self.format { format.operand(self.element) } else { self.element }
+    }
+
+    /// Whether it loads e4m3 rows as they are.
+    pub const fn loads_8_bits(self) -> bool {
+        matches!(self.format, Some(CacheFormat::E4m3 | CacheFormat::BlockScaled))
+    }
+
+    /// Whether its consumers apply a scale to each of those.
+    pub const fn scales_tokens(self) -> bool {
+        matches!(self.format, Some(CacheFormat::BlockScaled))
+    }
+
     /// Whether it serves nothing but prefill, and so has only the persistent scheduler.
     pub const fn is_prefill(self) -> bool {
         matches!(self.loaders, Loaders::ByOperand | Loaders::Cooperative)
@@ -358,12 +387,17 @@ impl Config {
         bytes.next_multiple_of(PANEL_BYTES)
     }
 
-    /// The bytes that so many columns of K or V take in a tile: whole panels, or half of one.
+    /// The bytes that so many columns of K or V take in a tile that the MMAs read.
     pub const fn kv_row_bytes(self, columns: u32) -> u32 {
-        match self.format {
-            Some(CacheFormat::E4m3) if columns <= PANEL_BYTES / 2 => PANEL_BYTES / 2,
-            Some(CacheFormat::E4m3) => columns.next_multiple_of(PANEL_BYTES),
-            _ => (2 * columns).next_multiple_of(PANEL_BYTES),
+        if self.widens { 2 * columns } else { self.loaded_row_bytes(columns) }
+    }
+
+    /// The same as they are loaded: whole panels, or half of one.
+    pub const fn loaded_row_bytes(self, columns: u32) -> u32 {
+        match self.loads_8_bits() {
+            true if columns <= PANEL_BYTES / 2 => PANEL_BYTES / 2,
+            true => columns.next_multiple_of(PANEL_BYTES),
+            false => (2 * columns).next_multiple_of(PANEL_BYTES),
         }
     }
 

@@ -111,7 +111,7 @@ macro_rules! job {
     ($element:ident, $job:ident {}) => { $crate::Job::$job };
     ($element:ident, $family:ident { $($fields:tt)+ }) => {{
         #[allow(unused_imports, reason = "few lines name a variant")]
-        use $crate::Scores::*;
+        use $crate::{CacheFormat::*, Scores::*};
         #[allow(clippy::needless_update, reason = "some lines give every field")]
         let family = $crate::$family { $($fields)+, ..$crate::$family::DEFAULT };
         $crate::Job::Attend(family.config($crate::Element::$element))

@@ -319,7 +319,8 @@ pub struct Params {
     pub has_score_mods: u32,
     /// 1 in both launches of a packed batch, when prefill runs beside decode and not after it.
     pub side_by_side: u32,
-    /// 1 when a sparse kernel takes its work from the persistent scheduler.
+    /// 1 when CTAs take their work from the persistent scheduler's queue. If not, a sparse kernel uses stream-K,
+    /// and a cooperative one has a CTA for each work tile.
     pub persistent: u32,
     /// 1 when packed rows of no sequence get the result of a row that sees no key.
     pub zeroes_padding: u32,

@@ -104,6 +104,8 @@ family! {
             },
             p_exponent: if e4m3 { Element::F16 } else { element }.eager_p_exponent(),
             q_tile_rows: rows,
+            // compute-sanitizer's race checker takes copies that an mbarrier tracks for unfinished.
+            gather: Gather { row_lanes: 8, batch_rows: 32, fences: true },
             min_stages: Stages { q: 1, k: LOAD_WARPS, v: 0 },
             ..Config::decode(Mma::MmaSync, element, dim, rows)
         }

@@ -27,9 +27,12 @@ macro_rules! sm90_kernels {
                 "decode_sm90" "_d256_r64_vt": WgmmaDecode { dim: 256, v_transposed: true };
                 "decode_sm90" "_d128_r16_sparse": MmaSyncDecode { dim: 128, sparse: true };
                 "decode_sm90" "_d256_r16_sparse": MmaSyncDecode { dim: 256, sparse: true };
-                "decode_sm90" "_d64_r16_e4m3": MmaSyncDecode { dim: 64, e4m3: true };
-                "decode_sm90" "_d128_r16_e4m3": MmaSyncDecode { dim: 128, e4m3: true };
-                "decode_sm90" "_d256_r16_e4m3": MmaSyncDecode { dim: 256, e4m3: true };
+                "decode_sm90" "_d64_r16_e4m3": MmaSyncDecode { dim: 64, format: E4m3 };
+                "decode_sm90" "_d128_r16_e4m3": MmaSyncDecode { dim: 128, format: E4m3 };
+                "decode_sm90" "_d256_r16_e4m3": MmaSyncDecode { dim: 256, format: E4m3 };
+                "decode_sm90" "_d64_r16_scaled": MmaSyncDecode { dim: 64, format: BlockScaled };
+                "decode_sm90" "_d128_r16_scaled": MmaSyncDecode { dim: 128, format: BlockScaled };
+                "decode_sm90" "_d256_r16_scaled": MmaSyncDecode { dim: 256, format: BlockScaled };
                 "decode_sm90" "_d512_r16_e4m3": MmaSyncMla { dim: 512 };
                 "decode_sm90" "_d576_r16_e4m3": MmaSyncMla { dim: 576 };
                 "prefill_sm90" "_d32": WgmmaPrefill { dim: 32, rows: 192 };
@@ -56,6 +59,9 @@ macro_rules! sm90_kernels {
                 "prefill_sm90" "_d256_skip": WgmmaPrefill { dim: 256, keys: 80, skips: true };
                 "prefill_sm90" "_d128_general": WgmmaPrefill { dim: 128, keys: 96, scores: Full, skips: true, dequantises: true };
                 "prefill_sm90" "_d256_general": WgmmaPrefill { dim: 256, keys: 64, scores: Full, skips: true, dequantises: true };
+                "prefill_sm90" "_d64_widening": WgmmaWidening { dim: 64 };
+                "prefill_sm90" "_d128_widening": WgmmaWidening { dim: 128 };
+                "prefill_sm90" "_d256_widening": WgmmaWidening { dim: 256, keys: 64, loaded_stages: 1 };
                 "prefill_sm90" "_d128_sage": WgmmaFp8 { dim: 128, rows: 192, sage: true };
                 "prefill_sm90" "_d256_sage": WgmmaFp8 { dim: 256, sage: true };
                 "prefill_sm90" "_d128_sage_full": WgmmaFp8 { dim: 128, keys: 64, scores: Full, sage: true };
@@ -85,18 +91,21 @@ macro_rules! sm90_kernels {
 pub(crate) const SM90_KERNELS: &[KernelSpec] = sm90_kernels!(specs);
 
 family! {
-    /// Decode for up to 16 rows.
-    MmaSyncDecode { dim: u32 = 0, v_transposed: bool = false, sparse: bool = false, e4m3: bool = false }
-    |Self { dim, v_transposed, sparse, e4m3 }, element| {
+    /// Decode for up to 16 rows. At these widths, a row with scales of its own has only one.
+    MmaSyncDecode { dim: u32 = 0, v_transposed: bool = false, sparse: bool = false, format: CacheFormat = CacheFormat::Half }
+    |Self { dim, v_transposed, sparse, format }, element| {
+        // Up to the first width, a longer tile spreads the fixed cost of a softmax step. Past the second, O or Q takes
+        // most of the registers that two CTAs would get.
+        let (with_long_tiles, with_two_ctas) = match format {
+            CacheFormat::E4m3 => (128, 64),
+            _ => (64, 128),
+        };
         let dense = Config {
-            // A longer tile spreads the fixed cost of a softmax step, where registers allow one.
-            keys: if dim <= if e4m3 { 128 } else { 64 } { 128 } else { 64 },
-            // Past that, O or Q takes most of the registers that two CTAs would get.
-            ctas_per_sm: if dim <= if e4m3 { 64 } else { 128 } { 2 } else { 1 },
+            keys: if dim <= with_long_tiles { 128 } else { 64 },
+            ctas_per_sm: if dim <= with_two_ctas { 2 } else { 1 },
             v_transposed,
-            format: Some(if e4m3 { CacheFormat::E4m3 } else { CacheFormat::Half }),
-            // An e4m3 cache is multiplied in f16, whatever Q is.
-            p_exponent: if e4m3 { Element::F16 } else { element }.eager_p_exponent(),
+            format: Some(format),
+            p_exponent: format.operand(element).eager_p_exponent(),
             q_tile_rows: WARP_ROWS,
             min_stages: Stages { q: 1, k: LOAD_WARPS, v: 0 },
             ..Config::decode(Mma::MmaSync, element, dim, WARP_ROWS)
@@ -115,7 +124,7 @@ family! {
         warp_layout: WarpLayout::SplitColumns,
         // Two stages of S.
         scratch_bytes: 2 * WARP_ROWS * 64 * 4,
-        ..MmaSyncDecode { dim, e4m3: true, ..MmaSyncDecode::DEFAULT }.config(element)
+        ..MmaSyncDecode { dim, format: CacheFormat::E4m3, ..MmaSyncDecode::DEFAULT }.config(element)
     }
 }
 
@@ -136,6 +145,7 @@ family! {
         v_transposed,
         consumer_groups: 2,
         warp_layout: WarpLayout::SplitSlabs,
+        consumers_dequantise: !v_transposed,
         // For each thread, a tile's P and two factors.
         scratch_bytes: 128 * (64 + 8),
         ..Config::mla(Mma::Wgmma, element, dim)
@@ -161,6 +171,23 @@ family! {
         // Skip-Softmax follows a row through all its keys, and a small CTA is for few keys.
         splits_in_queue: (!skips || dequantises) && ctas_per_sm == 1,
         ..Config::prefill(Mma::Wgmma, element, rows, WARPGROUP_ROWS)
+    }
+}
+
+family! {
+    /// 16-bit prefill over an e4m3 cache. K and V each have so many stages for tiles that are yet to be widened.
+    WgmmaWidening { dim: u32 = 0, keys: u32 = 128, loaded_stages: u32 = 2 }
+    |Self { dim, keys, loaded_stages }, element| Config {
+        head_dim: dim,
+        value_dim: dim,
+        keys,
+        format: Some(CacheFormat::E4m3),
+        widens: true,
+        p_exponent: Element::F16.p_exponent(),
+        // One warp serves three pipelines, whose readers all use ordinary loads.
+        gather: Gather { row_lanes: 4, batch_rows: 16, fences: false },
+        scratch_bytes: 2 * loaded_stages * keys * dim,
+        ..Config::prefill(Mma::Wgmma, element, 128, WARPGROUP_ROWS)
     }
 }
 

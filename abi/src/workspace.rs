@@ -4,7 +4,7 @@
 /// The size of the header. It is zeroed once, and every run leaves it zero.
 pub const WORKSPACE_HEADER_BYTES: usize = 16384;
 
-/// Where the persistent scheduler has its two `u32` counters, at the end of the header.
+/// Where the persistent scheduler has its `u64` counter, at the end of the header.
 pub const QUEUE_OFFSET: u64 = WORKSPACE_HEADER_BYTES as u64 - 8;
 
 /// How many `u32` counters that leaves for stream-K, which may be running too.

@@ -20,7 +20,7 @@ mod family {
     #[cfg(feature = "tcgen05")]
     pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, prefill::run as Tcgen05Prefill};
     #[cfg(feature = "wgmma")]
-    pub use crate::wgmma::{decode::run as WgmmaDecode, fp8::run as WgmmaFp8, mla::run as WgmmaMla, prefill::run as WgmmaPrefill};
+    pub use crate::wgmma::{decode::run as WgmmaDecode, fp8::run as WgmmaFp8, mla::run as WgmmaMla, prefill::run as WgmmaPrefill, widening::run as WgmmaWidening};
 }
 
 /// Whether `name`, which ends in a comma, is among those that `build-ptx` asks for. Other kernels are left empty.

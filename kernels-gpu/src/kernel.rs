@@ -31,13 +31,11 @@ impl Params {
         self.queries.offsets | self.keys.offsets != 0
     }
 
-    /// The same where neither has, in a form that lets the compiler see so.
-    pub fn unpacked(&self) -> Self {
-        assert!(!self.is_packed());
-        let unpacked = |lengths| fmha_abi::Lengths { offsets: 0, ..lengths };
+    /// The same where the queries have none, in a form that lets the compiler see so.
+    pub fn with_even_queries(&self) -> Self {
+        assert!(self.queries.offsets == 0);
         Self(fmha_abi::Params {
-            queries: unpacked(self.queries),
-            keys: unpacked(self.keys),
+            queries: fmha_abi::Lengths { offsets: 0, ..self.queries },
             ..self.0
         })
     }

@@ -216,8 +216,9 @@ impl Shape {
             Compressed::new(self.cache(self.max_kv_len() / ratio.max(1)), ratio)
                 .set(indices, Compressed::with_indices)
         });
-        // In prefill, rows of the bias and the mask end at the last key, not at the end of its page.
-        let max_kv_len = (self.phase == Phase::Prefill).then(|| self.max_kv_len());
+        // In prefill, rows of the bias and the mask end at the last key, not at the end of its page. A CSR table
+        // has no width to tell it by.
+        let max_kv_len = (self.phase == Phase::Prefill || self.csr).then(|| self.max_kv_len());
         let cache = match self.padded_cache() {
             Cache::Paged { pages, page_size, .. } if self.csr => {
                 Cache::csr(pages, page_size, pages)

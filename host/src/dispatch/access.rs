@@ -203,7 +203,7 @@ impl CacheAccess {
             strides,
             row_bytes,
             [row_bytes / 2, tokens, problem.shape.kv_heads, outer],
-            [config.kv_row_bytes(config.head_dim).min(PANEL_BYTES) / 2, box_keys],
+            [config.loaded_row_bytes(config.head_dim).min(PANEL_BYTES) / 2, box_keys],
             box_keys,
         )
     }

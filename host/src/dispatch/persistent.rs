@@ -1,7 +1,8 @@
 //! The launch of a kernel with the persistent scheduler: as many CTAs as the GPU holds, or fewer if there is less work.
 
 use fmha_abi::{
-    Job, MAX_WAVES, Params, QUEUE_ENTRY_BYTES, Queue, WORKSPACE_HEADER_BYTES, queue_partial_bytes,
+    Job, Loaders, MAX_WAVES, Params, QUEUE_ENTRY_BYTES, Queue, WORKSPACE_HEADER_BYTES,
+    queue_partial_bytes,
 };
 use fmha_driver::{Launch, Pdl};
 
@@ -57,10 +58,19 @@ pub(super) fn call(
         None => 0,
     };
     let split_table = start + partials as usize * partial_bytes;
+    // With no warp to spare for it, a queue costs each work tile a microsecond or two.
+    let has_queue = config.loaders != Loaders::Cooperative
+        || problem.shape.packed_queries.is_some()
+        || partials > 0
+        || target.sms < target.device.sm_count;
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
-            blocks: blocks.in_batch.max(partials).min(ctas),
+            blocks: if has_queue {
+                blocks.in_batch.max(partials).min(ctas)
+            } else {
+                blocks.in_batch
+            },
             cluster: 1,
             threads: config.threads,
             shared_bytes: memory.bytes,
@@ -68,7 +78,7 @@ pub(super) fn call(
         },
         params: Params {
             shared: memory.layout,
-            persistent: 1,
+            persistent: has_queue.into(),
             queue: queue(target, problem, blocks, partials),
             tile_lists: listing.lists,
             partials: start as u64,
@@ -100,7 +110,8 @@ fn queue(target: Target<'_>, problem: &Checked, blocks: RowBlocks, partials: u32
     let fitting = (target.device.l2_bytes / L2_SHARE / head_bytes.max(1)) as u32;
     // Where work tiles differ in length, the last run of heads needs enough short ones to even out the long.
     let is_uneven = problem.rules.right_edge().is_some() && 4 * problem.q_len > problem.max_len;
-    let least = if is_uneven { (2 * target.sms).div_ceil(blocks.per_head) } else { 1 };
+    // Otherwise two, since DRAM serves neighbouring heads of a token together.
+    let least = if is_uneven { (2 * target.sms).div_ceil(blocks.per_head) } else { 2 };
     // Keeping K and V in L2 pushes code out, which only a long call over whole prompts makes up for.
     let keys_per_sm = blocks.in_batch as usize * problem.max_len / target.sms as usize;
     let keeps_kv = 2 * problem.q_len > problem.max_len && keys_per_sm >= KEYS_TO_KEEP;

@@ -2,8 +2,10 @@
 
 use core::arch::{asm, nvptx};
 
+/// Threads in a warp.
+pub(super) const WARP: u32 = 32;
 /// Threads in a warpgroup.
-pub const WARPGROUP: u32 = 128;
+pub const WARPGROUP: u32 = 4 * WARP;
 
 unsafe extern "unadjusted" {
     #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.all"]
@@ -61,7 +63,7 @@ pub fn any(vote: bool) -> bool {
 /// on, and catches up by [`wait_for_prompt`].
 pub fn sync_but_for(late: u32, warp: u32, threads: u32) {
     if warp != late {
-        barrier(0, threads - super::warp::LANES);
+        barrier(0, threads - WARP);
     }
     if warp == late ^ 1 {
         prompt();
@@ -89,12 +91,12 @@ const PROMPT_BARRIER: u32 = VOTE_BARRIERS + 3;
 
 /// Lets the one warp that calls [`wait_for_prompt`] go on. No second prompt may come before it has.
 pub fn prompt() {
-    barrier_arrive(PROMPT_BARRIER, 2 * super::warp::LANES);
+    barrier_arrive(PROMPT_BARRIER, 2 * WARP);
 }
 
 /// Waits for another warp's [`prompt`].
 pub fn wait_for_prompt() {
-    barrier(PROMPT_BARRIER, 2 * super::warp::LANES);
+    barrier(PROMPT_BARRIER, 2 * WARP);
 }
 
 /// Whether any thread votes yes in this warpgroup, which must be the only one in its CTA to vote.

@@ -99,10 +99,10 @@ pub unsafe fn count_up_to(address: u64, last: u32) -> u32 {
     old
 }
 
-/// Adds one to a counter, and gives its old value. It orders nothing.
-pub unsafe fn count(address: u64) -> u32 {
+/// Adds to a counter of 64 bits, and gives its old value. It orders nothing.
+pub unsafe fn fetch_add(address: u64, amount: u64) -> u64 {
     let old;
-    asm!("atom.relaxed.gpu.global.add.u32 {}, [{}], 1;", out(reg32) old, in(reg64) address);
+    asm!("atom.relaxed.gpu.global.add.u64 {}, [{}], {};", out(reg64) old, in(reg64) address, in(reg64) amount);
     old
 }
 
@@ -114,6 +114,14 @@ pub unsafe fn add(address: u64, amount: u32) {
 /// Asks L2 to fetch the line at `address`.
 pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
+}
+
+/// The same as far as L1, if `chosen`.
+pub unsafe fn prefetch_to_l1_if(chosen: bool, address: u64) {
+    asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p prefetch.global.L1 [{}]; }}",
+        in(reg32) u32::from(chosen), in(reg64) address,
+    );
 }
 
 /// Loads 16 bytes if `chosen`, and else gives zeros. L2 tries to keep them if they are needed `AGAIN`.

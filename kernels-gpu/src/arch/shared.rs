@@ -70,12 +70,15 @@ pub unsafe fn copy_async(to: u32, from: u64, bytes: u32) {
     asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
 }
 
-/// The same for four bytes, which are aligned to that.
+/// If `chosen`, the same for four bytes, which are aligned to that.
 ///
 /// # Safety
-/// Likewise.
-pub unsafe fn copy_word_async(to: u32, from: u64, bytes: u32) {
-    asm!("cp.async.ca.shared.global [{}], [{}], 4, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
+/// Likewise, if it is chosen.
+pub unsafe fn copy_word_async_if(chosen: bool, to: u32, from: u64, bytes: u32) {
+    asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p cp.async.ca.shared.global [{}], [{}], 4, {}; }}",
+        in(reg32) u32::from(chosen), in(reg32) to, in(reg64) from, in(reg32) bytes,
+    );
 }
 
 /// If `chosen`, [`copy_async`] for all 16 bytes if `is_live`, and else for none. There is no branch.

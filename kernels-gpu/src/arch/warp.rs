@@ -3,7 +3,7 @@
 use super::cta;
 
 /// Threads in a warp.
-pub const LANES: u32 = 32;
+pub const LANES: u32 = cta::WARP;
 const EVERY_LANE: u32 = !0;
 
 #[repr(C)]

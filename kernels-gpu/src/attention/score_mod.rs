@@ -8,6 +8,7 @@ use super::bias::{BiasAndMask, apply_tail_mask};
 use super::mask::{ColumnKeys, KeySet, mask, mask_outside, range_ends};
 use super::pack_gqa::ThreadRows;
 use super::softcap;
+use super::softmax::{Scales, UNSCALED};
 use crate::arch::math::fma;
 use crate::arch::{global, warp};
 use crate::kernel::Kernel;
@@ -35,13 +36,13 @@ impl<'a, K: Kernel> ScoreMod<'a, K> {
     }
 
     /// The factor on `q.k`.
-    pub fn scale(&self) -> f32 {
-        self.scale
+    pub fn scales(&self) -> Scales {
+        [self.scale; 2]
     }
 
     /// The factor that [`Self::apply`] leaves for the softmax, where it joins a multiply-add.
-    pub fn pending_scale(&self) -> f32 {
-        if K::CONFIG.scores == Scores::Full { 1.0 } else { self.scale }
+    pub fn pending_scales(&self) -> Scales {
+        if K::CONFIG.scores == Scores::Full { UNSCALED } else { self.scales() }
     }
 
     /// Whether the mask rules let every row see all `count` keys from `first_key` on.

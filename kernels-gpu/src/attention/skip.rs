@@ -6,6 +6,7 @@ use core::marker::PhantomData;
 use fmha_abi::{Scores, WARPGROUP_ROWS, WARPGROUP_WARPS};
 
 use super::pack_gqa::{RowBlock, ThreadLayout, ThreadRows};
+use super::softmax::Scales;
 use crate::arch::math::{log2, max, min, opaque, opaque_address};
 use crate::arch::{cta, global, warp};
 use crate::kernel::{Kernel, Params};
@@ -41,13 +42,18 @@ impl<K: Kernel> Skipper<K> {
         Self { keys: rows.keys(), thresholds, skipped: 0, kernel: PhantomData }
     }
 
-    /// Whether to go on with the scores `s * scale`. All who vote call this together, and no other
+    /// Whether to go on with the scores `s * scales`. All who vote call this together, and no other
     /// warpgroup of the CTA does.
-    pub fn keeps<const N: usize>(&mut self, params: &Params, s: &Fragment<N>, scale: f32) -> bool {
+    pub fn keeps<const N: usize>(
+        &mut self,
+        params: &Params,
+        s: &Fragment<N>,
+        scales: Scales,
+    ) -> bool {
         if !is_on::<K>(params) {
             return true;
         }
-        let tile_max = s.max(scale);
+        let tile_max = s.max(scales);
         let matters = self.matters(tile_max);
         self.follow(params, tile_max);
         self.count(match Self::VOTES_BY_WARP {

@@ -9,7 +9,7 @@ use core::marker::PhantomData;
 
 use fmha_abi::{HEADROOM_EXPONENT, Scores};
 
-use crate::arch::element::Element;
+use crate::arch::element::{Element, F16};
 use crate::arch::math::{exp2, fma, log2, max, max_magnitude, min, reciprocal};
 use crate::arch::warp;
 use crate::kernel::{Kernel, Params};
@@ -23,6 +23,12 @@ const DEEPEST_MAX: f32 = 20.0;
 
 /// The most that rounding to either 16-bit type changes P by, relative to it.
 const P_ROUNDING: f32 = 1.0 / 256.0;
+
+/// The factor that makes scores of each of a thread's two rows.
+pub type Scales = [f32; 2];
+
+/// For what are scores already.
+pub const UNSCALED: Scales = [1.0; 2];
 
 /// The row max and row sum of the keys seen so far.
 #[derive(Clone, Copy)]
@@ -104,6 +110,11 @@ pub fn to_common_exponent<K: Kernel>() -> f32 {
     (1 << K::CONFIG.element.p_exponent()) as f32 / (1 << K::CONFIG.p_exponent) as f32
 }
 
+/// Rounds P for the kernel's 16-bit MMA.
+pub fn to_operand<K: Kernel, const N: usize>(p: &Fragment<N>) -> Packed<N> {
+    if K::CONFIG.operand() == F16::KIND { p.pack::<F16>() } else { p.pack::<K::Element>() }
+}
+
 /// A tile's P under the row max as it was.
 struct LazyP<const STEPS: usize> {
     p: Packed<STEPS>,
@@ -113,7 +124,7 @@ struct LazyP<const STEPS: usize> {
 
 /// The running state of a thread's two rows. Each lane of a quad sums its own columns.
 ///
-/// Each step takes `s * scale` as its scores: plain ones are cheapest scaled here.
+/// Each step takes `s * scales` as its scores: plain ones are cheapest scaled here.
 pub struct Softmax<K>([RowStats; 2], PhantomData<K>);
 
 impl<K: Kernel> Softmax<K> {
@@ -122,8 +133,12 @@ impl<K: Kernel> Softmax<K> {
     const EXPONENT: u32 = K::CONFIG.p_exponent;
 
     /// A tile's P.
-    pub fn step<const N: usize>(&mut self, s: &Fragment<N>, scale: f32) -> (Fragment<N>, Rescale) {
-        self.step_with_slack(s, scale, 0.0)
+    pub fn step<const N: usize>(
+        &mut self,
+        s: &Fragment<N>,
+        scales: Scales,
+    ) -> (Fragment<N>, Rescale) {
+        self.step_with_slack(s, scales, 0.0)
     }
 
     /// [`Self::step`], but the row max stays while no score is more than `slack` above it. That spares
@@ -131,11 +146,11 @@ impl<K: Kernel> Softmax<K> {
     pub fn step_with_slack<const N: usize>(
         &mut self,
         s: &Fragment<N>,
-        scale: f32,
+        scales: Scales,
         slack: f32,
     ) -> (Fragment<N>, Rescale) {
-        let rescale = self.raise(s.max(scale), slack);
-        (self.exponentiate(s, [scale; 2]), rescale)
+        let rescale = self.raise(s.max(scales), slack);
+        (self.exponentiate(s, scales), rescale)
     }
 
     /// [`Self::step`], but it keeps the row max unless P might then be too large. It rescales `o` itself,
@@ -144,18 +159,18 @@ impl<K: Kernel> Softmax<K> {
         &mut self,
         params: &Params,
         s: &Fragment<N>,
-        scale: f32,
+        scales: Scales,
         o: &mut Fragment<O>,
     ) -> Packed<N> {
         if params.lazy_max != 0
-            && let LazyP { p, sums, is_in_range: true } = self.lazy_p(s, scale, true)
+            && let LazyP { p, sums, is_in_range: true } = self.lazy_p(s, scales, true)
         {
             // Added before the branch, the sums make ptxas bunch the exponentials up.
             self.add(sums);
             return p;
         }
         cold_path();
-        self.rescaling_step(s, scale, o)
+        self.rescaling_step(s, scales, o)
     }
 
     /// The same for `M` fragments of rows, with one branch for all. The first tile has no max to keep.
@@ -165,12 +180,12 @@ impl<K: Kernel> Softmax<K> {
         params: &Params,
         is_first: bool,
         s: &[Fragment<N>; M],
-        scale: f32,
+        scales: Scales,
         o: &mut [Fragment<O>; M],
     ) -> [Packed<N>; M] {
         use core::array::from_fn;
         if !is_first & (params.lazy_max != 0) {
-            let lazy: [_; M] = from_fn(|m| each[m].lazy_p(&s[m], scale, true));
+            let lazy: [_; M] = from_fn(|m| each[m].lazy_p(&s[m], scales, true));
             if (0..M).fold(true, |all, m| all & lazy[m].is_in_range) {
                 return from_fn(|m| {
                     each[m].add(lazy[m].sums);
@@ -179,7 +194,7 @@ impl<K: Kernel> Softmax<K> {
             }
         }
         cold_path();
-        from_fn(|m| each[m].rescaling_step(&s[m], scale, &mut o[m]))
+        from_fn(|m| each[m].rescaling_step(&s[m], scales, &mut o[m]))
     }
 
     /// The first half of a lazy step, and whether that was all. If it was not, or is not `allowed` in
@@ -187,10 +202,10 @@ impl<K: Kernel> Softmax<K> {
     pub fn try_lazy_step<const N: usize>(
         &mut self,
         s: &Fragment<N>,
-        scale: f32,
+        scales: Scales,
         allowed: bool,
     ) -> (Packed<N>, bool) {
-        let LazyP { p, sums, is_in_range } = self.lazy_p(s, scale, allowed);
+        let LazyP { p, sums, is_in_range } = self.lazy_p(s, scales, allowed);
         self.add(if is_in_range { sums } else { [0.0; 2] });
         (p, is_in_range)
     }
@@ -212,7 +227,7 @@ impl<K: Kernel> Softmax<K> {
     pub fn rebase_to_tile<const N: usize>(
         &mut self,
         s: &Fragment<N>,
-        scales: [f32; 2],
+        scales: Scales,
         true_max: &mut [f32; 2],
     ) -> [f32; 2] {
         let mut factors = [0.0; 2];
@@ -230,17 +245,13 @@ impl<K: Kernel> Softmax<K> {
     }
 
     /// The second half of any step.
-    pub fn exponentiate<const N: usize>(
-        &mut self,
-        s: &Fragment<N>,
-        scales: [f32; 2],
-    ) -> Fragment<N> {
+    pub fn exponentiate<const N: usize>(&mut self, s: &Fragment<N>, scales: Scales) -> Fragment<N> {
         let (mut s, mut scales, mut maxima) = (Fragment(s.0), scales, self.0.map(|row| row.max));
         let is_fused = K::CONFIG.scores != Scores::Full;
         if is_fused && warp::any(self.is_past_fused_range()) {
             cold_path();
             s = s.map(|r, product| product * scales[r] - maxima[r]);
-            (scales, maxima) = ([1.0; 2], [0.0; 2]);
+            (scales, maxima) = (UNSCALED, [0.0; 2]);
         }
         let (p, sums) = map_and_sum(&s, |r, product| match is_fused {
             true => fused_exp(product, scales[r], maxima[r], Self::EXPONENT),
@@ -267,20 +278,21 @@ impl<K: Kernel> Softmax<K> {
     fn rescaling_step<const N: usize, const O: usize>(
         &mut self,
         s: &Fragment<N>,
-        scale: f32,
+        scales: Scales,
         o: &mut Fragment<O>,
     ) -> Packed<N> {
-        let (p, rescale) = self.step(s, scale);
-        let p = p.pack::<K::Element>();
+        let (p, rescale) = self.step(s, scales);
+        let p = to_operand::<K, N>(&p);
         rescale.apply(o);
         p
     }
 
     /// S must stay for a second try, so P is packed at once.
-    fn lazy_p<const N: usize>(&self, s: &Fragment<N>, scale: f32, allowed: bool) -> LazyP<N> {
-        let (p, sums) =
-            map_and_sum(s, |r, product| fused_exp(product, scale, self.0[r].max, Self::EXPONENT));
-        let p = p.pack::<K::Element>();
+    fn lazy_p<const N: usize>(&self, s: &Fragment<N>, scales: Scales, allowed: bool) -> LazyP<N> {
+        let (p, sums) = map_and_sum(s, |r, product| {
+            fused_exp(product, scales[r], self.0[r].max, Self::EXPONENT)
+        });
+        let p = to_operand::<K, N>(&p);
         let limit = (1 << (Self::EXPONENT + HEADROOM_EXPONENT)) as f32;
         let is_in_range =
             !warp::any(!allowed | self.is_past_fused_range() | (max(sums[0], sums[1]) > limit));

@@ -13,8 +13,11 @@ use crate::tile::{STEP, STEP_BYTES, Shape, SharedTile, VECTOR_BYTES};
 /// addresses differ in one bit. Taken so, a warp's accesses have no bank conflicts.
 pub const PIECE_LANES: u32 = PANEL_BYTES / 2 / PIECE_COLUMNS;
 
+/// The rows of which a warp then has one panel, which are one period of the swizzle.
+pub const PERIOD_ROWS: u32 = warp::LANES / PIECE_LANES;
+
 /// This warp's number among those that gather a tile, which take batches of its rows in turn.
-pub fn own_turn<K: Kernel>() -> u32 {
+fn own_turn<K: Kernel>() -> u32 {
     if K::CONFIG.gathering_warps() > 1 { warp::index() } else { 0 }
 }
 
@@ -24,6 +27,31 @@ fn batch_rows<K: Kernel, S: Shape>() -> u32 {
     let share = if warps > 1 { (S::ROWS / warps).max(MIN_BOX_KEYS) } else { warp::LANES };
     let most = K::CONFIG.gather.batch_rows.min(share);
     if S::ROWS.is_multiple_of(most) { most } else { warp::LANES / 2 }
+}
+
+/// Gives `visit` the first row of each batch that this warp gathers, and their number.
+pub fn for_each_batch<K: Kernel, S: Shape>(mut visit: impl FnMut(u32, u32)) {
+    let batch = batch_rows::<K, S>();
+    let mut first = own_turn::<K>() * batch;
+    while first < math::opaque(S::ROWS) {
+        math::keep_rolled();
+        visit(first, batch);
+        first += batch * K::CONFIG.gathering_warps();
+    }
+}
+
+/// Likewise the first row of each period in those.
+pub fn for_each_period<K: Kernel, S: Shape>(mut visit: impl FnMut(u32)) {
+    let batch = batch_rows::<K, S>();
+    let mut row = own_turn::<K>() * batch;
+    while row < math::opaque(S::ROWS) {
+        math::keep_rolled();
+        visit(row);
+        row += PERIOD_ROWS;
+        if row.is_multiple_of(batch) {
+            row += batch * (K::CONFIG.gathering_warps() - 1);
+        }
+    }
 }
 
 /// Starts copying these `bytes` of rows by `cp.async`, with `row_lanes` lanes to each. `source(row)` is where a row lies, or
@@ -39,10 +67,7 @@ pub unsafe fn copy_rows<K: Kernel, S: Shape>(
     spread: u32,
     source: impl Fn(u32) -> u64,
 ) {
-    let (warps, batch) = (K::CONFIG.gathering_warps(), batch_rows::<K, S>());
-    let mut first = own_turn::<K>() * batch;
-    while first < math::opaque(S::ROWS) {
-        math::keep_rolled();
+    for_each_batch::<K, S>(|first, batch| {
         let lane = warp::lane();
         let (own_row, own_byte) = (lane / row_lanes, lane % row_lanes * VECTOR_BYTES);
         let own_source = source(first + lane);
@@ -61,8 +86,7 @@ pub unsafe fn copy_rows<K: Kernel, S: Shape>(
                 unsafe { shared::copy_async(to, from + u64::from(byte), live) };
             }
         }
-        first += batch * warps;
-    }
+    });
 }
 
 /// The first place of this lane's piece in the first rows of the first panel.
@@ -78,10 +102,8 @@ pub fn for_each_piece<K: Kernel, S: Shape>(
     source: impl Fn(u32) -> [u64; 2],
     visit: impl Fn(u32, [u64; 2], u32),
 ) {
-    let batch = batch_rows::<K, S>();
-    let (mut row, mut own_source) = (own_turn::<K>() * batch, [0; 2]);
-    while row < math::opaque(S::ROWS) {
-        math::keep_rolled();
+    let (batch, mut own_source) = (batch_rows::<K, S>(), [0; 2]);
+    for_each_period::<K, S>(|row| {
         let lane = warp::lane();
         if row % batch == 0 {
             own_source = source(row + lane);
@@ -94,11 +116,7 @@ pub fn for_each_piece<K: Kernel, S: Shape>(
             visit(place, from, column);
             (place, column) = (place + S::PANEL_STRIDE, column + PANEL_BYTES / 2);
         }
-        row += warp::LANES / PIECE_LANES;
-        if row % batch == 0 {
-            row += batch * (K::CONFIG.gathering_warps() - 1);
-        }
-    }
+    });
 }
 
 /// Starts copying a 16-bit piece to its two places, or zeros unless it `is_live`.

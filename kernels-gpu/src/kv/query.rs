@@ -5,7 +5,7 @@
 
 use fmha_abi::PANEL_BYTES;
 
-use super::format::{CacheFormat, Half, Row, with_format};
+use super::format::{CacheFormat, Half, Row, load_and_dequantise, with_format};
 use super::tiles::{QTile, Queries};
 use crate::arch::tma::CachePolicy;
 use crate::arch::{global, math, warp};
@@ -60,7 +60,7 @@ pub fn gather<K: Kernel>(params: &Params, rows: RowBlock, first: u32, tile: &mut
             None => with_format!(
                 params.q_format,
                 [Half, TwoParts if K::CONFIG.takes_two_parts(), E4m3],
-                F => F::load::<K, _>(tile, row, source)
+                F => load_and_dequantise::<F, K, _>(tile, row, source)
             ),
         }
     }

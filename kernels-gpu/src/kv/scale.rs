@@ -51,7 +51,7 @@ impl Operand {
 
 /// Whether the kernel's cache can have such factors.
 pub fn has_scales<K: Kernel>() -> bool {
-    K::CONFIG.format != Some(CacheFormat::Half) && !K::CONFIG.sage
+    matches!(K::CONFIG.format, None | Some(CacheFormat::E4m3)) && !K::CONFIG.sage
 }
 
 /// The whole factor on `q.k`.
@@ -62,6 +62,16 @@ pub fn score_scale<K: Kernel>(params: &Params, rows: RowBlock) -> f32 {
     let (q, k) = (Operand::Q.scale::<K>(params, rows), Operand::K.scale::<K>(params, rows));
     // The shuffle tells ptxas that all lanes agree.
     warp::f32_from_lane(params.scale * q * k, 0)
+}
+
+/// An e4m3 cache is multiplied in f16, which a row of bf16 queries may not fit. This gives the power of two that
+/// takes the row's `largest` magnitude to just under 2^15, and its inverse.
+#[cfg(feature = "mma_sync")]
+pub fn into_f16_range(largest: f32) -> [f32; 2] {
+    const TOP_EXPONENT: u32 = 14;
+    let exponent = (largest.to_bits() >> 23).max(TOP_EXPONENT + 1);
+    [2 * 127 + TOP_EXPONENT - exponent, exponent - TOP_EXPONENT]
+        .map(|biased| f32::from_bits(biased << 23))
 }
 
 /// Applies V's factor to a finished O, and brings it to the exponent of its row stats.

@@ -1,5 +1,7 @@
 //! Top-k lists, and the compressed pool. [`mask`](crate::attention::mask) explains how they make columns of S.
 
+use core::array;
+
 use fmha_abi::List;
 
 use super::paging::SequenceKeys;
@@ -77,13 +79,19 @@ impl Pool {
         };
         let (list, first) =
             (row.address(&self.list.tensor), first_column - self.origin + warp::lane());
-        let len = own_len(&self.list, row);
-        core::array::from_fn(|word| {
-            let nth = first + word as u32 * WORD_KEYS;
-            let exists = nth < self.list.len;
-            // SAFETY: each query has a list of this length.
-            let key = unsafe { global::load_if::<32>(exists, list + u64::from(nth) * 4) };
-            if exists & (nth < len) & seen.contains(key) { key } else { NO_KEY }
+        let places: [u32; N] = array::from_fn(|word| first + word as u32 * WORD_KEYS);
+        let entry = |nth: u32| list + u64::from(nth) * 4;
+        // SAFETY: each query has a list of this length.
+        let keys = unsafe {
+            // A load warp would otherwise wait for DRAM once in every tile.
+            let later = first + N as u32 * WORD_KEYS + (N as u32 - 1) * warp::lane();
+            global::prefetch_to_l1_if(later < self.list.len, entry(later));
+            places.map(|nth| global::load_if::<32>(nth < self.list.len, entry(nth)))
+        };
+        let len = own_len(&self.list, row).min(self.list.len);
+        array::from_fn(|word| match keys[word] {
+            key if (places[word] < len) & seen.contains(key) => key,
+            _ => NO_KEY,
         })
     }
 }

@@ -1,20 +1,23 @@
 //! The MMAs over an e4m3 cache, which is dequantised in registers.
 //!
-//! One instruction turns a pair into f16, and bf16 would take four. So the MMAs are in f16 whatever Q is.
+//! The MMAs are in the format's [type](fmha_abi::CacheFormat::operand), which may be f16 whatever Q is.
 //! A lane loads four neighbouring columns where the tensor cores expect two pairs that lie apart. For K
 //! it is enough that Q has the same order. For V, O is put right at the end.
 
+use core::array::from_fn;
 use core::hint::select_unpredictable as select;
 
-use fmha_abi::{Element as Kind, PANEL_BYTES, WarpLayout};
+use fmha_abi::{PANEL_BYTES, WarpLayout};
 
-use super::{AfterLoads, Order, WarpMma, ldmatrix};
+use super::{AfterLoads, Order, OwnKeys, WarpMma, ldmatrix};
 use crate::arch::element::{Element, F16};
 use crate::arch::math::{keep_rolled, max, opaque};
 use crate::arch::mma_sync::mma;
 use crate::arch::{e4m3, shared, warp};
 use crate::attention::pack_gqa::ThreadLayout;
+use crate::attention::softmax::to_operand;
 use crate::kernel::Kernel;
+use crate::kv::scale::into_f16_range;
 use crate::kv::tiles::{KTile, QTile, Queries, VTile};
 use crate::pipeline::Full;
 use crate::tile::{Fragment, Packed, QUAD, STEP, STEP_BYTES, Shape, quad_reduce};
@@ -22,11 +25,31 @@ use crate::tile::{Fragment, Packed, QUAD, STEP, STEP_BYTES, Shape, quad_reduce};
 /// Steps of Q that fit in the registers as f32.
 const WIDENED_AT_ONCE: usize = 20;
 
-/// Q in f16, in registers.
+/// Q in registers.
 pub struct E4m3Mma<const Q: usize> {
     q: Packed<Q>,
     /// For each row, what undoes the power of two that brought it into the range of f16.
     factors: [f32; 2],
+}
+
+fn pack<K: Kernel>(low: f32, high: f32) -> u32 {
+    if K::CONFIG.operand() == F16::KIND {
+        F16::pack(low, high)
+    } else {
+        K::Element::pack(low, high)
+    }
+}
+
+/// Four bytes as two pairs. In a kernel that scales tokens, the halves of each have these `scales`.
+fn widen<K: Kernel>(bytes: u32, scales: [f32; 2]) -> [u32; 2] {
+    let scaled = |[low, high]: [f32; 2]| pack::<K>(low * scales[0], high * scales[1]);
+    e4m3::to_f16(bytes)
+        .map(|pair| if K::CONFIG.scales_tokens() { scaled(F16::unpack(pair)) } else { pair })
+}
+
+/// The scale of the `nth` of a warp's `keys`.
+fn scale_of<K: Kernel>(keys: OwnKeys, nth: u32) -> f32 {
+    if K::CONFIG.scales_tokens() { warp::f32_from_lane(keys.scale, nth) } else { 1.0 }
 }
 
 /// Four columns of a step of Q, counted from the start of a `panel`, for row `r` of a `lane`.
@@ -38,10 +61,9 @@ fn load_four<K: Kernel>(q: &QTile<K>, lane: u32, r: usize, panel: u32, step: u32
     [a, b, c, d]
 }
 
-/// The power of two that takes a row's largest value to just under 2^15, and its inverse.
+/// What takes a row [`into_f16_range`], and back.
 fn range_factors<K: Kernel>(q: &QTile<K>, r: usize) -> [f32; 2] {
-    const TOP_EXPONENT: u32 = 14;
-    if K::CONFIG.element == Kind::F16 {
+    if K::CONFIG.element == K::CONFIG.operand() {
         return [1.0; 2];
     }
     // Unrolled, this would keep the whole row in registers for its second reading.
@@ -53,9 +75,7 @@ fn range_factors<K: Kernel>(q: &QTile<K>, r: usize) -> [f32; 2] {
             largest = max(largest, max(max(a, b), max(c, d)));
         }
     }
-    let exponent = (quad_reduce(largest, max).to_bits() >> 23).max(TOP_EXPONENT + 1);
-    [2 * 127 + TOP_EXPONENT - exponent, exponent - TOP_EXPONENT]
-        .map(|biased| f32::from_bits(biased << 23))
+    into_f16_range(quad_reduce(largest, max))
 }
 
 impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
@@ -72,25 +92,31 @@ impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
             for r in 0..2 {
                 let [a, b, c, d] =
                     load_four(&tile, lane, r, 0, step as u32).map(|value| value * factors[r][0]);
-                (q.0[step][r], q.0[step][r + 2]) = (F16::pack(a, b), F16::pack(c, d));
+                (q.0[step][r], q.0[step][r + 2]) = (pack::<K>(a, b), pack::<K>(c, d));
             }
         }
         warp::sync();
         Self { q, factors: [factors[0][1], factors[1][1]] }
     }
 
-    fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, first: u32) -> Fragment<S> {
+    fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, keys: OwnKeys) -> Fragment<S> {
+        let scales: [_; S] = from_fn(|step| {
+            [0, 8].map(|half| [scale_of::<K>(keys, step as u32 * STEP + half + lane / QUAD); 2])
+        });
         // Two accumulators halve the longest chains of MMAs. A warp that also holds O lacks the registers.
         let (has_two, mut s) =
             (K::CONFIG.warp_layout == WarpLayout::SplitColumns, [Fragment::ZERO; 2]);
         for pair in 0..Q / 2 {
             for step in 0..S {
-                let corner = [first + step as u32 * STEP, pair as u32 * STEP_BYTES];
-                let keys = ldmatrix(k, lane, corner, Order::AcrossFirst, false);
+                let corner = [keys.first + step as u32 * STEP, pair as u32 * STEP_BYTES];
+                let words = ldmatrix(k, lane, corner, Order::AcrossFirst, false);
                 for side in 0..2 {
-                    let ([a, b], [c, d]) = (e4m3::to_f16(keys[side]), e4m3::to_f16(keys[side + 2]));
+                    let ([a, b], [c, d]) = (
+                        widen::<K>(words[side], scales[step][0]),
+                        widen::<K>(words[side + 2], scales[step][1]),
+                    );
                     let s = &mut s[if has_two { side } else { 0 }].0[step];
-                    mma(Kind::F16, s, self.q.0[2 * pair + side], [a, b, c, d]);
+                    mma(K::CONFIG.operand(), s, self.q.0[2 * pair + side], [a, b, c, d]);
                 }
             }
         }
@@ -103,20 +129,30 @@ impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
         p: &Fragment<S>,
         v: &VTile<K>,
         lane: u32,
-        first: u32,
+        keys: OwnKeys,
     ) {
         // A word arrives as two keys by two columns, and each column needs its keys together.
-        let by_column = |word| e4m3::to_f16(e4m3::permute(word, 0, 0x3120));
-        let p = p.pack::<F16>();
+        let by_column = |word, scales| widen::<K>(e4m3::permute(word, 0, 0x3120), scales);
+        let p = to_operand::<K, S>(p);
         for depth in 0..S {
+            let own_pair = depth as u32 * STEP + lane % QUAD * 2;
+            let [upper, lower] =
+                [[0, 1], [8, 9]].map(|pair| pair.map(|key| scale_of::<K>(keys, own_pair + key)));
             for pair in 0..O / 2 {
                 let byte = ThreadLayout::<K>::first_column() + pair as u32 * STEP_BYTES;
-                let values =
-                    ldmatrix(v, lane, [first + depth as u32 * STEP, byte], Order::DownFirst, true);
+                let values = ldmatrix(
+                    v,
+                    lane,
+                    [keys.first + depth as u32 * STEP, byte],
+                    Order::DownFirst,
+                    true,
+                );
                 for side in 0..2 {
-                    let ([a, c], [b, d]) =
-                        (by_column(values[2 * side]), by_column(values[2 * side + 1]));
-                    mma(Kind::F16, &mut o.0[2 * pair + side], p.0[depth], [a, b, c, d]);
+                    let ([a, c], [b, d]) = (
+                        by_column(values[2 * side], upper),
+                        by_column(values[2 * side + 1], lower),
+                    );
+                    mma(K::CONFIG.operand(), &mut o.0[2 * pair + side], p.0[depth], [a, b, c, d]);
                 }
             }
         }

@@ -1,6 +1,8 @@
 //! The MMAs over a 16-bit cache.
 
-use super::{AfterLoads, Order, WarpMma, ldmatrix};
+use fmha_abi::WARP_ROWS;
+
+use super::{AfterLoads, Order, OwnKeys, WarpMma, ldmatrix};
 use crate::arch::mma_sync::mma;
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::kernel::Kernel;
@@ -16,14 +18,21 @@ impl<K: Kernel> WarpMma<K> for HalfMma<K> {
         Self(q)
     }
 
-    fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, first: u32) -> Fragment<S> {
-        // Two accumulators halve the chain of MMAs that wait for each other.
+    fn qk<const S: usize>(
+        &self,
+        k: &KTile<K>,
+        lane: u32,
+        OwnKeys { first, .. }: OwnKeys,
+    ) -> Fragment<S> {
+        // Two accumulators halve the chain of MMAs that wait for each other. With 64 rows a warp has all of
+        // a tile's keys, and so chains enough.
+        let has_two = K::CONFIG.rows == WARP_ROWS;
         let (mut even, mut odd) = (Fragment::<S>::ZERO, Fragment::<S>::ZERO);
         let own_rows = ThreadLayout::<K>::first_row() % K::CONFIG.rows;
         for depth in 0..K::CONFIG.head_dim / STEP {
             let q =
                 ldmatrix(&self.0, lane, [own_rows, depth * STEP_BYTES], Order::DownFirst, false);
-            let s = if depth % 2 == 0 { &mut even } else { &mut odd };
+            let s = if has_two && depth % 2 == 1 { &mut odd } else { &mut even };
             for step in 0..S {
                 let corner = [first + step as u32 * STEP, depth * STEP_BYTES];
                 mma(
@@ -34,7 +43,7 @@ impl<K: Kernel> WarpMma<K> for HalfMma<K> {
                 );
             }
         }
-        even.plus(&odd)
+        if has_two { even.plus(&odd) } else { even }
     }
 
     fn pv<const O: usize, const S: usize>(
@@ -42,7 +51,7 @@ impl<K: Kernel> WarpMma<K> for HalfMma<K> {
         p: &Fragment<S>,
         v: &VTile<K>,
         lane: u32,
-        first: u32,
+        OwnKeys { first, .. }: OwnKeys,
     ) {
         let (p, own_columns) = (p.pack::<K::Element>(), ThreadLayout::<K>::first_column());
         for depth in 0..S {

@@ -6,10 +6,10 @@
 use fmha_abi::WARPGROUP_WARPS;
 
 use super::e4m3::E4m3Mma;
-use super::{AfterLoads, WarpMma};
+use super::{AfterLoads, OwnKeys, WarpMma};
 use crate::arch::{cta, shared, warp};
 use crate::attention::pack_gqa::ThreadLayout;
-use crate::attention::softmax::Softmax;
+use crate::attention::softmax::{Softmax, UNSCALED};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::pipeline::{Consumer, Payload, Pipeline, Producer};
@@ -93,7 +93,8 @@ fn qk<K: Kernel, M: WarpMma<K>>(
         let (score_mod, mma) = (work.score_mod::<K>(params), M::new(pipes.q.wait()));
         for n in 0..work.kv_tiles() {
             let first_key = work.first_key::<K>(params, n) + own_keys;
-            let mut s = mma.qk::<1>(pipes.kv.wait().as_ref(), warp::lane(), own_keys);
+            let mut s =
+                mma.qk::<1>(pipes.kv.wait().as_ref(), warp::lane(), OwnKeys::unscaled(own_keys));
             score_mod.apply(&mut s, first_key, &mut work.bias_and_mask::<K>(params, first_key));
             let mut stage = s_pipe.acquire();
             stage.write(step, &s);
@@ -118,9 +119,9 @@ fn pv<K: Kernel, M: WarpMma<K>>(
         for _ in 0..work.kv_tiles() {
             pass_over_other_tile(params, &mut pipes);
             let s = s_pipe.wait().read();
-            let (p, rescale) = softmax.step(&s, 1.0);
+            let (p, rescale) = softmax.step(&s, UNSCALED);
             rescale.apply(&mut o);
-            M::pv(&mut o, &p, pipes.kv.wait().as_ref(), lane, 0);
+            M::pv(&mut o, &p, pipes.kv.wait().as_ref(), lane, OwnKeys::unscaled(0));
         }
         let stats = work_tiles.validated(softmax.finish());
         combiner.add(&work, ThreadLayout::<K>::first_column(), M::in_order(o), stats);

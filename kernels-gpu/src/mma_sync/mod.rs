@@ -19,13 +19,35 @@ use crate::kv::tiles::{KTile, QTile, VTile};
 use crate::pipeline::{AtOnce, Full, Release};
 use crate::tile::{Fragment, Shape, SharedTile, VECTOR_BYTES};
 
+/// The keys that a warp takes of one tile of K or V.
+#[derive(Clone, Copy)]
+struct OwnKeys {
+    first: u32,
+    /// That of key `first + lane`, in a kernel that scales tokens.
+    scale: f32,
+}
+
+impl OwnKeys {
+    fn unscaled(first: u32) -> Self {
+        Self { first, scale: 1.0 }
+    }
+
+    /// Waits for the scale, by using it. A later wait would be for the next tile's too.
+    fn arrived<K: Kernel>(self) -> Self {
+        match K::CONFIG.scales_tokens() {
+            true => Self { scale: warp::f32_from_lane(self.scale, warp::lane()), ..self },
+            false => self,
+        }
+    }
+}
+
 /// A warp's two MMAs, for one format of the cache.
 trait WarpMma<K: Kernel> {
     /// For the rows of a work tile.
     fn new(q: Full<QTile<K>, AfterLoads>) -> Self;
 
-    /// `Q K^T`, over the keys from `first` on.
-    fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, first: u32) -> Fragment<S>;
+    /// `Q K^T`, over the warp's `keys`.
+    fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, keys: OwnKeys) -> Fragment<S>;
 
     /// `O += P V`, likewise, over this warp's columns in an order of its own.
     fn pv<const O: usize, const S: usize>(
@@ -33,7 +55,7 @@ trait WarpMma<K: Kernel> {
         p: &Fragment<S>,
         v: &VTile<K>,
         lane: u32,
-        first: u32,
+        keys: OwnKeys,
     );
 
     /// Puts O's columns in the usual order.

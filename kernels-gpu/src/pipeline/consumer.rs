@@ -18,7 +18,7 @@ pub struct AtOnce;
 
 impl Release for AtOnce {
     fn arrive_if(empty: Barrier, chosen: bool) {
-        empty.arrive_if(warp::elect() & chosen);
+        super::arrive_if(empty, chosen);
     }
 }
 

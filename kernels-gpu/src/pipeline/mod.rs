@@ -19,8 +19,17 @@ pub use self::consumer::*;
 pub use self::ping_pong::PingPong;
 pub use self::producer::*;
 use crate::arch::mbarrier::Barrier;
-use crate::arch::warp;
+use crate::arch::{IS_HOPPER_OR_LATER, warp};
 use crate::tile::{Shape, SharedTile};
+
+/// The lanes that arrive for a warp. One would do, after a `warp::sync`. But compute-sanitizer's race checker
+/// follows only the threads that arrive, and the kernels without TMA are held to it.
+const ARRIVING_LANES: u32 = if IS_HOPPER_OR_LATER { 1 } else { warp::LANES };
+
+/// Makes this warp's arrival, if `chosen`.
+fn arrive_if(barrier: Barrier, chosen: bool) {
+    barrier.arrive_if((ARRIVING_LANES > 1 || warp::elect()) & chosen);
+}
 
 /// The right to use what a stage holds.
 pub trait Payload {
@@ -79,8 +88,8 @@ impl<T: Payload> Pipeline<T> {
     pub unsafe fn init(self, producers: u32, consumers: u32) {
         let own = Self { stage: warp::lane(), ..self };
         if own.stage < own.stages {
-            own.full().init(producers);
-            own.empty().init(consumers);
+            own.full().init(producers * ARRIVING_LANES);
+            own.empty().init(consumers * ARRIVING_LANES);
         }
     }
 

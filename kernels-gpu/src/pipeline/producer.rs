@@ -42,7 +42,7 @@ impl<T> Empty<T> {
     /// Hands the stage to consumers that see the warp's stores as they are.
     pub fn commit(self) {
         warp::sync();
-        self.full.arrive_if(warp::elect());
+        super::arrive_if(self.full, true);
     }
 
     /// Hands it over once the warp's `cp.async` copies are there too.

@@ -8,10 +8,11 @@ use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
 use crate::arch::{cta, math, mbarrier, pdl};
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::tiles::{KTile, QTile, VTile};
+use crate::kv::tiles::{QTile, VTile};
 use crate::kv::{load, query};
 use crate::pipeline::Producer;
 use crate::scheduler::{Persistent, SCHEDULER_WARP, WorkReceiver, WorkSender, WorkTile};
+use crate::tile::{Shape, SharedTile};
 
 /// The next work tile is chosen when so many K tiles are left to load: soon enough to hide the wait for
 /// it, and late enough that it goes to the CTA that will really be free first. Where work tiles are
@@ -87,11 +88,11 @@ pub unsafe fn schedule<K: Kernel>(params: &Params) {
 }
 
 /// Runs the warp that loads K, which does `then` after each tile of a work tile.
-pub fn load_k<K: Kernel>(
+pub fn load_k<K: Kernel, S: Shape>(
     params: &Params,
     maps: TensorMaps,
     mut work_tiles: WorkReceiver,
-    mut pipe: Producer<KTile<K>>,
+    mut pipe: Producer<SharedTile<S>>,
     mut then: impl FnMut(&WorkTile, u32),
 ) {
     load::prefetch_maps(params, maps);
@@ -115,18 +116,37 @@ pub fn load_v<K: Kernel>(
 ) {
     while let (work, true) = work_tiles.receive() {
         for n in 0..work.kv_tiles() {
-            load_v_tile(params, maps, &work, n, &mut pipe);
+            load_v_tile::<K, _>(params, maps, &work, n, &mut pipe);
         }
     }
 }
 
-/// Loads tile `n` of a work tile's V.
-pub fn load_v_tile<K: Kernel>(
+#[cfg(feature = "wgmma")]
+type TilePipe<S> = Producer<SharedTile<S>>;
+
+/// Runs a warp that loads all three, in a family that needs the other two for something else.
+#[cfg(feature = "wgmma")]
+pub fn load_all<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    work_tiles: WorkReceiver,
+    (mut q, k, mut v): (Producer<QTile<K>>, TilePipe<impl Shape>, TilePipe<impl Shape>),
+) {
+    load_k::<K, _>(params, maps, work_tiles, k, |work, n| {
+        load_v_tile::<K, _>(params, maps, work, n, &mut v);
+        // The stages of Q are the last to come free.
+        if n == 0 {
+            load_q_tiles(params, maps, work, &mut q);
+        }
+    });
+}
+
+fn load_v_tile<K: Kernel, S: Shape>(
     params: &Params,
     maps: TensorMaps,
     work: &WorkTile,
     n: u32,
-    pipe: &mut Producer<VTile<K>>,
+    pipe: &mut Producer<SharedTile<S>>,
 ) {
     work.load::<K>(params, maps, n).values(maps).start(pipe, policy(params));
 }

@@ -8,7 +8,8 @@
 //! load      │ V 0    │ K 1             │ V 1    │ K 2             │
 //! ```
 //!
-//! One warp finds the next work tile while the others wait. Another CTA has the SM meanwhile.
+//! One warp finds the next work tile while the others wait. Another CTA has the SM meanwhile. Where the host
+//! can count the work tiles, it launches a CTA for each, and the GPU's own scheduler is the queue.
 
 use super::storage::SharedStorage;
 use crate::arch::{cta, shared, warp};
@@ -61,8 +62,11 @@ pub unsafe fn run<K: Kernel>(params: &Params, attend: impl Fn(Tiles<K>, bool)) {
         };
         shared::wait_copies();
         attend(tiles, !cta::any(is_bad));
+        if params.persistent == 0 {
+            return;
+        }
     }
-    if schedules {
+    if schedules && params.persistent != 0 {
         scheduler.finish();
         validator.zero_padding();
     }

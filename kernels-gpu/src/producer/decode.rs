@@ -15,7 +15,7 @@ use crate::scheduler::WorkTile;
 use crate::tile::Fragment;
 
 /// With two CTAs on an SM, the warpgroups share 256 registers for each pair of threads.
-const PRODUCER_REGISTERS: u32 = 80;
+const PRODUCER_REGISTERS: u32 = 88;
 const CONSUMER_REGISTERS: u32 = 256 - PRODUCER_REGISTERS;
 
 /// A consumer's ends of the pipelines.
@@ -33,7 +33,7 @@ pub struct Pipes<K, R> {
 pub unsafe fn run<K: Kernel, R: Release, const O: usize>(
     params: &Params,
     maps: TensorMaps,
-    attend: impl Fn(&Params, &WorkTile, &mut Pipes<K, R>) -> (Fragment<O>, [RowStats; 2]),
+    attend: impl Fn(&Params, TensorMaps, &WorkTile, &mut Pipes<K, R>) -> (Fragment<O>, [RowStats; 2]),
 ) {
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
     // SAFETY: the combiner synchronises the CTA.
@@ -57,7 +57,7 @@ pub unsafe fn run<K: Kernel, R: Release, const O: usize>(
     let mut work_tiles = work_tiles.after_previous_kernel();
     while let (work, true) = work_tiles.receive() {
         combiner.begin(&work);
-        let (o, stats) = attend(params, &work, &mut pipes);
+        let (o, stats) = attend(params, maps, &work, &mut pipes);
         combiner.add(&work, ThreadLayout::<K>::first_column(), o, work_tiles.validated(stats));
         combiner.finish(&work);
     }

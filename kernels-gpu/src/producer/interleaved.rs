@@ -168,12 +168,12 @@ impl<'a, K: Kernel> Scheduler<'a, K> {
     fn run(self, params: &Params) {
         if K::CONFIG.sparse && params.persistent != 0 {
             self.run_persistent(params);
-        } else if params.is_packed() {
+        } else if params.queries.offsets != 0 {
             self.run_stream_k::<1>(params);
         } else {
             // Every instruction here delays the CTA's first load, and this copy sheds a third of them. It
             // also has the registers to keep more lengths.
-            self.run_stream_k::<4>(&params.unpacked());
+            self.run_stream_k::<4>(&params.with_even_queries());
         }
     }
 

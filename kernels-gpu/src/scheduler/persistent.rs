@@ -18,9 +18,10 @@ use crate::attention::pack_gqa::{self, RowBlock};
 use crate::kernel::{Kernel, Params};
 use crate::kv::tile_list::TileList;
 
-/// The workspace counters of work tiles taken, and of CTAs that have found no more.
-const TAKEN: u64 = QUEUE_OFFSET;
-const FINISHED: u64 = QUEUE_OFFSET + 4;
+/// The queue's counter has the work tiles taken in its low half, and the CTAs that have found no more in its high.
+/// Being one word, it needs no fence.
+const TAKEN: u64 = 1;
+const FINISHED: u64 = 1 << 32;
 
 /// The work tiles of this CTA. The whole warp makes each call together. Its state lies in shared memory,
 /// since it has few registers.
@@ -72,17 +73,19 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         }
     }
 
-    /// Follows the last work tile, and leaves the counters zero if this CTA is the last to use them.
+    /// Follows the last work tile, and leaves the counter zero if this CTA is the last to use it.
     pub fn finish(self) {
         if SplitPlan::<K>::is_on(self.params) {
             // SAFETY: just checked. The search has passed every sequence.
             unsafe { split_table::write_count(self.params, self.partials_before.get()) };
         }
-        let (header, last) = (opaque_address(self.params.header), cta::count() - 1);
-        // SAFETY: both counters are in the workspace's header.
+        let counter = opaque_address(self.params.header) + QUEUE_OFFSET;
+        // SAFETY: the counter is in the workspace's header.
         unsafe {
-            if warp::lane() == 0 && global::count_up_to(header + FINISHED, last) == last {
-                global::store_u32(header + TAKEN, 0);
+            if warp::lane() == 0
+                && global::fetch_add(counter, FINISHED) / FINISHED >= u64::from(cta::count() - 1)
+            {
+                global::store_u32x2_if(true, counter, [0; 2]);
             }
         }
     }
@@ -95,7 +98,9 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         let mut taken = 0;
         if warp::lane() == 0 {
             // SAFETY: the counter is in the workspace's header.
-            taken = unsafe { global::count(opaque_address(self.params.header) + TAKEN) };
+            taken = unsafe {
+                global::fetch_add(opaque_address(self.params.header) + QUEUE_OFFSET, TAKEN)
+            } as u32;
         }
         warp::from_lane(taken, 0) + if self.params.side_by_side == 0 { cta::count() } else { 0 }
     }

@@ -59,7 +59,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             SCHEDULER_WARP => by_operand::schedule::<K>(params),
             1 => {
                 let (mut q, k) = (storage.q().producer(), storage.k().producer());
-                by_operand::load_k(params, maps, storage.work_receiver(), k, |work, n| {
+                by_operand::load_k::<K, _>(params, maps, storage.work_receiver(), k, |work, n| {
                     if n == 0 {
                         by_operand::load_q_tiles(params, maps, work, &mut q);
                     }

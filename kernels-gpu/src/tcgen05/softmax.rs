@@ -62,8 +62,8 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
     ) -> [RowStats; 2] {
         let own_step = ThreadLayout::<K>::key_split() * S as u32;
         let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
-        let (scale, mut skipper) =
-            (score_mod.pending_scale(), Skipper::new(work.thread_rows::<K>(params)));
+        let (scales, mut skipper) =
+            (score_mod.pending_scales(), Skipper::new(work.thread_rows::<K>(params)));
         let slack = if is_lazy { HEADROOM_EXPONENT as f32 * LN_2 } else { 0.0 };
 
         for n in 0..work.kv_tiles() {
@@ -71,12 +71,12 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
             let mut inputs = work.bias_and_mask::<K>(params, first_key);
             let mut s = self.load_s::<S>(own_step);
             score_mod.apply(&mut s, first_key, &mut inputs);
-            if !skipper.keeps(params, &s, scale) {
+            if !skipper.keeps(params, &s, scales) {
                 let stage = self.p_pipe.acquire();
                 self.commit(stage, false);
                 continue;
             }
-            let (p, rescale) = softmax.step_with_slack(&s, scale, slack);
+            let (p, rescale) = softmax.step_with_slack(&s, scales, slack);
             let p = p.pack::<K::Element>();
 
             let mut stage = self.p_pipe.acquire();

@@ -121,9 +121,9 @@ impl<const STEPS: usize> Fragment<STEPS> {
         reduce(reduce(chains[0], chains[1]), reduce(chains[2], chains[3]))
     }
 
-    /// The largest of this thread's values of each row, times `scale`. It is NaN if any is.
-    pub fn max(&self, scale: f32) -> [f32; 2] {
-        [self.reduce(0, math::max_or_nan) * scale, self.reduce(1, math::max_or_nan) * scale]
+    /// The largest of this thread's values of each row, times its scale. It is NaN if any is.
+    pub fn max(&self, [upper, lower]: [f32; 2]) -> [f32; 2] {
+        [self.reduce(0, math::max_or_nan) * upper, self.reduce(1, math::max_or_nan) * lower]
     }
 
     /// Gives `change(r, value)` for each value, step by step.

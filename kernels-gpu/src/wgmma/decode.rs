@@ -5,7 +5,7 @@ use core::mem;
 use super::mma::Mma;
 use crate::arch::shared;
 use crate::arch::wgmma::{self, Accumulator};
-use crate::attention::softmax::{RowStats, Softmax};
+use crate::attention::softmax::{RowStats, Softmax, UNSCALED};
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::load::fence_if_gathered;
 use crate::pipeline::AtOnce;
@@ -30,6 +30,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
 
 fn attend<K: Kernel, const S: usize, const O: usize>(
     params: &Params,
+    _: TensorMaps,
     work: &WorkTile,
     pipes: &mut Pipes<K, AtOnce>,
 ) -> (Fragment<O>, [RowStats; 2])
@@ -61,7 +62,7 @@ where
     let qk = mma.qk(&mut s, &q, wait_tile(0));
     mma.wait(qk);
     to_scores(&mut s, 0);
-    let mut p = softmax.step(&s, 1.0).0.pack::<K::Element>();
+    let mut p = softmax.step(&s, UNSCALED).0.pack::<K::Element>();
     let mut v = wait_tile(0);
 
     for n in 1..work.kv_tiles() {
@@ -70,7 +71,7 @@ where
         mma.wait(qk);
         to_scores(&mut s, n);
         let rescale;
-        (s, rescale) = softmax.step(&s, 1.0);
+        (s, rescale) = softmax.step(&s, UNSCALED);
         wgmma::pin(s.0.as_flattened_mut());
         // Waiting here also keeps ptxas from lifting the wait below above the exponentials.
         let next_v = wait_tile(n);

@@ -121,7 +121,7 @@ impl Mma {
             start_nothing();
             return self.in_flight(o, v);
         }
-        let (tile, element): (&VTile<K>, _) = ((*v).as_ref(), K::CONFIG.element);
+        let (tile, element): (&VTile<K>, _) = ((*v).as_ref(), K::CONFIG.operand());
         wgmma::pin(o.0.as_flattened_mut());
         wgmma::pin_packed(p.0.as_flattened_mut());
         wgmma::fence();
@@ -206,7 +206,7 @@ unsafe fn start_qk<K: Kernel, const S: usize, const SLAB: u32>(
     let operands = match K::CONFIG.has_8_bit_mma {
         true if K::CONFIG.sage => Operands::Int8,
         true => Operands::E4m3,
-        false => Operands::Half(K::CONFIG.element),
+        false => Operands::Half(K::CONFIG.operand()),
     };
     if replaces {
         wgmma::pin(s.0.as_flattened_mut());

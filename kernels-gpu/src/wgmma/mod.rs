@@ -6,3 +6,4 @@ pub mod fp8;
 pub mod mla;
 pub mod mma;
 pub mod prefill;
+pub mod widening;

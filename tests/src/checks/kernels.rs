@@ -10,7 +10,7 @@ use crate::case::{Blocks, Case, ListPattern, Lists, Rules, Scores, Sinks, Storag
 use crate::harness::{Harness, Skip, chip, describe, emulator_like, is_portable};
 use crate::outputs::Outputs;
 use crate::run::Run;
-use crate::sample::{Sample, epsilon};
+use crate::sample::{Format, Sample, epsilon};
 
 checks! { "kernels":
     one_tile,
@@ -20,7 +20,9 @@ checks! { "kernels":
     each_e4m3_kernel_runs,
     each_general_kernel_runs,
     each_sage_kernel_runs: Hopper,
+    each_scaled_kernel_runs: Hopper,
     each_skipping_kernel_runs: Hopper,
+    each_widening_kernel_runs: Hopper,
     widest_heads_with_sixteen_rows,
     none_uses_local_memory: Gpu,
     emulator_agrees_with_gpu: Gpu,
@@ -73,7 +75,9 @@ fn wide_variants() -> impl Iterator<Item = Case> {
 
 /// Whether a kernel exists only for 8-bit types, Sage or Skip-Softmax.
 pub fn serves_a_mode(name: &str) -> bool {
-    ["_e4m3", "_general", "_sage", "_skip"].iter().any(|part| name.contains(part))
+    ["_e4m3", "_general", "_sage", "_scaled", "_skip", "_widening"]
+        .iter()
+        .any(|part| name.contains(part))
 }
 
 /// A causal prompt of two tiles or more at each of these widths, in each 16-bit type.
@@ -91,7 +95,12 @@ fn e4m3_decode_variants() -> impl Iterator<Item = Case> {
 }
 
 fn general_variants() -> impl Iterator<Item = Case> {
-    prompts(&[128, 256]).map(Case::with_e4m3_cache)
+    let with_slopes = |case| Case { slopes: Some(HeadValues::PerHead), ..case };
+    prompts(&[128, 256]).map(Case::with_e4m3_cache).map(with_slopes)
+}
+
+fn widening_variants() -> impl Iterator<Item = Case> {
+    prompts(&[64, 128, 256]).map(Case::with_e4m3_cache)
 }
 
 fn skipping_variants() -> impl Iterator<Item = Case> {
@@ -148,14 +157,34 @@ fn each_sage_kernel_runs(harness: &Harness) -> Result<()> {
     expect_each_runs(harness, cases, |name| name.starts_with("prefill") && name.ends_with("sage"))
 }
 
+fn each_scaled_kernel_runs(harness: &Harness) -> Result<()> {
+    let case = Case { q_len: 3, kv_heads: 2, lengths: vec![301, 70], ..Case::default() };
+    let cases = [64, 128, 256].into_iter().flat_map(|dim| in_each_type(case.clone().with_dim(dim)));
+    let sample = |case: &Case| Sample::new(case)?.recode(Format::PerToken);
+    expect_samples_reach_each(harness, cases, sample, |name| name.ends_with("scaled"))
+}
+
 fn each_skipping_kernel_runs(harness: &Harness) -> Result<()> {
     expect_each_runs(harness, skipping_variants(), |name| name.ends_with("skip"))
+}
+
+fn each_widening_kernel_runs(harness: &Harness) -> Result<()> {
+    expect_each_runs(harness, widening_variants(), |name| name.ends_with("widening"))
 }
 
 /// Checks that the cases are right, and that they reach all of the device's kernels in a family.
 fn expect_each_runs(
     harness: &Harness,
     cases: impl Iterator<Item = Case>,
+    is_in_family: fn(&str) -> bool,
+) -> Result<()> {
+    expect_samples_reach_each(harness, cases, Sample::new, is_in_family)
+}
+
+fn expect_samples_reach_each(
+    harness: &Harness,
+    cases: impl Iterator<Item = Case>,
+    sample: fn(&Case) -> Result<Sample>,
     is_in_family: fn(&str) -> bool,
 ) -> Result<()> {
     let device = harness.device();
@@ -165,8 +194,9 @@ fn expect_each_runs(
         .collect();
     ensure!(!unused.is_empty(), "the device has no such kernel");
     for case in cases {
-        Run::verified(device, &Sample::new(&case)?).with_context(|| describe(&case))?;
-        unused.remove(device.plan(&case.problem())?.kernel_names().pop().unwrap_or_default());
+        let sample = sample(&case)?;
+        Run::verified(device, &sample).with_context(|| describe(&case))?;
+        unused.remove(device.plan(&sample.problem)?.kernel_names().pop().unwrap_or_default());
     }
     ensure!(unused.is_empty(), "no case ran {unused:?}");
     Ok(())
@@ -207,7 +237,7 @@ fn emulator_agrees_with_gpu(harness: &Harness) -> Result<()> {
     // change the rounding of many f16 weights.
     let wide = wide_variants().map(|case| Case { scores: Scores::Coarse, ..case });
     let decode = variants().chain(sparse_variants()).chain(wide).chain([with_options]);
-    let modes = e4m3_decode_variants().chain(general_variants());
+    let modes = e4m3_decode_variants().chain(general_variants()).chain(widening_variants());
     let modes = modes.chain(skipping_variants().filter(|_| !is_portable(gpu)));
     for case in decode.chain(for_each_kernel(long)).chain(modes) {
         let sample = Sample::new(&case)?;

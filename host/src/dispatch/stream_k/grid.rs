@@ -1,9 +1,7 @@
 //! How many CTAs to launch and how they share the work, from a problem's bounds and a model of
 //! the GPU. The kernels' `stream_k` module explains the terms.
 
-use fmha_abi::{
-    CacheFormat, Config, DECODE_TOKENS, Divisor, PANEL_BYTES, SLAB_COLUMNS, StreamK, WARP_ROWS,
-};
+use fmha_abi::{Config, DECODE_TOKENS, Divisor, PANEL_BYTES, SLAB_COLUMNS, StreamK, WARP_ROWS};
 
 use crate::dispatch::params::RowBlocks;
 use crate::dispatch::route::Route;
@@ -184,7 +182,7 @@ impl Grid {
 /// With many rows, or twice the keys to a byte, a second one fills the gaps between its MMAs.
 fn wants_two_ctas(sms: u32, work: Work, config: Config) -> bool {
     let blocks = work.blocks.in_batch;
-    if config.rows == WARP_ROWS && config.format != Some(CacheFormat::E4m3) {
+    if config.rows == WARP_ROWS && !config.loads_8_bits() {
         return work.tiles <= SHORT_ROW_BLOCK_TILES && blocks >= 2 * sms;
     }
     blocks > sms || u64::from(blocks) * u64::from(work.tiles) >= TILES_FOR_TWO_CTAS * u64::from(sms)

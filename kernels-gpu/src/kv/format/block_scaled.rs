@@ -1,5 +1,7 @@
 //! Rows of e4m3 that bring their own scales: DeepSeek's, and those with one scale for each token and head.
 
+use core::array;
+
 use fmha_abi::{AppendParams, Blocks, PANEL_BYTES, PIECE_COLUMNS};
 
 use super::e4m3::widen_in_place;
@@ -7,7 +9,7 @@ use super::{CacheFormat, E4m3, NewPiece, Row};
 use crate::arch::element::{Element, F16};
 use crate::arch::{e4m3, global, math, shared, warp};
 use crate::kernel::Kernel;
-use crate::kv::gather;
+use crate::kv::gather::{self, PERIOD_ROWS, PIECE_LANES};
 use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
 
 const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
@@ -22,31 +24,82 @@ fn scale_offset(blocks: Blocks, column: u32) -> u32 {
     if blocks.has_byte_scales != 0 { block } else { 4 * block }
 }
 
+/// Where the scale of a `row` waits in the first panel.
+fn scale_place<S: Shape>(tile: &SharedTile<S>, row: u32) -> u32 {
+    tile.swizzled(row, VECTOR_BYTES)
+}
+
 impl CacheFormat for BlockScaled {
-    /// A piece's bytes go to its first place, and the word that has its scale waits in the second.
+    const HAS_8_BITS: bool = true;
+
+    /// A piece's bytes go to its first place. The word that has a panel's scale waits in the row's second.
     unsafe fn load<K: Kernel, S: Shape>(
         tile: &mut SharedTile<S>,
         Row { bytes: columns, first_column, blocks }: Row,
         source: impl Fn(u32) -> [u64; 2],
     ) {
-        gather::for_each_piece::<K, S>(tile, source, |place, [row, side], column| {
-            let column = first_column + column;
-            let is_live = (row != 0) & (column < columns);
-            // SAFETY: a live piece is in its row and has a scale, and both places are this lane's.
-            unsafe {
-                if let Some(past) = column.checked_sub(blocks.quantised_columns) {
-                    let from = row + u64::from(blocks.rest_offset + 2 * past);
-                    return gather::copy_piece(place, from, is_live);
+        gather::for_each_batch::<K, S>(|first_row, rows| {
+            let (lane, [own_row, side]) = (warp::lane(), source(first_row + warp::lane()));
+            let (first_piece, own_column) =
+                (gather::own_piece(tile), lane % PIECE_LANES * PIECE_COLUMNS);
+            let own_rows: [_; 4] = array::from_fn(|nth| match nth as u32 * PERIOD_ROWS {
+                skipped if skipped < rows => {
+                    warp::u64_from_lane(own_row, skipped + lane / PIECE_LANES)
                 }
-                let live = |bytes| if is_live { bytes } else { 0 };
-                let word = side + u64::from(scale_offset(blocks, column) & !3);
-                shared::copy_async(place, row + u64::from(column), live(VECTOR_BYTES));
-                shared::copy_word_async(place ^ VECTOR_BYTES, word, live(4));
+                _ => 0,
+            });
+            let (mut column, mut offset) = (0, first_row * PANEL_BYTES);
+            while column < math::opaque(S::PANELS * PANEL_COLUMNS) {
+                math::keep_rolled();
+                let room = columns.saturating_sub(first_column + column);
+                let piece = |nth: usize| {
+                    let place = first_piece + offset + nth as u32 * PERIOD_ROWS * PANEL_BYTES;
+                    (place, own_rows[nth], (own_rows[nth] != 0) & (own_column < room))
+                };
+                let pieces = (0..(rows / PERIOD_ROWS) as usize).map(piece);
+                // SAFETY: a live piece is in its row and has a scale, and the places lie in the tile.
+                unsafe {
+                    if let Some(past) =
+                        (first_column + column).checked_sub(blocks.quantised_columns)
+                    {
+                        let byte = u64::from(blocks.rest_offset + 2 * (past + own_column));
+                        pieces.for_each(|(place, row, is_live)| {
+                            gather::copy_piece(place, row + byte, is_live)
+                        });
+                    } else {
+                        let byte = u64::from(first_column + column + own_column);
+                        for (place, row, is_live) in pieces {
+                            shared::copy_async(
+                                place,
+                                row + byte,
+                                if is_live { VECTOR_BYTES } else { 0 },
+                            );
+                        }
+                        let word =
+                            side + u64::from(scale_offset(blocks, first_column + column) & !3);
+                        let live = if (own_row != 0) & (room != 0) { 4 } else { 0 };
+                        shared::copy_word_async_if(
+                            lane < rows,
+                            scale_place(tile, lane) + offset,
+                            word,
+                            live,
+                        );
+                    }
+                }
+                (column, offset) = (column + PANEL_COLUMNS, offset + S::PANEL_STRIDE);
             }
         });
-        let widener = |panel: u32, second_place| {
-            // SAFETY: this lane's copy has landed there.
-            let word = unsafe { shared::load(second_place) };
+    }
+
+    unsafe fn dequantise<K: Kernel, S: Shape>(
+        tile: &SharedTile<S>,
+        first_row: u32,
+        Row { first_column, blocks, .. }: Row,
+    ) {
+        let place = scale_place(tile, warp::lane() / PIECE_LANES) + first_row * PANEL_BYTES;
+        let widener = |panel: u32| {
+            // SAFETY: the copy has landed there.
+            let word = unsafe { shared::load(place + panel * S::PANEL_STRIDE) };
             let byte = scale_offset(blocks, first_column + panel * PANEL_COLUMNS) % 4;
             let power = (word >> (8 * byte) & 0xff) << MANTISSA_BITS;
             let scale = f32::from_bits(if blocks.has_byte_scales != 0 { power } else { word });
@@ -56,9 +109,16 @@ impl CacheFormat for BlockScaled {
                     .map(|[a, b]| K::Element::pack(a * scale, b * scale))
             }
         };
-        let panels = blocks.quantised_columns.saturating_sub(first_column) / PANEL_COLUMNS;
-        // SAFETY: the copies have just been started.
-        unsafe { widen_in_place::<K, S, _>(tile, panels.min(S::PANELS), false, widener) };
+        let panels =
+            (blocks.quantised_columns.saturating_sub(first_column) / PANEL_COLUMNS).min(S::PANELS);
+        // SAFETY: the caller's promise.
+        unsafe {
+            // A load warp has registers for only one panel at a time.
+            match K::CONFIG.consumers_dequantise {
+                true => widen_in_place::<S, _, 2>(tile, first_row, panels, widener),
+                false => widen_in_place::<S, _, 1>(tile, first_row, panels, widener),
+            }
+        }
     }
 
     /// The lanes of a block are neighbours, and find its largest magnitude together.

@@ -1,10 +1,12 @@
 //! Rows of e4m3, which are widened where they land.
 
+use core::array;
+
 use fmha_abi::{AppendParams, PANEL_BYTES};
 
 use super::{CacheFormat, NewPiece, Row};
 use crate::arch::element::Element;
-use crate::arch::{e4m3, global, math, shared};
+use crate::arch::{e4m3, global, math, shared, warp};
 use crate::kernel::Kernel;
 use crate::kv::gather::{self, PIECE_LANES};
 use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
@@ -13,6 +15,8 @@ use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
 pub struct E4m3;
 
 impl CacheFormat for E4m3 {
+    const HAS_8_BITS: bool = true;
+
     unsafe fn load<K: Kernel, S: Shape>(
         tile: &mut SharedTile<S>,
         row: Row,
@@ -20,10 +24,12 @@ impl CacheFormat for E4m3 {
     ) {
         let bytes = row.first_column..row.bytes;
         // SAFETY: the caller's promise, and the copies are those of pieces.
-        unsafe {
-            gather::copy_rows::<K, S>(tile, bytes, PIECE_LANES, 2, |row| source(row)[0]);
-            widen_in_place::<K, S, _>(tile, S::PANELS, true, |_, _| K::Element::from_e4m3);
-        }
+        unsafe { gather::copy_rows::<K, S>(tile, bytes, PIECE_LANES, 2, |row| source(row)[0]) };
+    }
+
+    unsafe fn dequantise<K: Kernel, S: Shape>(tile: &SharedTile<S>, first_row: u32, _: Row) {
+        // SAFETY: the caller's promise.
+        unsafe { widen_in_place::<S, _, 2>(tile, first_row, S::PANELS, |_| K::Element::from_e4m3) };
     }
 
     unsafe fn store<E: Element>(_: &AppendParams, piece: NewPiece) {
@@ -40,43 +46,36 @@ impl CacheFormat for E4m3 {
     }
 }
 
-/// Waits for this lane's copies, and widens each of its pieces in the first `panels` into both its places.
-/// `widener(panel, second place)` is what turns four of a piece's bytes into two pairs. Taking pieces
-/// `in_pairs` hides more latency, and needs more registers.
+/// Widens this lane's [piece](gather::PIECE_LANES) of the first `panels`, from its first place into both.
+/// `widener(panel)` is what turns four of its bytes into two pairs. Reading several `AT_ONCE` hides more latency,
+/// and needs more registers.
 ///
 /// # Safety
-/// The lane has started a copy to the first place of each of its [pieces](gather::for_each_piece).
-pub(super) unsafe fn widen_in_place<K: Kernel, S: Shape, W: Fn(u32) -> [u32; 2]>(
-    tile: &mut SharedTile<S>,
+/// As for [`CacheFormat::dequantise`].
+pub(super) unsafe fn widen_in_place<S: Shape, W: Fn(u32) -> [u32; 2], const AT_ONCE: usize>(
+    tile: &SharedTile<S>,
+    first_row: u32,
     panels: u32,
-    in_pairs: bool,
-    widener: impl Fn(u32, u32) -> W,
+    widener: impl Fn(u32) -> W,
 ) {
-    // Panels follow one another, so every eight rows of any are one period of the swizzle.
-    const PERIOD_BYTES: u32 = 8 * PANEL_BYTES;
-    shared::wait_copies();
-    let (own, end) = (gather::own_piece(tile), panels * S::PANEL_STRIDE);
-    // Each warp finds the periods that it has copied at this distance. A pair lies in one panel.
-    let (turn, warps) = (gather::own_turn::<K>(), K::CONFIG.gathering_warps().min(S::ROWS / 8));
-    let (spacing, are_paired) =
-        (warps * PERIOD_BYTES, in_pairs && (S::ROWS / 8 / warps).is_multiple_of(2));
-    let mut offset = if turn < warps { turn * PERIOD_BYTES } else { end };
-    while offset < math::opaque(end) {
+    let (own, mut first) = (gather::own_piece(tile) + first_row * PANEL_BYTES, 0);
+    while first < math::opaque(panels) {
         math::keep_rolled();
-        let places = [own + offset, own + offset + spacing];
-        let places = &places[..if are_paired { 2 } else { 1 }];
-        let pieces = [places[0], places[places.len() - 1]].map(|place| {
-            // SAFETY: the place lies in the tile, and this lane has copied to it.
-            let vector = unsafe { shared::load_u32x4(place) };
-            (vector, widener(offset / S::PANEL_STRIDE, place ^ VECTOR_BYTES))
+        // Past the last panel, that one is read again.
+        let pieces: [_; AT_ONCE] = array::from_fn(|nth| {
+            let panel = if nth == 0 { first } else { (first + nth as u32).min(panels - 1) };
+            let place = own + panel * S::PANEL_STRIDE;
+            // SAFETY: the place lies in the tile.
+            (place, unsafe { shared::load_u32x4(place) }, widener(panel))
         });
-        for (&place, (vector, widen)) in places.iter().zip(&pieces) {
+        warp::sync();
+        for (place, vector, widen) in &pieces {
             for half in 0..2 {
                 let [[a, b], [c, d]] = [widen(vector[2 * half]), widen(vector[2 * half + 1])];
-                // SAFETY: no other lane uses either place.
+                // SAFETY: both places are this lane's, and all lanes have read what they held.
                 unsafe { shared::store_u32x4(place ^ (half as u32 * VECTOR_BYTES), [a, b, c, d]) };
             }
         }
-        offset += places.len() as u32 * spacing;
+        first += AT_ONCE as u32;
     }
 }

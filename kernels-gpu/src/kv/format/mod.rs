@@ -14,11 +14,16 @@ pub use self::e4m3::E4m3;
 pub use self::half::Half;
 pub use self::two_parts::TwoParts;
 use crate::arch::element::Element;
+use crate::arch::{shared, warp};
 use crate::kernel::Kernel;
+use crate::kv::gather;
 use crate::tile::{Shape, SharedTile};
 
 /// How rows lie in global memory.
 pub trait CacheFormat {
+    /// Whether there is anything to [dequantise](Self::dequantise).
+    const HAS_8_BITS: bool = false;
+
     /// Starts filling a 16-bit `tile`. `source(row)` is where a row lies, or zero for a row of zeros, and where
     /// it is in the [side tensor](fmha_abi::Params::k_side).
     ///
@@ -30,11 +35,39 @@ pub trait CacheFormat {
         source: impl Fn(u32) -> [u64; 2],
     );
 
+    /// Once that has landed, makes 16-bit values of eight rows from `first_row` on, where they lie.
+    ///
+    /// # Safety
+    /// The warp's lanes call this together and once, and no one else is using those rows.
+    unsafe fn dequantise<K: Kernel, S: Shape>(_tile: &SharedTile<S>, _first_row: u32, _: Row) {}
+
     /// Stores a lane's `piece` of a new row. The lanes of a warp call this together.
     ///
     /// # Safety
     /// The piece is as its fields say.
     unsafe fn store<E: Element>(params: &AppendParams, piece: NewPiece);
+}
+
+/// [`CacheFormat::load`] by warps that also dequantise what they have loaded.
+///
+/// # Safety
+/// The same.
+pub unsafe fn load_and_dequantise<F: CacheFormat, K: Kernel, S: Shape>(
+    tile: &mut SharedTile<S>,
+    row: Row,
+    source: impl Fn(u32) -> [u64; 2],
+) {
+    // SAFETY: the caller's promise, and the warp has loaded the rows that it dequantises.
+    unsafe {
+        F::load::<K, S>(tile, row, source);
+        if F::HAS_8_BITS {
+            shared::wait_copies();
+            warp::sync();
+            gather::for_each_period::<K, S>(|first_row| {
+                F::dequantise::<K, S>(tile, first_row, row)
+            });
+        }
+    }
 }
 
 /// What a tile has of each row.

@@ -15,7 +15,7 @@ use fmha_abi::{Cache, Paging, Tensor};
 #[cfg(feature = "sm80")]
 pub use self::by_cta::Run;
 pub use self::by_warp::*;
-use super::format::{CacheFormat, Half, Row, with_format};
+use super::format::{CacheFormat, Half, Row, load_and_dequantise, with_format};
 use super::gather::transpose;
 use super::paging::{SequenceKeys, entry_address, page_without_table};
 use super::tiles::slab_start;
@@ -147,6 +147,16 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         }
     }
 
+    /// The scales that K and V hold for the token in a `row`, or zeros if that arrives as zeros.
+    pub fn token_scales(&self, row: u32) -> [f32; 2] {
+        let [page, token] = self.slot(self.visible_key(row));
+        [self.params.k_side, self.params.v_side].map(|scales| {
+            let address = scales.at(page, token, self.rows.kv_head());
+            // SAFETY: every slot of the pool has both.
+            f32::from_bits(unsafe { global::load_if::<32>(page < self.paging.pages, address) })
+        })
+    }
+
     /// Starts gathering the tile. A sparse kernel has looked up its [slots](Self::early_slots).
     fn gather<S: Shape>(&self, tile: &mut SharedTile<S>, early: [Slot; 2]) {
         if self.is_transposed {
@@ -182,7 +192,10 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
                 None => with_format!(
                     params.cache_format,
                     [Half, TwoParts if config.takes_two_parts(), BlockScaled if !config.v_transposed, E4m3],
-                    F => F::load::<K, S>(tile, row, source)
+                    F => match config.consumers_dequantise {
+                        true => F::load::<K, S>(tile, row, source),
+                        false => load_and_dequantise::<F, K, S>(tile, row, source),
+                    }
                 ),
             }
         }
@@ -195,8 +208,8 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             return [NO_SLOT; 2];
         }
         let keys = if self.pool.is_listed() {
-            self.pool
-                .read_list(self.keys.thread_rows::<K>(self.params, self.rows), self.first_column)
+            let rows = self.keys.thread_rows::<K>(self.params, self.rows);
+            self.pool.read_list(rows, self.first_column)
         } else {
             // Past a short tile's end, columns may be those of the other pool.
             let is_in_tile = |row| K::CONFIG.keys >= 2 * warp::LANES || row < K::CONFIG.keys;

@@ -56,8 +56,8 @@ fn attend<K: Kernel, const M: usize, const Q: usize, const S: usize, const O: us
             cold_path();
             to_scores::<K, _, _>(params, &read_work(), first_key, &mut s);
         }
-        let scale = score_mod.pending_scale();
-        let p = Softmax::lazy_steps(&mut softmax, params, n == 0, &s, scale, &mut o);
+        let scales = score_mod.pending_scales();
+        let p = Softmax::lazy_steps(&mut softmax, params, n == 0, &s, scales, &mut o);
         mma.pv(&mut o, &p, v);
     }
 

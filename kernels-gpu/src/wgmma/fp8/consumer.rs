@@ -38,8 +38,7 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
     let (ping_pong, mut mma) = (PingPong::new(group, K::CONFIG.consumer_groups), Mma::default());
     while let (work, true) = pipes.work_tiles.receive() {
         let (score_mod, rows) = (work.score_mod::<K>(params), work.thread_rows::<K>(params));
-        let scales =
-            if K::CONFIG.sage { sage::pending_scales(rows) } else { [score_mod.scale(); 2] };
+        let scales = if K::CONFIG.sage { sage::pending_scales(rows) } else { score_mod.scales() };
         let (mut softmax, mut true_max, mut v_scale) =
             (Softmax::<K>::START, [f32::MIN; 2], ValueScale::START);
         let (mut s, mut o) = (Fragment::<S>::ZERO, Fragment::<O>::ZERO);

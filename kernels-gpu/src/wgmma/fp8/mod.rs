@@ -62,15 +62,9 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         match warp {
             SCHEDULER_WARP => by_operand::schedule::<K>(params),
             2 => {
-                let (mut q, k, mut v) =
+                let pipes =
                     (storage.q().producer(), storage.k().producer(), storage.v().producer());
-                by_operand::load_k(params, maps, storage.work_receiver(), k, |work, n| {
-                    by_operand::load_v_tile(params, maps, work, n, &mut v);
-                    // The stages of Q are the last to come free.
-                    if n == 0 {
-                        by_operand::load_q_tiles(params, maps, work, &mut q);
-                    }
-                });
+                by_operand::load_all(params, maps, storage.work_receiver(), pipes);
             }
             _ => {
                 let (from, to) = (storage.v().consumer(), transposed().producer());

@@ -4,10 +4,11 @@ use core::hint::cold_path;
 
 use fmha_abi::SLAB_COLUMNS;
 
+use super::dequantise::{self, Dequantiser, Ready};
 use super::relay::{Relay, S_STEPS};
 use crate::arch::shared;
 use crate::attention::skip::{self, Skipper};
-use crate::attention::softmax::{Rescale, RowStats, Softmax};
+use crate::attention::softmax::{Rescale, RowStats, Softmax, UNSCALED};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params};
 use crate::kv::load::fence_if_gathered;
@@ -26,12 +27,14 @@ pub struct Leader<K> {
     pub own: Consumer<KvTile<K, 1>>,
     pub other: Consumer<KvTile<K, 0>>,
     pub relay: Producer<Relay>,
+    pub ready: Consumer<Ready>,
 }
 
 /// The follower's ends.
 pub struct Follower<K> {
     pub own: Consumer<KvTile<K, 0>>,
     pub relay: Consumer<Relay>,
+    pub dequantiser: Dequantiser<K>,
 }
 
 impl<K: Kernel> Leader<K> {
@@ -56,6 +59,7 @@ impl<K: Kernel> Leader<K> {
         // Q came by ordinary writes.
         shared::fence_async_proxy();
         while let Some((n, q)) = loans.next() {
+            wait_until_ready::<K>(params, &mut self.ready);
             let qk = mma.qk::<K, _, 1, _>(&mut s, &q, wait_slab(params, work, n, &mut self.own));
             let qk = mma.add_qk(qk, &q, wait_slab(params, work, n, &mut self.other));
             let first_key = work.first_key::<K>(params, n);
@@ -70,20 +74,21 @@ impl<K: Kernel> Leader<K> {
             let v_in_k = (!has_own_v).then_some(own);
 
             // The tensor cores are idle now, so one branch passes over all that most tiles do not need.
-            let (mut p, is_done) = softmax.try_lazy_step(&s, score_mod.scale(), is_plain);
+            let (mut p, is_done) = softmax.try_lazy_step(&s, score_mod.scales(), is_plain);
             let (mut is_kept, mut rescale) = (true, Rescale(None));
             if !is_done {
                 cold_path();
                 score_mod.apply(&mut s, first_key, &mut inputs);
-                is_kept = skipper.keeps(params, &s, 1.0);
+                is_kept = skipper.keeps(params, &s, UNSCALED);
                 if is_kept {
-                    (s, rescale) = softmax.step(&s, 1.0);
+                    (s, rescale) = softmax.step(&s, UNSCALED);
                 }
                 p = s.pack::<K::Element>();
                 rescale.apply(&mut o);
             }
             self.relay.acquire().send_p(&p, rescale, is_kept);
             let v = v_in_k.unwrap_or_else(|| {
+                wait_until_ready::<K>(params, &mut self.ready);
                 // SAFETY: the other slab of V is the follower's alone.
                 unsafe { self.other.skip(1) };
                 wait_slab(params, work, n, &mut self.own)
@@ -102,7 +107,15 @@ impl<K: Kernel> Follower<K> {
         let mut work_tiles = work_tiles.after_previous_kernel();
         while let (work, true) = work_tiles.receive() {
             let mut o = Slab::ZERO;
+            let mut dequantised = 0;
             for n in 0..work.kv_tiles() {
+                // Tiles of K and V are counted together here. This V is needed, and the next K will be.
+                let loads = 2 - params.values_in_keys;
+                let wanted = ((n + 1) * loads + 1).min(work.kv_tiles() * loads);
+                while dequantise::is_needed::<K>(params) && dequantised < wanted {
+                    self.dequantiser.next(params);
+                    dequantised += 1;
+                }
                 // SAFETY: a slab that is only K is the leader's alone.
                 unsafe { self.own.skip(1 - params.values_in_keys) };
                 let v = wait_slab(params, &work, n, &mut self.own);
@@ -125,8 +138,17 @@ fn wait_slab<K: Kernel, const SLAB: u32>(
     pipe: &mut Consumer<KvTile<K, SLAB>>,
 ) -> Full<KvTile<K, SLAB>> {
     let (is_whole, stage) = (work.is_whole::<K>(params, n), pipe.wait());
-    fence_if_gathered::<K>(params, is_whole);
+    if !dequantise::is_needed::<K>(params) {
+        fence_if_gathered::<K>(params, is_whole);
+    }
     stage
+}
+
+/// Waits until the next tile of K or V has been dequantised, if it must be.
+fn wait_until_ready<K: Kernel>(params: &Params, ready: &mut Consumer<Ready>) {
+    if dequantise::is_needed::<K>(params) {
+        drop(ready.wait());
+    }
 }
 
 /// `O += P V` if the tile `is_kept`.

@@ -10,11 +10,13 @@
 //! its successor has the time of a whole tile to arrive.
 
 mod consumers;
+mod dequantise;
 mod relay;
 
 use fmha_abi::WARPGROUP_WARPS;
 
 use self::consumers::{Follower, Leader};
+use self::dequantise::Dequantiser;
 use crate::arch::{cta, warp};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
@@ -37,12 +39,14 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
 ) {
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
     // SAFETY: the scratch is the relay's one stage, and the combiner synchronises the CTA. Each stage of
-    // slab 0 is released by one of its two consumers, as they say.
+    // slab 0 is released by one of its two consumers, as they say, and the dequantiser releases none.
     unsafe {
         let relay = || Pipeline::new(storage.spare_barrier(0), storage.scratch(), 0, 1);
+        let ready = || Pipeline::new(storage.spare_barrier(2), 0, 0, 2);
         interleaved::init(storage, warp, 2 * WARPGROUP_WARPS, WARPGROUP_WARPS);
         if warp == producer::WARPS {
             relay().init(WARPGROUP_WARPS, WARPGROUP_WARPS);
+            ready().init(WARPGROUP_WARPS, WARPGROUP_WARPS);
         }
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
@@ -53,14 +57,17 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             cta::claim_registers::<LEADER_REGISTERS>();
             let (q, own, other) =
                 (storage.q().consumer(), storage.kv().consumer(), storage.kv().consumer());
-            Leader { q, own, other, relay: relay().producer() }.run(
+            Leader { q, own, other, relay: relay().producer(), ready: ready().consumer() }.run(
                 params,
                 storage.work_receiver(),
                 combiner,
             );
         } else {
             cta::claim_registers::<FOLLOWER_REGISTERS>();
-            let follower = Follower { own: storage.kv().consumer(), relay: relay().consumer() };
+            let slabs = (storage.kv().consumer(), storage.kv().consumer());
+            let dequantiser = Dequantiser { slabs, ready: ready().producer() };
+            let follower =
+                Follower { own: storage.kv().consumer(), relay: relay().consumer(), dequantiser };
             follower.run(params, storage.work_receiver(), combiner);
         }
     }

@@ -8,28 +8,49 @@ use super::bias::Prefetched;
 use super::vote::Voter;
 use crate::arch::wgmma::Accumulator;
 use crate::attention::skip::{self, Skipper};
-use crate::attention::softmax::Softmax;
+use crate::attention::softmax::{Scales, Softmax, to_operand};
 use crate::combine::queue::deliver;
 use crate::kernel::{Kernel, Params};
 use crate::kv::tiles::{KTile, QTile, VTile};
 use crate::pipeline::{Consumer, PingPong};
+use crate::producer::storage::SharedStorage;
 use crate::scheduler::WorkReceiver;
 use crate::tile::Fragment;
 use crate::wgmma::mma::Mma;
 
 /// A consumer's ends of the pipelines.
 pub struct Pipes<K> {
-    pub work_tiles: WorkReceiver,
-    pub q: Consumer<QTile<K>>,
-    pub k: Consumer<KTile<K>>,
-    pub v: Consumer<VTile<K>>,
+    work_tiles: WorkReceiver,
+    q: Consumer<QTile<K>>,
+    k: Consumer<KTile<K>>,
+    v: Consumer<VTile<K>>,
 }
 
-/// Runs consumer warpgroup number `group`.
-pub fn run<K: Kernel, const S: usize, const O: usize>(
+impl<K: Kernel> Pipes<K> {
+    /// Those of a warp in consumer warpgroup number `group`.
+    ///
+    /// # Safety
+    /// It takes them once, and has been counted for each.
+    pub unsafe fn new(storage: SharedStorage<K>, group: u32) -> Self {
+        // SAFETY: the caller's promise, and an MMA holds its stage until it has ended.
+        unsafe {
+            Self {
+                work_tiles: storage.work_receiver(),
+                q: storage.q().in_turns(group, K::CONFIG.consumer_groups).consumer(),
+                k: storage.k().consumer(),
+                v: storage.v().consumer(),
+            }
+        }
+    }
+}
+
+/// Runs consumer warpgroup number `group`. `prepare` gets each Q before any MMA does, and gives what then
+/// finds its rows' scales from the kernel's own.
+pub fn run<K: Kernel, const S: usize, const O: usize, F: FnOnce(Scales) -> Scales>(
     params: &Params,
     mut pipes: Pipes<K>,
     group: u32,
+    prepare: impl Fn(&QTile<K>) -> F,
 ) where
     [[f32; 8]; S]: Accumulator,
     [[f32; 8]; O]: Accumulator,
@@ -40,16 +61,17 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
         (PingPong::new(group, K::CONFIG.consumer_groups), Voter::<K>::new(params, group));
     let (mut mma, mut s, mut o) = (Mma::default(), Fragment::<S>::ZERO, Fragment::<O>::ZERO);
     let mut inputs = Prefetched::<K>::new(params, &work);
-    let (mut q, k) = (pipes.q.wait(), pipes.k.wait());
+    let mut q = pipes.q.wait();
+    let (mut of_rows, k) = (prepare(&q), pipes.k.wait());
     let qk = ping_pong.turn(|| mma.qk(&mut s, &q, k));
     mma.wait(qk);
 
     loop {
         let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
-        let (scale, mut skipper) =
-            (score_mod.pending_scale(), Skipper::new(work.thread_rows::<K>(params)));
+        let (scales, mut skipper) =
+            (of_rows(score_mod.pending_scales()), Skipper::new(work.thread_rows::<K>(params)));
         score_mod.apply(&mut s, inputs.expect(&work, 0), &mut inputs);
-        let mut p = softmax.step(&s, scale).0.pack::<K::Element>();
+        let mut p = to_operand::<K, S>(&softmax.step(&s, scales).0);
         let mut is_kept = true;
 
         // The main loop.
@@ -65,10 +87,10 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
             });
             mma.wait(qk);
             score_mod.apply(&mut s, first_key, &mut inputs);
-            is_kept = voter.keeps(params, &mut skipper, &s, scale);
+            is_kept = voter.keeps(params, &mut skipper, &s, scales);
             mma.wait(pv);
             if is_kept {
-                p = softmax.lazy_step(params, &s, scale, &mut o);
+                p = softmax.lazy_step(params, &s, scales, &mut o);
             }
         }
         drop(q);
@@ -86,6 +108,7 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
             return epilogue(&mut o);
         }
         q = pipes.q.wait();
+        of_rows = prepare(&q);
         let k = pipes.k.wait();
         let (pv, qk) = ping_pong
             .turn(|| (mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut p, v), mma.qk(&mut s, &q, k)));

@@ -3,7 +3,7 @@
 //! For short sequences there are kernels with only one, of which several CTAs share an SM.
 
 mod bias;
-mod consumer;
+pub(super) mod consumer;
 mod vote;
 
 use fmha_abi::WARPGROUP_WARPS;
@@ -42,7 +42,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             release_registers::<K>();
             match warp {
                 SCHEDULER_WARP => by_operand::schedule::<K>(params),
-                1 => by_operand::load_k(
+                1 => by_operand::load_k::<K, _>(
                     params,
                     maps,
                     storage.work_receiver(),
@@ -60,13 +60,8 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         } else {
             claim_registers::<K>();
             let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
-            let pipes = Pipes {
-                work_tiles: storage.work_receiver(),
-                q: storage.q().in_turns(group, groups).consumer(),
-                k: storage.k().consumer(),
-                v: storage.v().consumer(),
-            };
-            consumer::run::<K, S, O>(params, pipes, group);
+            let pipes = Pipes::new(storage, group);
+            consumer::run::<K, S, O, _>(params, pipes, group, |_| |scales| scales);
         }
     }
 }

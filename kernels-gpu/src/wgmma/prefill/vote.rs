@@ -9,6 +9,7 @@ use fmha_abi::WARPGROUP_WARPS;
 use crate::arch::math::max;
 use crate::arch::{cta, shared, warp};
 use crate::attention::skip::{self, Skipper};
+use crate::attention::softmax::Scales;
 use crate::kernel::{Kernel, Params};
 use crate::producer::storage::SharedStorage;
 use crate::tile::Fragment;
@@ -41,18 +42,18 @@ impl<K: Kernel> Voter<K> {
         params: &Params,
         skipper: &mut Skipper<K>,
         s: &Fragment<N>,
-        scale: f32,
+        scales: Scales,
     ) -> bool {
         if !K::CONFIG.skips {
             return true;
         }
         let few = |r| {
             let [a, b, c, d] = s.get(r, 0);
-            max(max(a, b), max(c, d)) * scale
+            max(max(a, b), max(c, d)) * scales[r]
         };
         // A branch round the whole vote would make ptxas serialise the MMAs.
         let vote = warp::any(!skip::is_on::<K>(params) | skipper.matters([few(0), few(1)]))
-            || warp::any(skipper.matters(s.max(scale)));
+            || warp::any(skipper.matters(s.max(scales)));
         // SAFETY: each warp has a word of its own, which all lanes give the same value.
         unsafe { shared::store(self.own_word, vote.into()) };
         if vote {

@@ -139,25 +139,30 @@ fn verify_magnified(harness: &Harness, case: &Case, exponent: impl Fn(usize) -> 
     verify_with(harness, &case, magnify).map(drop)
 }
 
-/// One kernel multiplies in f16, whose range is far narrower than that of bf16. The softmax's scale
+/// Some kernels multiply in f16, whose range is far narrower than that of bf16. The softmax's scale
 /// brings the scores back to their usual size.
 fn very_large_and_very_small_queries(harness: &Harness) -> Result<()> {
     let exponents = [(DType::Bf16, &[-100, -30, 17, 100][..]), (DType::F16, &[-18, 14])];
     for (dtype, exponents) in exponents {
         for &exponent in exponents {
             let scale = Some((-exponent as f32).exp2() / 8.0);
-            verify_magnified(harness, &Case { dtype, scale, ..Case::default() }, |_| exponent)?;
+            for case in decode_and_prefill() {
+                verify_magnified(harness, &Case { dtype, scale, ..case }, |_| exponent)?;
+            }
         }
     }
-    let zeros = Case { scores: Scores::Equal, values: Values::Ones, ..Case::default() };
-    harness.verify(&zeros.with_e4m3_cache().unscaled())?.expect_all(1.0)
+    decode_and_prefill().into_iter().try_for_each(|case| {
+        let zeros = Case { scores: Scores::Equal, values: Values::Ones, ..case };
+        harness.verify(&zeros.with_e4m3_cache().unscaled())?.expect_all(1.0)
+    })
 }
 
 /// Each row needs a factor of its own. Within a row, a huge element that meets only zeros must not
 /// crowd out the rest.
 fn rows_and_columns_of_unlike_size(harness: &Harness) -> Result<()> {
     let case = Case { group: 12, scores: Scores::Coarse, ..Case::default() };
-    for case in [case.clone(), case.with_values_in_keys(576, 512)] {
+    let prompt = Case { q_len: 20, rules: Rules::causal(), ..case.clone() };
+    for case in [case.clone(), prompt, case.with_values_in_keys(576, 512)] {
         verify_magnified(harness, &case, |head| [0, 60, -60, 0, -133][head % 5])?;
     }
 
