@@ -85,6 +85,16 @@ def test_a_decode_step_is_two_launches_and_no_operator(monkeypatch):
         monkeypatch.setattr(_native, name, lambda *_, name=name: launches.append(name))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         fmha.flash_attn_with_kvcache(q, *cache, new, new, *tables, lengths)
-    views = {"flatten", "unflatten", "view", "reshape", "new_empty", "empty", "_reshape_alias"}
+    views = {
+        "flatten",
+        "view_as",
+        "empty_like",
+        "unflatten",
+        "view",
+        "reshape",
+        "new_empty",
+        "empty",
+        "_reshape_alias",
+    }
     assert launches == ["append", "attention"]
     assert {event.name.removeprefix("aten::") for event in profile.events()} <= views

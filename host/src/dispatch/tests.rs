@@ -77,6 +77,11 @@ fn every_launch_fits_the_gpu_and_the_workspace_header() {
                     params.shared.stages.k + params.shared.stages.v <= MAX_KV_STAGES,
                     "{problem:?}"
                 );
+                if kernel.name.starts_with("prefill") && params.persistent == 0 {
+                    // Its CTAs take turns on the GPU, and share nothing.
+                    assert!(launch.blocks > 0 && params.split_table == 0, "{problem:?}");
+                    continue;
+                }
                 assert!((1..=sms * kernel.ctas_per_sm).contains(&launch.blocks), "{problem:?}");
                 assert!(2 * launch.blocks <= WORKSPACE_COUNTERS, "{problem:?}");
             }
@@ -197,6 +202,16 @@ fn rows_that_vote_on_skipping_do_not_follow_the_bound_on_queries() {
         let calls = choose(HOPPER, 132, &skipping.with_splits(Splits::BatchInvariant)).calls;
         assert_eq!(calls[0].params.block_rows.get(), 16);
     }
+}
+
+#[test]
+fn portable_prefill_has_a_queue_only_where_the_host_cannot_count_its_work() {
+    let prompts = problem(64, 12, 1, 64, 512).with_q_len(512);
+    let (even, packed) = (prompts.clone(), prompts.with_packed_queries(64 * 512));
+    let last = |problem| choose(ADA, 58, problem).calls.pop().unwrap();
+    let (even, packed) = (last(&even), last(&packed));
+    assert_eq!((even.params.persistent, even.launch.blocks), (0, 64 * 12 * 4));
+    assert_eq!((packed.params.persistent, packed.launch.blocks), (1, 2 * 58));
 }
 
 #[test]
