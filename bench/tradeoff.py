@@ -111,7 +111,7 @@ def draw_chart(points: list[Point], file: Path) -> None:
     placed = [(x, (x.speedup, 100 * x.mean("rms"))) for x in points if x.speedup is not None]
     modes = [(point, place) for point, place in placed if point.factor is None]
     factors = [(point, place) for point, place in placed if point.factor is not None]
-    for (point, place), marker in zip(modes, "osD^v", strict=False):
+    for (point, place), marker in zip(modes, itertools.cycle("osD^vP")):
         axes.scatter(*place, marker=marker, label=point.title, zorder=3)
     if factors:
         speeds, sizes = zip(*(place for _, place in factors), strict=True)
@@ -125,7 +125,7 @@ def draw_chart(points: list[Point], file: Path) -> None:
     axes.set_ylabel("RMS error on real activations")
     axes.set_title("Error beside speed")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     save_chart(figure, file)
 
 
