@@ -28,5 +28,5 @@ fn no_barrier_between_the_phases() {
 
 #[test]
 fn a_stage_that_does_not_wait_for_its_copies() {
-    assert_caught(DECODE, remove("cp.async.mbarrier.arrive"), WRONG_ANSWER);
+    assert_caught(DECODE, remove("cp.async.wait_all"), WRONG_ANSWER);
 }
