@@ -42,8 +42,9 @@ fn an_atomic_increment_wraps_at_its_limit() {
 
 #[test]
 fn an_atomic_sum_of_64_bits_carries() {
+    // The input counts up, so the high word starts at one.
     Snippet::new("atom.global.add.u64 %d0, [%input], 2147483648; mov.b64 {%r0, %result}, %d0;")
-        .assert_gives(|thread| thread / 2);
+        .assert_gives(|thread| 1 + thread / 2);
 }
 
 #[test]
