@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long)]
     check: bool,
     /// Check only one archive of each family and chip, and assemble only its first kernel.
-    #[arg(long, requires = "check", conflicts_with = "filters")]
+    #[arg(long, requires = "check")]
     sample: bool,
     /// Write each kernel's SASS beside its PTX, in target/ptx.
     #[arg(long)]
