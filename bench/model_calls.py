@@ -31,7 +31,7 @@ def _packed(shape: Shape, libraries: Libraries, q: Tensor) -> Calls:
     if fa3 := libraries.peers.get("fa3"):
         calls["fa3"] = lambda: fa3.flash_attn_varlen_func(*arguments, **options)
     if "fa2" in libraries.peers and _suits_fa2(shape):
-        calls["fa2"] = partial(pytorch_fa2, *arguments, causal=shape.causal)
+        calls["fa2"] = partial(_fa2, *arguments, causal=shape.causal)
     return calls
 
 
@@ -84,7 +84,7 @@ def _even_peers(shape: Shape, libraries: Libraries, q: Tensor, k: Tensor, v: Ten
     if fa3 := libraries.peers.get("fa3"):
         calls["fa3-even"] = lambda: fa3.flash_attn_with_kvcache(q, k, v, **options)
     if "fa2" in libraries.peers and _suits_fa2(shape):
-        calls["fa2"] = partial(pytorch_fa2, q, k, v, None, None, queries, keys, causal=shape.causal)
+        calls["fa2"] = partial(_fa2, q, k, v, None, None, queries, keys, causal=shape.causal)
     # PyTorch's causal mask starts at the top left, where a cache needs the bottom right.
     has_mask = not shape.causal or queries in (1, keys)
     if "cudnn" in libraries.peers and has_mask and not shape.softcap:
@@ -96,7 +96,7 @@ def _suits_fa2(shape: Shape) -> bool:
     return not shape.softcap and shape.value_dim is None
 
 
-def pytorch_fa2(*arguments: Tensor | int | None, causal: bool) -> Tensor:
+def _fa2(*arguments: Tensor | int | None, causal: bool) -> Tensor:
     """Takes Q, K, V and then the four arguments of `_packing`."""
     dropout, return_debug_mask = 0.0, False
     return torch.ops.aten._flash_attention_forward(*arguments, dropout, causal, return_debug_mask)[

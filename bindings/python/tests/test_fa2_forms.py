@@ -89,7 +89,6 @@ def test_a_decode_step_is_two_launches_and_no_operator(monkeypatch):
         "flatten",
         "view_as",
         "empty_like",
-        "unflatten",
         "view",
         "reshape",
         "new_empty",
