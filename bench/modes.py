@@ -55,10 +55,10 @@ def skip(quarters: int, libraries: Libraries) -> Race:
     return Race(qkv, [calls] * 2, graphs=False)
 
 
-def skip_decode(libraries: Libraries) -> Race:
-    """A decode step in which three quarters of the keys can be skipped."""
+def skip_decode(quarters: int, libraries: Libraries) -> Race:
+    """A decode step, likewise."""
     q, k, v = randn(32, 1, 32, 128), randn(32, TOKENS, 8, 128), randn(32, TOKENS, 8, 128)
-    _make_faint(q, k, 3)
+    _make_faint(q, k, quarters)
 
     def attend(factor: float, fmha: ModuleType) -> Tensor:
         return fmha.flash_attn_with_kvcache(q, k, v, skip_softmax=factor)
@@ -151,7 +151,8 @@ def cases() -> Iterator[Case]:
         yield Case(f"sage-d{dim}", "sage", partial(sage, dim))
     for quarters in (0, 2, 3):
         yield Case(f"skip-{25 * quarters}", "skip", partial(skip, quarters))
-    yield Case("skip-75-decode", "skip-decode", skip_decode)
+    for quarters in (0, 3):
+        yield Case(f"skip-{25 * quarters}-decode", "skip-decode", partial(skip_decode, quarters))
     yield Case("tradeoff-cache", "tradeoff", partial(tradeoff_cache, False))
     yield Case("tradeoff-token-cache", "tradeoff", partial(tradeoff_cache, True))
     yield Case("tradeoff-fp8", "tradeoff", tradeoff_fp8)

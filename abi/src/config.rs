@@ -31,6 +31,11 @@ pub const MAX_Q_STAGES: u32 = 6;
 /// The most stages for K and V together.
 pub const MAX_KV_STAGES: u32 = 12;
 
+/// The most stages of a kernel that [spares V](Config::spares_v).
+pub const MAX_HELD_TILES: u32 = 6;
+/// The end of the scratch of a kernel that [gathers](Config::gathers): two addresses for each row of a tile, and 32 bytes.
+pub const GATHER_BYTES: u32 = 64 * 16 + 32;
+
 /// A lazy row max may be so low that a thread's P adds up to 2 to this power times that of the true max.
 pub const HEADROOM_EXPONENT: u32 = 7;
 
@@ -110,7 +115,7 @@ pub enum Mma {
 pub enum Loaders {
     /// They take turns at one pipeline, in which K and V alternate.
     Interleaved,
-    /// Two have such a pipeline each, for one slab of every tile. The third loads Q.
+    /// Each slab of a tile has such a pipeline. One warp loads Q.
     BySlab,
     /// Q, K and V have a pipeline each.
     ByOperand,
@@ -133,9 +138,11 @@ pub enum WarpLayout {
     TmemQuarters,
 }
 
-/// How a warp gathers a tile with `cp.async`.
+/// How warps gather a tile with `cp.async`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gather {
+    /// The warps that share one tile.
+    pub warps: u32,
     /// Lanes to a row. Eight ask memory for whole lines, and four take half the shuffles and registers.
     pub row_lanes: u32,
     /// The most rows whose addresses it holds at once: 32, 16 or 8.
@@ -194,10 +201,10 @@ pub struct Config {
     /// The format that K and V must have, and are loaded in. With none they may have any, as
     /// may Q, and are dequantised on load.
     pub format: Option<CacheFormat>,
-    /// Whether two warps widen each tile of an e4m3 cache, for MMAs that take f16 whatever Q is.
+    /// Whether its last warpgroup widens each tile of an 8-bit `format`, which has been loaded as it is.
     pub widens: bool,
-    /// Whether a consumer dequantises a cache that has no such `format`, and the load warps only copy it.
-    pub consumers_dequantise: bool,
+    /// Whether its last warpgroup gathers and dequantises each tile, and none comes by TMA.
+    pub gathers: bool,
     /// Whether the MMAs take 8-bit operands.
     pub has_8_bit_mma: bool,
     /// P is `2^p_exponent` at a row's max. The factor cancels, and keeps small probabilities from
@@ -259,7 +266,7 @@ impl Config {
             sage: false,
             format: Some(CacheFormat::Half),
             widens: false,
-            consumers_dequantise: false,
+            gathers: false,
             has_8_bit_mma: false,
             p_exponent: element.eager_p_exponent(),
             threads: 2 * 128,
@@ -274,7 +281,7 @@ impl Config {
             q_steps_held: 0,
             q_tile_rows: WARPGROUP_ROWS,
             loaders: Loaders::Interleaved,
-            gather: Gather { row_lanes: 8, batch_rows: 32, fences: false },
+            gather: Gather { warps: 1, row_lanes: 8, batch_rows: 32, fences: false },
             q_by_tma: false,
             work_stages: 4,
             // With fewer than one for each load warp, one could get two laps ahead, which a barrier's
@@ -305,6 +312,34 @@ impl Config {
         }
     }
 
+    /// The same with one more warpgroup, which [gathers](Self::gathers). Only plain scores leave it the registers.
+    pub(crate) const fn with_gatherers(self) -> Self {
+        Self {
+            gathers: true,
+            scores: Scores::Plain,
+            skips: false,
+            threads: self.threads + 128,
+            gather: Gather { fences: true, ..self.gather },
+            scratch_bytes: self.scratch_bytes + GATHER_BYTES,
+            ..self
+        }
+    }
+
+    /// A prefill kernel with one more warpgroup, which [widens](Self::widens) a `format`. K and V each have so many
+    /// stages for tiles as they are loaded.
+    pub(crate) const fn with_wideners(self, format: CacheFormat, loaded_stages: u32) -> Self {
+        Self {
+            widens: true,
+            format: Some(format),
+            p_exponent: format.operand(self.element).p_exponent(),
+            threads: self.threads + 128,
+            // The wideners use ordinary loads, which need no fence.
+            gather: Gather { batch_rows: 16, fences: false, ..self.gather },
+            scratch_bytes: 2 * loaded_stages * self.keys * self.head_dim,
+            ..self
+        }
+    }
+
     /// A prefill kernel with plain scores, a consumer warpgroup for each 64 rows, and Q tiles so tall.
     pub(crate) const fn prefill(mma: Mma, element: Element, rows: u32, q_tile_rows: u32) -> Self {
         Self {
@@ -314,7 +349,7 @@ impl Config {
             consumer_groups: rows / WARPGROUP_ROWS,
             q_tile_rows,
             loaders: Loaders::ByOperand,
-            gather: Gather { row_lanes: 4, batch_rows: 32, fences: true },
+            gather: Gather { warps: 1, row_lanes: 4, batch_rows: 32, fences: true },
             q_by_tma: true,
             splits_in_queue: true,
             min_stages: Stages { q: rows / q_tile_rows, k: 2, v: 2 },
@@ -361,9 +396,9 @@ impl Config {
         if matches!(self.loaders, Loaders::Cooperative) { 0 } else { WARPGROUP_WARPS }
     }
 
-    /// The warps that share the gathering of one tile.
-    pub const fn gathering_warps(self) -> u32 {
-        if matches!(self.loaders, Loaders::Cooperative) { self.threads / 32 } else { 1 }
+    /// Whether it loads a tile of V only if Skip-Softmax keeps some of its keys.
+    pub const fn spares_v(self) -> bool {
+        self.skips && matches!((self.loaders, self.scores), (Loaders::Interleaved, Scores::Plain))
     }
 
     /// How many runs of columns a KV tile is cut into.

@@ -77,6 +77,7 @@ family! {
     AmpereDecode { dim: u32 = 0, rows: u32 = WARP_ROWS, sparse: bool = false, e4m3: bool = false }
     |Self { dim, rows, sparse, e4m3 }, element| {
         let (is_wide, row_bytes) = (dim > SLAB_COLUMNS, if e4m3 { dim } else { 2 * dim });
+        let format = if e4m3 { CacheFormat::E4m3 } else { CacheFormat::Half };
         let shares_sm = rows > WARP_ROWS && dim <= 64;
         let most_keys = if shares_sm { 32 } else if rows > WARP_ROWS || sparse { 64 } else { 128 };
         Config {
@@ -97,15 +98,11 @@ family! {
             sparse,
             transposes_v: sparse,
             reads_v_in_k: is_wide,
-            format: match (sparse, e4m3) {
-                (true, _) => None,
-                (false, true) => Some(CacheFormat::E4m3),
-                (false, false) => Some(CacheFormat::Half),
-            },
-            p_exponent: if e4m3 { Element::F16 } else { element }.eager_p_exponent(),
+            format: if sparse { None } else { Some(format) },
+            p_exponent: format.operand(element).eager_p_exponent(),
             q_tile_rows: rows,
             // compute-sanitizer's race checker takes copies that an mbarrier tracks for unfinished.
-            gather: Gather { row_lanes: 8, batch_rows: 32, fences: true },
+            gather: Gather { warps: 1, row_lanes: 8, batch_rows: 32, fences: true },
             min_stages: Stages { q: 1, k: LOAD_WARPS, v: 0 },
             ..Config::decode(Mma::MmaSync, element, dim, rows)
         }
@@ -140,7 +137,7 @@ family! {
             q_steps_held,
             loaders: Loaders::Cooperative,
             // A warp dequantises what it has gathered, eight rows at a time.
-            gather: Gather { row_lanes: 8, batch_rows: if is_general { 8 } else { 32 }, fences: false },
+            gather: Gather { warps, row_lanes: 8, batch_rows: if is_general { 8 } else { 32 }, fences: false },
             q_by_tma: false,
             // Its tiles are short, and nothing overlaps the change from one work tile to the next.
             overhead_in_tiles: 3,

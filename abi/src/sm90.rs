@@ -27,6 +27,9 @@ macro_rules! sm90_kernels {
                 "decode_sm90" "_d256_r64_vt": WgmmaDecode { dim: 256, v_transposed: true };
                 "decode_sm90" "_d128_r16_sparse": MmaSyncDecode { dim: 128, sparse: true };
                 "decode_sm90" "_d256_r16_sparse": MmaSyncDecode { dim: 256, sparse: true };
+                "decode_sm90" "_d64_r16_skip": MmaSyncDecode { dim: 64, skips: true };
+                "decode_sm90" "_d128_r16_skip": MmaSyncDecode { dim: 128, skips: true };
+                "decode_sm90" "_d256_r16_skip": MmaSyncDecode { dim: 256, skips: true };
                 "decode_sm90" "_d64_r16_e4m3": MmaSyncDecode { dim: 64, format: E4m3 };
                 "decode_sm90" "_d128_r16_e4m3": MmaSyncDecode { dim: 128, format: E4m3 };
                 "decode_sm90" "_d256_r16_e4m3": MmaSyncDecode { dim: 256, format: E4m3 };
@@ -62,12 +65,17 @@ macro_rules! sm90_kernels {
                 "prefill_sm90" "_d64_widening": WgmmaWidening { dim: 64 };
                 "prefill_sm90" "_d128_widening": WgmmaWidening { dim: 128 };
                 "prefill_sm90" "_d256_widening": WgmmaWidening { dim: 256, keys: 64, loaded_stages: 1 };
+                "prefill_sm90" "_d64_scaled": WgmmaWidening { dim: 64, format: BlockScaled };
+                "prefill_sm90" "_d128_scaled": WgmmaWidening { dim: 128, format: BlockScaled };
+                "prefill_sm90" "_d256_scaled": WgmmaWidening { dim: 256, keys: 64, loaded_stages: 1, format: BlockScaled };
                 "prefill_sm90" "_d128_sage": WgmmaFp8 { dim: 128, rows: 192, sage: true };
                 "prefill_sm90" "_d256_sage": WgmmaFp8 { dim: 256, sage: true };
                 "prefill_sm90" "_d128_sage_full": WgmmaFp8 { dim: 128, keys: 64, scores: Full, sage: true };
                 "prefill_sm90" "_d256_sage_full": WgmmaFp8 { dim: 256, keys: 64, scores: Full, sage: true };
                 "mla_sm90" "_d512": WgmmaMla { dim: 512 };
                 "mla_sm90" "_d576": WgmmaMla { dim: 576 };
+                "mla_sm90" "_d512_gather": WgmmaMla { dim: 512, gathers: true };
+                "mla_sm90" "_d576_gather": WgmmaMla { dim: 576, gathers: true };
                 "mla_sm90" "_d512_vt": WgmmaMla { dim: 512, v_transposed: true };
                 "combine_sm90" "": Combine {};
                 "combine_sm90" "_prefill": CombineQueue {};
@@ -92,8 +100,11 @@ pub(crate) const SM90_KERNELS: &[KernelSpec] = sm90_kernels!(specs);
 
 family! {
     /// Decode for up to 16 rows. At these widths, a row with scales of its own has only one.
-    MmaSyncDecode { dim: u32 = 0, v_transposed: bool = false, sparse: bool = false, format: CacheFormat = CacheFormat::Half }
-    |Self { dim, v_transposed, sparse, format }, element| {
+    MmaSyncDecode {
+        dim: u32 = 0, v_transposed: bool = false, sparse: bool = false, skips: bool = false,
+        format: CacheFormat = CacheFormat::Half
+    }
+    |Self { dim, v_transposed, sparse, skips, format }, element| {
         // Up to the first width, a longer tile spreads the fixed cost of a softmax step. Past the second, O or Q takes
         // most of the registers that two CTAs would get.
         let (with_long_tiles, with_two_ctas) = match format {
@@ -101,7 +112,7 @@ family! {
             _ => (64, 128),
         };
         let dense = Config {
-            keys: if dim <= with_long_tiles { 128 } else { 64 },
+            keys: if dim <= with_long_tiles && !skips { 128 } else { 64 },
             ctas_per_sm: if dim <= with_two_ctas { 2 } else { 1 },
             v_transposed,
             format: Some(format),
@@ -110,7 +121,13 @@ family! {
             min_stages: Stages { q: 1, k: LOAD_WARPS, v: 0 },
             ..Config::decode(Mma::MmaSync, element, dim, WARP_ROWS)
         };
-        if sparse { dense.with_lists() } else { dense }
+        // A warp then holds the scores of a tile for each stage.
+        let min_stages = Stages { k: if dim <= 128 { MAX_HELD_TILES } else { 4 }, ..dense.min_stages };
+        match (sparse, skips) {
+            (true, _) => dense.with_lists(),
+            (_, true) => Config { skips, scores: Scores::Plain, ctas_per_sm: 1, min_stages, ..dense },
+            _ => dense,
+        }
     }
 }
 
@@ -140,15 +157,18 @@ family! {
 
 family! {
     /// Decode and prefill for heads past 256 columns.
-    WgmmaMla { dim: u32 = 0, v_transposed: bool = false }
-    |Self { dim, v_transposed }, element| Config {
-        v_transposed,
-        consumer_groups: 2,
-        warp_layout: WarpLayout::SplitSlabs,
-        consumers_dequantise: !v_transposed,
-        // For each thread, a tile's P and two factors.
-        scratch_bytes: 128 * (64 + 8),
-        ..Config::mla(Mma::Wgmma, element, dim)
+    WgmmaMla { dim: u32 = 0, v_transposed: bool = false, gathers: bool = false }
+    |Self { dim, v_transposed, gathers }, element| {
+        let general = Config {
+            v_transposed,
+            consumer_groups: 2,
+            warp_layout: WarpLayout::SplitSlabs,
+            q_by_tma: true,
+            // A tile's P, and a factor for each row.
+            scratch_bytes: WARPGROUP_ROWS * (64 * 2 + 4),
+            ..Config::mla(Mma::Wgmma, element, dim)
+        };
+        if gathers { general.with_gatherers() } else { general }
     }
 }
 
@@ -175,19 +195,11 @@ family! {
 }
 
 family! {
-    /// 16-bit prefill over an e4m3 cache. K and V each have so many stages for tiles that are yet to be widened.
-    WgmmaWidening { dim: u32 = 0, keys: u32 = 128, loaded_stages: u32 = 2 }
-    |Self { dim, keys, loaded_stages }, element| Config {
-        head_dim: dim,
-        value_dim: dim,
-        keys,
-        format: Some(CacheFormat::E4m3),
-        widens: true,
-        p_exponent: Element::F16.p_exponent(),
-        // One warp serves three pipelines, whose readers all use ordinary loads.
-        gather: Gather { row_lanes: 4, batch_rows: 16, fences: false },
-        scratch_bytes: 2 * loaded_stages * keys * dim,
-        ..Config::prefill(Mma::Wgmma, element, 128, WARPGROUP_ROWS)
+    /// 16-bit prefill over an 8-bit cache.
+    WgmmaWidening { dim: u32 = 0, keys: u32 = 128, loaded_stages: u32 = 2, format: CacheFormat = CacheFormat::E4m3 }
+    |Self { dim, keys, loaded_stages, format }, element| {
+        let plain = Config { head_dim: dim, value_dim: dim, keys, ..Config::prefill(Mma::Wgmma, element, 128, WARPGROUP_ROWS) };
+        plain.with_wideners(format, loaded_stages)
     }
 }
 
@@ -206,7 +218,7 @@ family! {
         has_8_bit_mma: true,
         p_exponent: 8,
         // One warp serves three pipelines, and has registers for only half a batch.
-        gather: Gather { row_lanes: 4, batch_rows: 16, fences: true },
+        gather: Gather { warps: 1, row_lanes: 4, batch_rows: 16, fences: true },
         q_by_tma: false,
         splits_in_queue: false,
         v_scratch_bytes: dim * PANEL_BYTES,

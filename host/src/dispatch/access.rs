@@ -182,7 +182,7 @@ impl CacheAccess {
         let is_dequantised = problem.format.is_8_bit() && config.format.is_none();
         // A box crosses neither a page nor a tile.
         let box_keys = match cache {
-            _ if is_listed || is_dequantised => 1,
+            _ if is_listed || is_dequantised || config.gathers => 1,
             Cache::Slots { .. } => 1,
             // TMA takes twice as long over rows that end within a sector, which decode cannot hide.
             _ if config.loaders == Loaders::Interleaved

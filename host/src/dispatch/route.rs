@@ -133,11 +133,12 @@ impl<'a> Candidates<'a> {
         self.routes.iter().copied()
     }
 
-    /// The narrowest decode kernel, and a sparse one only if no other will do. Among those, the one with
+    /// The narrowest decode kernel, and one with every option only if no other will do. Among those, the one with
     /// the fewest rows that hold `rows`, or else the most.
     fn decode(&self, rows: u32) -> Result<Route> {
         let rank = |Route { config, .. }: &Route| {
-            (config.head_dim, config.sparse, rows.div_ceil(config.rows), config.rows)
+            let has_every_option = config.sparse && !config.gathers;
+            (config.head_dim, has_every_option, rows.div_ceil(config.rows), config.rows)
         };
         let refusal = || match self.problem.skip_factor() {
             Some(factor) => {
@@ -178,8 +179,9 @@ impl<'a> Candidates<'a> {
 
     /// That kernel, or else a sparse one as wide as `decode`, which can run either scheduler.
     fn persistent(&self, decode: Route) -> Option<Route> {
-        let sparse =
-            self.all().find(|it| it.config.sparse && it.config.head_dim == decode.config.head_dim);
+        let sparse = (self.all())
+            .filter(|it| it.config.sparse && it.config.head_dim == decode.config.head_dim)
+            .min_by_key(|it| !it.config.gathers);
         let route = self
             .prefill()
             .or(sparse.map(|route| Route { scheduler: Scheduler::Persistent, ..route }));
@@ -217,6 +219,7 @@ fn serves(config: &Config, problem: &Checked) -> bool {
         && has_scores
         && has_skipping
         && config.sage == problem.is_sage()
+        && (!config.gathers || problem.has_lists() || problem.format.is_8_bit())
         && (config.transposes_v || config.v_transposed == problem.strides.v_rows().is_none())
         && (config.sparse || (problem.indices.is_none() && problem.compressed.is_none()))
 }

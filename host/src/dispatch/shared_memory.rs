@@ -63,9 +63,9 @@ impl SharedMemory {
 
         let (max_bytes, half_an_sm) = (target.shared_bytes(), share_of_an_sm(target, 2));
         let room = if exclusive { max_bytes } else { half_an_sm }.saturating_sub(with(0).bytes);
-        let mut memory = with(
-            (room / config.k_bytes()).clamp(config.min_stages.k, target.tuning().decode_stages),
-        );
+        let least = config.min_stages.k;
+        let most = if config.spares_v() { least } else { target.tuning().decode_stages };
+        let mut memory = with((room / config.k_bytes()).clamp(least, most));
         memory.layout.cluster_partials = memory.layout.scratch + warp_bytes;
         if exclusive {
             memory.bytes = memory.bytes.max(half_an_sm + RESERVED_BYTES);

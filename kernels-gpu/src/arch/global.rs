@@ -116,6 +116,15 @@ pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }
 
+/// The same if `chosen`.
+#[cfg(feature = "tma")]
+pub unsafe fn prefetch_if(chosen: bool, address: u64) {
+    asm!(
+        "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p prefetch.global.L2 [{}]; }}",
+        in(reg32) u32::from(chosen), in(reg64) address,
+    );
+}
+
 /// The same as far as L1, if `chosen`.
 pub unsafe fn prefetch_to_l1_if(chosen: bool, address: u64) {
     asm!(

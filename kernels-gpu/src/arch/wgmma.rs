@@ -61,7 +61,10 @@ pub trait Accumulator {
     /// Starts `self = a * b^T`, added to `self` if `KEEP` is 1.
     unsafe fn mma_ss<const KEEP: u32>(&mut self, of: Operands, a: Descriptor, b: Descriptor);
 
-    /// Likewise for e4m3, with `a` in registers.
+    /// [`Self::mma_rs`] with `a` in shared memory.
+    unsafe fn add_ss<const PLAIN_B: u32>(&mut self, of: Element, a: Descriptor, b: Descriptor);
+
+    /// [`Self::mma_ss`] for e4m3, with `a` in registers.
     unsafe fn mma_rs_e4m3<const KEEP: u32>(&mut self, a: [u32; 4], b: Descriptor);
 
     /// Starts `self += a * b` if `PLAIN_B` is 1, and `self += a * b^T` if it is 0.
@@ -106,6 +109,10 @@ macro_rules! accumulator {
                     Operands::Int8 => mma!(@ "k32.s32.s8.s8", self, $n, $later_steps, "{}, {}, {};",
                         in(reg64) a, in(reg64) b, const KEEP),
                 }
+            }
+            unsafe fn add_ss<const PLAIN_B: u32>(&mut self, of: Element, a: Descriptor, b: Descriptor) {
+                mma!(of, self, $n, $later_steps, "{}, {}, 1, 1, 1, 0, {};",
+                    in(reg64) a.bits(DESCRIPTOR_VERSION), in(reg64) b.bits(DESCRIPTOR_VERSION), const PLAIN_B)
             }
             unsafe fn mma_rs_e4m3<const KEEP: u32>(&mut self, a: [u32; 4], b: Descriptor) {
                 mma!(@ "k32.f32.e4m3.e4m3", self, $n, $later_steps, "{{{}, {}, {}, {}}}, {}, {}, 1, 1;",

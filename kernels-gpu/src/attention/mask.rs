@@ -210,6 +210,14 @@ impl ColumnKeys {
         Self { keys, is_listed }
     }
 
+    /// For plain scores, which ask only whether a column has a key: those whose bit is set in `present`.
+    #[cfg(feature = "tma")]
+    pub fn among<K: Kernel>(present: [u32; 2], is_listed: bool) -> Self {
+        assert!(K::CONFIG.scores == Scores::Plain);
+        let key = |word: u32| if word >> warp::lane() & 1 != 0 { 0 } else { NO_KEY };
+        Self { keys: present.map(key), is_listed }
+    }
+
     /// Whether they came from a list.
     pub fn is_listed(self) -> bool {
         self.is_listed

@@ -18,12 +18,16 @@ pub const PERIOD_ROWS: u32 = warp::LANES / PIECE_LANES;
 
 /// This warp's number among those that gather a tile, which take batches of its rows in turn.
 fn own_turn<K: Kernel>() -> u32 {
-    if K::CONFIG.gathering_warps() > 1 { warp::index() } else { 0 }
+    match K::CONFIG.gather.warps {
+        1 => 0,
+        _ if K::CONFIG.gathers => warp::index() % K::CONFIG.gather.warps,
+        _ => warp::index(),
+    }
 }
 
 /// The rows of such a batch.
 fn batch_rows<K: Kernel, S: Shape>() -> u32 {
-    let warps = K::CONFIG.gathering_warps();
+    let warps = K::CONFIG.gather.warps;
     let share = if warps > 1 { (S::ROWS / warps).max(MIN_BOX_KEYS) } else { warp::LANES };
     let most = K::CONFIG.gather.batch_rows.min(share);
     if S::ROWS.is_multiple_of(most) { most } else { warp::LANES / 2 }
@@ -36,7 +40,7 @@ pub fn for_each_batch<K: Kernel, S: Shape>(mut visit: impl FnMut(u32, u32)) {
     while first < math::opaque(S::ROWS) {
         math::keep_rolled();
         visit(first, batch);
-        first += batch * K::CONFIG.gathering_warps();
+        first += batch * K::CONFIG.gather.warps;
     }
 }
 
@@ -49,7 +53,7 @@ pub fn for_each_period<K: Kernel, S: Shape>(mut visit: impl FnMut(u32)) {
         visit(row);
         row += PERIOD_ROWS;
         if row.is_multiple_of(batch) {
-            row += batch * (K::CONFIG.gathering_warps() - 1);
+            row += batch * (K::CONFIG.gather.warps - 1);
         }
     }
 }
@@ -202,7 +206,7 @@ pub unsafe fn transpose<K: Kernel, S: Shape>(
             shared::store_u32x4(tile.swizzled(key, 2 * first_row), [a, b, c, d]);
             shared::store_u32x4(tile.swizzled(key, 2 * first_row + VECTOR_BYTES), [e, f, g, h]);
         }
-        task += K::CONFIG.gathering_warps() * warp::LANES;
+        task += K::CONFIG.gather.warps * warp::LANES;
     }
     warp::sync();
 }

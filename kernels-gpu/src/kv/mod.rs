@@ -3,6 +3,7 @@
 pub mod format;
 mod gather;
 pub mod load;
+pub mod order;
 pub mod paging;
 pub mod query;
 pub mod sage;

@@ -1,8 +1,8 @@
 //! The factors on 8-bit tensors that hold for all of a sequence's tokens, and so are applied to S and O.
 
-use fmha_abi::{CacheFormat, Scale};
+use fmha_abi::{CacheFormat, Scale, Scores};
 
-use crate::arch::{global, warp};
+use crate::arch::{global, math, warp};
 use crate::attention::pack_gqa::RowBlock;
 use crate::attention::softmax::to_common_exponent;
 use crate::kernel::{Kernel, Params};
@@ -60,8 +60,11 @@ pub fn score_scale<K: Kernel>(params: &Params, rows: RowBlock) -> f32 {
         return params.scale;
     }
     let (q, k) = (Operand::Q.scale::<K>(params, rows), Operand::K.scale::<K>(params, rows));
+    let scale = params.scale * q * k;
+    // Plain scores are masked before they are scaled, and -inf times a product that underflows is NaN.
+    let is_plain = K::CONFIG.scores == Scores::Plain;
     // The shuffle tells ptxas that all lanes agree.
-    warp::f32_from_lane(params.scale * q * k, 0)
+    warp::f32_from_lane(if is_plain { math::max(scale, f32::MIN_POSITIVE) } else { scale }, 0)
 }
 
 /// An e4m3 cache is multiplied in f16, which a row of bf16 queries may not fit. This gives the power of two that

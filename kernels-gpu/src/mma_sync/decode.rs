@@ -5,7 +5,7 @@
 
 use super::e4m3::E4m3Mma;
 use super::half::HalfMma;
-use super::{AfterLoads, OwnKeys, WarpMma};
+use super::{AfterLoads, OwnKeys, WarpMma, skipping};
 use crate::arch::warp;
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::skip::Skipper;
@@ -27,6 +27,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     unsafe {
         match K::CONFIG.loads_8_bits() {
             true => decode::run(params, maps, attend::<K, E4m3Mma<Q>, S, O>),
+            _ if K::CONFIG.spares_v() => decode::run(params, maps, skipping::attend::<K, S, O>),
             false => decode::run(params, maps, attend::<K, HalfMma<K>, S, O>),
         }
     }
@@ -83,5 +84,7 @@ fn keys_of_k_and_v<K: Kernel>(
         return [OwnKeys::unscaled(first); 2];
     }
     let row = first + warp::lane() % (K::CONFIG.keys / K::CONFIG.key_splits());
-    work.load::<K>(params, maps, n).token_scales(row).map(|scale| OwnKeys { first, scale })
+    work.load::<K>(params, maps, n)
+        .token_scales([params.k_side, params.v_side], row)
+        .map(|scale| OwnKeys { first, scale })
 }

@@ -17,6 +17,7 @@ use crate::arch::{e4m3, shared, warp};
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::softmax::to_operand;
 use crate::kernel::Kernel;
+use crate::kv::format::BlockScaled;
 use crate::kv::scale::into_f16_range;
 use crate::kv::tiles::{KTile, QTile, Queries, VTile};
 use crate::pipeline::Full;
@@ -42,9 +43,10 @@ fn pack<K: Kernel>(low: f32, high: f32) -> u32 {
 
 /// Four bytes as two pairs. In a kernel that scales tokens, the halves of each have these `scales`.
 fn widen<K: Kernel>(bytes: u32, scales: [f32; 2]) -> [u32; 2] {
-    let scaled = |[low, high]: [f32; 2]| pack::<K>(low * scales[0], high * scales[1]);
-    e4m3::to_f16(bytes)
-        .map(|pair| if K::CONFIG.scales_tokens() { scaled(F16::unpack(pair)) } else { pair })
+    match K::CONFIG.scales_tokens() {
+        true => BlockScaled::widen::<K::Element>(bytes, scales),
+        false => e4m3::to_f16(bytes),
+    }
 }
 
 /// The scale of the `nth` of a warp's `keys`.

@@ -7,6 +7,7 @@ mod half;
 pub mod mla;
 #[cfg(feature = "sm80")]
 pub mod prefill;
+mod skipping;
 
 use core::marker::PhantomData;
 

@@ -119,6 +119,12 @@ impl<T: Payload> Pipeline<T> {
         unsafe { T::at(self.address) }
     }
 
+    /// The number of the stage at `address`.
+    #[cfg(feature = "tma")]
+    pub fn number_of(&self, address: u32) -> u32 {
+        (address - self.address) / self.stride
+    }
+
     /// Moves on by `stages`, at most one lap.
     fn advance(&mut self, stages: u32) {
         self.stage += stages;

@@ -8,7 +8,7 @@ use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
 use crate::arch::{cta, math, mbarrier, pdl};
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::tiles::{QTile, VTile};
+use crate::kv::tiles::QTile;
 use crate::kv::{load, query};
 use crate::pipeline::Producer;
 use crate::scheduler::{Persistent, SCHEDULER_WARP, WorkReceiver, WorkSender, WorkTile};
@@ -32,13 +32,17 @@ pub struct Readers {
 /// Every warp calls this once, and first.
 pub unsafe fn init<K: Kernel>(params: &Params, warp: u32, readers: Readers) {
     let storage = SharedStorage::<K>::new(params);
+    let groups = K::CONFIG.consumer_groups + u32::from(K::CONFIG.widens);
+    let fillers = if K::CONFIG.widens { WARPGROUP_WARPS / 2 } else { 1 };
     // SAFETY: one warp has each pipeline, and the CTA synchronises below.
     unsafe {
         match warp {
-            4 => storage.work().init(1, LOAD_WARPS + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
+            #[cfg(feature = "tma")]
+            0 | 1 if K::CONFIG.widens => super::widen::loaded(storage, warp).init(1, fillers),
+            4 => storage.work().init(1, LOAD_WARPS + groups * WARPGROUP_WARPS),
             5 => storage.q().init(1, readers.q),
-            6 => storage.k().init(1, readers.k),
-            7 => storage.v().init(1, readers.v),
+            6 => storage.k().init(fillers, readers.k),
+            7 => storage.v().init(fillers, readers.v),
             _ => {}
         }
     }
@@ -108,11 +112,11 @@ pub fn load_k<K: Kernel, S: Shape>(
 }
 
 /// Runs a warp that loads only V.
-pub fn load_v<K: Kernel>(
+pub fn load_v<K: Kernel, S: Shape>(
     params: &Params,
     maps: TensorMaps,
     mut work_tiles: WorkReceiver,
-    mut pipe: Producer<VTile<K>>,
+    mut pipe: Producer<SharedTile<S>>,
 ) {
     while let (work, true) = work_tiles.receive() {
         for n in 0..work.kv_tiles() {

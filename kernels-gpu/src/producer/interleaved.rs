@@ -8,13 +8,16 @@
 
 use core::mem;
 
-use fmha_abi::LOAD_WARPS;
+use fmha_abi::{LOAD_WARPS, WARPGROUP_WARPS};
 
+#[cfg(feature = "tma")]
+use super::gather;
 use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
 use crate::arch::{IS_HOPPER_OR_LATER, pdl, shared, warp};
 use crate::combine::kernel::record;
 use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::order::{self, Load};
 use crate::kv::tiles::{KvTile, QTile};
 use crate::kv::{load, query};
 use crate::pipeline::Producer;
@@ -31,13 +34,18 @@ pub unsafe fn init<K: Kernel>(
     work_readers: u32,
     readers: u32,
 ) {
+    // One warp looks rows up in the place of the two that would load them.
+    let (load_warps, fillers) =
+        if K::CONFIG.gathers { (LOAD_WARPS - 1, WARPGROUP_WARPS) } else { (LOAD_WARPS, 1) };
     // SAFETY: one warp has each pipeline.
     unsafe {
         match warp {
-            0 => storage.work().init(1, LOAD_WARPS + work_readers),
+            0 => storage.work().init(1, load_warps + work_readers),
             1 => storage.q().init(1, readers),
-            2 => storage.kv::<0>().init(1, readers),
-            5 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(1, readers),
+            2 => storage.kv::<0>().init(fillers, readers),
+            5 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(fillers, readers),
+            #[cfg(feature = "tma")]
+            6 if K::CONFIG.gathers => gather::requests(storage).init(1, fillers),
             _ => {}
         }
     }
@@ -76,6 +84,12 @@ pub unsafe fn run_by_slab<K: Kernel>(params: &Params, maps: TensorMaps, warp: u3
     unsafe {
         match warp {
             SCHEDULER_WARP => Scheduler::new(storage, maps, None).run(params),
+            #[cfg(feature = "tma")]
+            0 if K::CONFIG.gathers => {
+                let requests = gather::requests(storage).producer();
+                gather::look_up::<K>(params, maps, storage.work_receiver(), requests)
+            }
+            1 if K::CONFIG.gathers => {}
             0 => {
                 load_kv(params, maps, storage.work_receiver(), storage.kv::<0>().producer(), loads)
             }
@@ -87,7 +101,7 @@ pub unsafe fn run_by_slab<K: Kernel>(params: &Params, maps: TensorMaps, warp: u3
     }
 }
 
-/// Makes every `step`th load from `first` on. They are numbered through all work tiles, with K before V.
+/// Makes every `step`th load from `first` on. They are numbered through all work tiles.
 fn load_kv<K: Kernel, const SLAB: u32>(
     params: &Params,
     maps: TensorMaps,
@@ -95,8 +109,6 @@ fn load_kv<K: Kernel, const SLAB: u32>(
     mut pipe: Producer<KvTile<K, SLAB>>,
     [first, step]: [u32; 2],
 ) {
-    let is_v = |number: u32| number % 2 == 1;
-    let is_transposed = |number| K::CONFIG.v_transposed && is_v(number);
     load::prefetch_maps(params, maps);
     pdl::wait();
     if params.side_by_side != 0 {
@@ -110,10 +122,13 @@ fn load_kv<K: Kernel, const SLAB: u32>(
     let mut number = first;
     while let (work, true) = work_tiles.receive() {
         while number < 2 * work.kv_tiles() {
-            let keys = work.load::<K>(params, maps, number / 2).slab(SLAB);
-            let load = if is_v(number) { keys.values(maps) } else { keys };
-            if is_transposed(number) {
+            let Load { tile, is_v, follows_vote } = Load::number::<K>(number, work.kv_tiles());
+            let keys = work.load::<K>(params, maps, tile).slab(SLAB);
+            let load = if is_v { keys.values(maps) } else { keys };
+            if K::CONFIG.v_transposed && is_v {
                 load.start_transposed(&mut pipe, policy);
+            } else if follows_vote && !pipe.peek(|k| order::is_kept(k)) {
+                pipe.acquire().commit();
             } else {
                 load.start(&mut pipe, policy);
             }

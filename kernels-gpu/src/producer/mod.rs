@@ -6,15 +6,20 @@
 //! ```
 //!
 //! A family of kernels picks [`interleaved`] or [`by_operand`], as its `Loaders` say. In a `cooperative` one
-//! the consumers do that work themselves.
+//! the consumers do that work themselves. Where tiles need more work than a warp can do, a last warpgroup is
+//! added to `gather` or to `widen` them.
 
 pub mod by_operand;
 #[cfg(feature = "sm80")]
 pub mod cooperative;
 #[cfg(any(feature = "mma_sync", feature = "wgmma"))]
 pub mod decode;
+#[cfg(feature = "tma")]
+pub mod gather;
 pub mod interleaved;
 pub mod storage;
+#[cfg(feature = "tma")]
+pub mod widen;
 
 /// Warps in the producer warpgroup.
 pub const WARPS: u32 = fmha_abi::WARPGROUP_WARPS;

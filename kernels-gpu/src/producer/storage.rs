@@ -103,6 +103,13 @@ impl<'a, K: Kernel> SharedStorage<'a, K> {
         pipeline(CACHE + SLAB * MAX_KV_STAGES, offset, Keys::<K, SLAB>::BYTES, stages)
     }
 
+    /// The barriers for a pipeline of loaded tiles of K, which is `operand` 0, or of V. They serve two stages, and
+    /// follow those of the operand's own four.
+    #[cfg(feature = "tma")]
+    pub fn loaded_barrier(self, operand: u32) -> Barrier {
+        barrier(CACHE + (operand + 1) * MAX_KV_STAGES - 4)
+    }
+
     /// The scheduler warp's checks.
     ///
     /// # Safety

@@ -65,7 +65,12 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
                     }
                 });
             }
-            2 => by_operand::load_v(params, maps, storage.work_receiver(), storage.v().producer()),
+            2 => by_operand::load_v::<K, _>(
+                params,
+                maps,
+                storage.work_receiver(),
+                storage.v().producer(),
+            ),
             _ => {
                 let (q, kv) =
                     (storage.q().consumer(), (storage.k().consumer(), storage.v().consumer()));

@@ -6,11 +6,50 @@
 use core::marker::PhantomData;
 use core::ops::Deref;
 
+use fmha_abi::SLAB_COLUMNS;
+
+use crate::arch::cta::WARPGROUP;
+use crate::arch::descriptor::Descriptor;
 use crate::arch::math;
 use crate::arch::wgmma::{self, Accumulator, Operands};
 use crate::kernel::Kernel;
 use crate::kv::tiles::{KTile, Keys, QTile, VTile, slab_start};
 use crate::tile::{Fragment, Packed, STEP, STEP_BYTES, Shape, SharedTile};
+
+const HALF_SLAB_STEPS: usize = (SLAB_COLUMNS / STEP / 2) as usize;
+
+/// P, with so many steps, as the left operand of PV.
+pub trait Weights<const STEPS: usize> {
+    /// [`wgmma::pin`], if it is in registers.
+    fn pin(&mut self) {}
+
+    /// Starts adding the product of one `step` and `v` to `o`.
+    ///
+    /// # Safety
+    /// As for [`Accumulator::mma_rs`].
+    unsafe fn multiply<K: Kernel, const PLAIN_V: u32>(
+        &self,
+        o: &mut impl Accumulator,
+        step: usize,
+        v: Descriptor,
+    );
+}
+
+impl<const STEPS: usize> Weights<STEPS> for Packed<STEPS> {
+    fn pin(&mut self) {
+        wgmma::pin_packed(self.0.as_flattened_mut());
+    }
+
+    unsafe fn multiply<K: Kernel, const PLAIN_V: u32>(
+        &self,
+        o: &mut impl Accumulator,
+        step: usize,
+        v: Descriptor,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { o.mma_rs::<PLAIN_V>(K::CONFIG.operand(), self.0[step], v) }
+    }
+}
 
 /// A warpgroup's way to the tensor cores. All its warps make each call together.
 ///
@@ -95,7 +134,7 @@ impl Mma {
     pub fn pv<'a, K: Kernel, const O: usize, const S: usize, H: Deref<Target: AsRef<VTile<K>>>>(
         &mut self,
         o: &'a mut Fragment<O>,
-        p: &'a mut Packed<S>,
+        p: &'a mut impl Weights<S>,
         v: H,
     ) -> InFlight<'a, O, H>
     where
@@ -109,29 +148,42 @@ impl Mma {
         &mut self,
         is_kept: bool,
         o: &'a mut Fragment<O>,
-        p: &'a mut Packed<S>,
+        p: &'a mut impl Weights<S>,
         v: H,
     ) -> InFlight<'a, O, H>
     where
         [[f32; 8]; O]: Accumulator,
     {
         const { assert!(S as u32 * STEP == K::CONFIG.keys) };
+        const {
+            assert!(
+                K::CONFIG.threads <= 3 * WARPGROUP
+                    || O <= HALF_SLAB_STEPS
+                    || O == 2 * HALF_SLAB_STEPS
+            )
+        };
         const { assert!(O as u32 * STEP * K::CONFIG.slabs() == K::CONFIG.value_dim) };
         if !is_kept {
             start_nothing();
             return self.in_flight(o, v);
         }
-        let (tile, element): (&VTile<K>, _) = ((*v).as_ref(), K::CONFIG.operand());
+        let tile: &VTile<K> = (*v).as_ref();
         wgmma::pin(o.0.as_flattened_mut());
-        wgmma::pin_packed(p.0.as_flattened_mut());
+        p.pin();
         wgmma::fence();
-        for depth in 0..S {
-            let key = depth as u32 * STEP;
+        for step in 0..S {
+            let key = step as u32 * STEP;
             // SAFETY: fenced above, and the result holds all three.
             unsafe {
-                match K::CONFIG.v_transposed {
-                    true => o.0.mma_rs::<0>(element, p.0[depth], tile.descriptor(0, 2 * key)),
-                    false => o.0.mma_rs::<1>(element, p.0[depth], tile.descriptor(key, 0)),
+                if K::CONFIG.v_transposed {
+                    p.multiply::<K, 0>(&mut o.0, step, tile.descriptor(0, 2 * key));
+                } else if O > HALF_SLAB_STEPS && K::CONFIG.threads > 3 * WARPGROUP {
+                    // ptxas holds each instruction to the registers that a thread starts with.
+                    for (half, o) in (0..).zip(o.0.as_chunks_mut::<HALF_SLAB_STEPS>().0) {
+                        p.multiply::<K, 1>(o, step, tile.descriptor(key, half * slab_start(1) / 2));
+                    }
+                } else {
+                    p.multiply::<K, 1>(&mut o.0, step, tile.descriptor(key, 0));
                 }
             }
         }

@@ -29,6 +29,22 @@ fn scale_place<S: Shape>(tile: &SharedTile<S>, row: u32) -> u32 {
     tile.swizzled(row, VECTOR_BYTES)
 }
 
+impl BlockScaled {
+    /// Four `bytes` as two pairs, the halves of each with these `scales`.
+    pub fn widen<E: Element>(bytes: u32, scales: [f32; 2]) -> [u32; 2] {
+        e4m3::to_f16(bytes).map(F16::unpack).map(|[a, b]| E::pack(a * scales[0], b * scales[1]))
+    }
+}
+
+/// Starts copying a lane's piece of e4m3 to its first place, or zeros unless it `is_live`.
+///
+/// # Safety
+/// As for [`gather::copy_piece`], with 16 bytes.
+unsafe fn copy_bytes(place: u32, from: u64, is_live: bool) {
+    // SAFETY: the caller's promise.
+    unsafe { shared::copy_async(place, from, if is_live { VECTOR_BYTES } else { 0 }) };
+}
+
 impl CacheFormat for BlockScaled {
     const HAS_8_BITS: bool = true;
 
@@ -57,34 +73,25 @@ impl CacheFormat for BlockScaled {
                     (place, own_rows[nth], (own_rows[nth] != 0) & (own_column < room))
                 };
                 let pieces = (0..(rows / PERIOD_ROWS) as usize).map(piece);
-                // SAFETY: a live piece is in its row and has a scale, and the places lie in the tile.
-                unsafe {
-                    if let Some(past) =
-                        (first_column + column).checked_sub(blocks.quantised_columns)
-                    {
-                        let byte = u64::from(blocks.rest_offset + 2 * (past + own_column));
-                        pieces.for_each(|(place, row, is_live)| {
-                            gather::copy_piece(place, row + byte, is_live)
-                        });
-                    } else {
-                        let byte = u64::from(first_column + column + own_column);
-                        for (place, row, is_live) in pieces {
-                            shared::copy_async(
-                                place,
-                                row + byte,
-                                if is_live { VECTOR_BYTES } else { 0 },
-                            );
-                        }
-                        let word =
-                            side + u64::from(scale_offset(blocks, first_column + column) & !3);
-                        let live = if (own_row != 0) & (room != 0) { 4 } else { 0 };
-                        shared::copy_word_async_if(
-                            lane < rows,
-                            scale_place(tile, lane) + offset,
-                            word,
-                            live,
-                        );
+                let start = first_column + column;
+                if let Some(past) = start.checked_sub(blocks.quantised_columns) {
+                    let byte = u64::from(blocks.rest_offset + 2 * (past + own_column));
+                    for (place, row, is_live) in pieces {
+                        // SAFETY: a live piece is in its row, and the place lies in the tile.
+                        unsafe { gather::copy_piece(place, row + byte, is_live) };
                     }
+                } else {
+                    for (place, row, is_live) in pieces {
+                        // SAFETY: likewise.
+                        unsafe { copy_bytes(place, row + u64::from(start + own_column), is_live) };
+                    }
+                    let word = side + u64::from(scale_offset(blocks, start) & !3);
+                    let (to, live) =
+                        (scale_place(tile, lane) + offset, (own_row != 0) & (room != 0));
+                    // SAFETY: likewise, and each live panel has a scale.
+                    unsafe {
+                        shared::copy_word_async_if(lane < rows, to, word, 4 * u32::from(live))
+                    };
                 }
                 (column, offset) = (column + PANEL_COLUMNS, offset + S::PANEL_STRIDE);
             }
@@ -103,18 +110,14 @@ impl CacheFormat for BlockScaled {
             let byte = scale_offset(blocks, first_column + panel * PANEL_COLUMNS) % 4;
             let power = (word >> (8 * byte) & 0xff) << MANTISSA_BITS;
             let scale = f32::from_bits(if blocks.has_byte_scales != 0 { power } else { word });
-            move |bytes| {
-                e4m3::to_f16(bytes)
-                    .map(F16::unpack)
-                    .map(|[a, b]| K::Element::pack(a * scale, b * scale))
-            }
+            move |bytes| Self::widen::<K::Element>(bytes, [scale; 2])
         };
         let panels =
             (blocks.quantised_columns.saturating_sub(first_column) / PANEL_COLUMNS).min(S::PANELS);
         // SAFETY: the caller's promise.
         unsafe {
             // A load warp has registers for only one panel at a time.
-            match K::CONFIG.consumers_dequantise {
+            match K::CONFIG.gathers {
                 true => widen_in_place::<S, _, 2>(tile, first_row, panels, widener),
                 false => widen_in_place::<S, _, 1>(tile, first_row, panels, widener),
             }

@@ -60,13 +60,23 @@ pub unsafe fn load_and_dequantise<F: CacheFormat, K: Kernel, S: Shape>(
     // SAFETY: the caller's promise, and the warp has loaded the rows that it dequantises.
     unsafe {
         F::load::<K, S>(tile, row, source);
-        if F::HAS_8_BITS {
-            shared::wait_copies();
-            warp::sync();
-            gather::for_each_period::<K, S>(|first_row| {
-                F::dequantise::<K, S>(tile, first_row, row)
-            });
-        }
+        dequantise_own_rows::<F, K, S>(tile, row);
+    }
+}
+
+/// The second half of that: waits for this warp's rows of an 8-bit format, and dequantises them.
+///
+/// # Safety
+/// The warp has started to [load](CacheFormat::load) them, and calls this once.
+pub unsafe fn dequantise_own_rows<F: CacheFormat, K: Kernel, S: Shape>(
+    tile: &mut SharedTile<S>,
+    row: Row,
+) {
+    if F::HAS_8_BITS {
+        shared::wait_copies();
+        warp::sync();
+        // SAFETY: they have landed, and are this warp's alone.
+        gather::for_each_period::<K, S>(|first| unsafe { F::dequantise::<K, S>(tile, first, row) });
     }
 }
 

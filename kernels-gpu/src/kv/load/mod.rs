@@ -147,10 +147,23 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
         }
     }
 
-    /// The scales that K and V hold for the token in a `row`, or zeros if that arrives as zeros.
-    pub fn token_scales(&self, row: u32) -> [f32; 2] {
+    /// Where the row in a slot lies, or zero if there is none; and where it is in the side tensor.
+    fn addresses(&self, [page, token]: Slot) -> [u64; 2] {
+        let [row, side] =
+            [self.cache.tensor, self.side].map(|it| it.at(page, token, self.rows.kv_head()));
+        [if page < self.paging.pages { row } else { 0 }, side]
+    }
+
+    /// Those of this lane's two rows in a sparse kernel's tile, and the size of a row.
+    #[cfg(feature = "tma")]
+    pub fn look_up(&self) -> ([[u64; 2]; 2], u32) {
+        (self.early_slots().map(|slot| self.addresses(slot)), self.cache.row_bytes)
+    }
+
+    /// The scale in each of these side `tensors` for the token in a `row`, or zeros if that arrives as zeros.
+    pub fn token_scales<const N: usize>(&self, tensors: [Tensor; N], row: u32) -> [f32; N] {
         let [page, token] = self.slot(self.visible_key(row));
-        [self.params.k_side, self.params.v_side].map(|scales| {
+        tensors.map(|scales| {
             let address = scales.at(page, token, self.rows.kv_head());
             // SAFETY: every slot of the pool has both.
             f32::from_bits(unsafe { global::load_if::<32>(page < self.paging.pages, address) })
@@ -169,14 +182,11 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             };
         }
         let source = |row| {
-            let [page, token] = match K::CONFIG.sparse {
+            self.addresses(match K::CONFIG.sparse {
                 true => [0, 1]
                     .map(|i| select_unpredictable(row < warp::LANES, early[0][i], early[1][i])),
                 false => self.slot(self.visible_key(row)),
-            };
-            let [row, side] =
-                [self.cache.tensor, self.side].map(|it| it.at(page, token, self.rows.kv_head()));
-            [if page < self.paging.pages { row } else { 0 }, side]
+            })
         };
         let (params, config) = (self.params, K::CONFIG);
         let row = Row {
@@ -192,10 +202,7 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
                 None => with_format!(
                     params.cache_format,
                     [Half, TwoParts if config.takes_two_parts(), BlockScaled if !config.v_transposed, E4m3],
-                    F => match config.consumers_dequantise {
-                        true => F::load::<K, S>(tile, row, source),
-                        false => load_and_dequantise::<F, K, S>(tile, row, source),
-                    }
+                    F => load_and_dequantise::<F, K, S>(tile, row, source)
                 ),
             }
         }

@@ -4,19 +4,19 @@ use core::hint::cold_path;
 
 use fmha_abi::SLAB_COLUMNS;
 
-use super::dequantise::{self, Dequantiser, Ready};
 use super::relay::{Relay, S_STEPS};
 use crate::arch::shared;
 use crate::attention::skip::{self, Skipper};
-use crate::attention::softmax::{Rescale, RowStats, Softmax, UNSCALED};
+use crate::attention::softmax::{Rescale, RowStats, Softmax};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params};
 use crate::kv::load::fence_if_gathered;
 use crate::kv::tiles::{KvTile, QTile};
 use crate::pipeline::{Consumer, Full, Producer};
+use crate::producer::gather::inputs_of;
 use crate::scheduler::{WorkReceiver, WorkTile};
-use crate::tile::{Fragment, Packed, STEP};
-use crate::wgmma::mma::Mma;
+use crate::tile::{Fragment, STEP};
+use crate::wgmma::mma::{Mma, Weights};
 
 /// A slab of O.
 type Slab = Fragment<{ (SLAB_COLUMNS / STEP) as usize }>;
@@ -27,14 +27,12 @@ pub struct Leader<K> {
     pub own: Consumer<KvTile<K, 1>>,
     pub other: Consumer<KvTile<K, 0>>,
     pub relay: Producer<Relay>,
-    pub ready: Consumer<Ready>,
 }
 
 /// The follower's ends.
 pub struct Follower<K> {
     pub own: Consumer<KvTile<K, 0>>,
     pub relay: Consumer<Relay>,
-    pub dequantiser: Dequantiser<K>,
 }
 
 impl<K: Kernel> Leader<K> {
@@ -59,15 +57,15 @@ impl<K: Kernel> Leader<K> {
         // Q came by ordinary writes.
         shared::fence_async_proxy();
         while let Some((n, q)) = loans.next() {
-            wait_until_ready::<K>(params, &mut self.ready);
-            let qk = mma.qk::<K, _, 1, _>(&mut s, &q, wait_slab(params, work, n, &mut self.own));
+            let own = wait_slab(params, work, n, &mut self.own);
+            let qk = mma.qk::<K, _, 1, _>(&mut s, &q, &*own);
             let qk = mma.add_qk(qk, &q, wait_slab(params, work, n, &mut self.other));
             let first_key = work.first_key::<K>(params, n);
-            let mut inputs = work.bias_and_mask::<K>(params, first_key);
+            let mut inputs = inputs_of(params, work, first_key, &own);
             let is_plain = score_mod.only_scales(first_key, &inputs)
                 & (params.lazy_max != 0)
                 & !skip::is_on::<K>(params);
-            let (own, other) = mma.wait(qk);
+            let (_, other) = mma.wait(qk);
             drop(q);
             // SAFETY: where V lies in K the follower releases it, once it has this tile's P.
             unsafe { other.release_if(has_own_v) };
@@ -79,16 +77,15 @@ impl<K: Kernel> Leader<K> {
             if !is_done {
                 cold_path();
                 score_mod.apply(&mut s, first_key, &mut inputs);
-                is_kept = skipper.keeps(params, &s, UNSCALED);
+                is_kept = skipper.keeps(params, &s, score_mod.pending_scales());
                 if is_kept {
-                    (s, rescale) = softmax.step(&s, UNSCALED);
+                    (s, rescale) = softmax.step(&s, score_mod.pending_scales());
                 }
                 p = s.pack::<K::Element>();
                 rescale.apply(&mut o);
             }
             self.relay.acquire().send_p(&p, rescale, is_kept);
             let v = v_in_k.unwrap_or_else(|| {
-                wait_until_ready::<K>(params, &mut self.ready);
                 // SAFETY: the other slab of V is the follower's alone.
                 unsafe { self.other.skip(1) };
                 wait_slab(params, work, n, &mut self.own)
@@ -107,19 +104,12 @@ impl<K: Kernel> Follower<K> {
         let mut work_tiles = work_tiles.after_previous_kernel();
         while let (work, true) = work_tiles.receive() {
             let mut o = Slab::ZERO;
-            let mut dequantised = 0;
             for n in 0..work.kv_tiles() {
-                // Tiles of K and V are counted together here. This V is needed, and the next K will be.
-                let loads = 2 - params.values_in_keys;
-                let wanted = ((n + 1) * loads + 1).min(work.kv_tiles() * loads);
-                while dequantise::is_needed::<K>(params) && dequantised < wanted {
-                    self.dequantiser.next(params);
-                    dequantised += 1;
-                }
                 // SAFETY: a slab that is only K is the leader's alone.
                 unsafe { self.own.skip(1 - params.values_in_keys) };
                 let v = wait_slab(params, &work, n, &mut self.own);
-                let (p, rescale, is_kept) = self.relay.wait().receive_p();
+                let p = self.relay.wait();
+                let (rescale, is_kept) = p.factors();
                 rescale.apply(&mut o);
                 add_pv(is_kept, &mut o, p, v);
             }
@@ -138,24 +128,15 @@ fn wait_slab<K: Kernel, const SLAB: u32>(
     pipe: &mut Consumer<KvTile<K, SLAB>>,
 ) -> Full<KvTile<K, SLAB>> {
     let (is_whole, stage) = (work.is_whole::<K>(params, n), pipe.wait());
-    if !dequantise::is_needed::<K>(params) {
-        fence_if_gathered::<K>(params, is_whole);
-    }
+    fence_if_gathered::<K>(params, is_whole);
     stage
-}
-
-/// Waits until the next tile of K or V has been dequantised, if it must be.
-fn wait_until_ready<K: Kernel>(params: &Params, ready: &mut Consumer<Ready>) {
-    if dequantise::is_needed::<K>(params) {
-        drop(ready.wait());
-    }
 }
 
 /// `O += P V` if the tile `is_kept`.
 fn add_pv<K: Kernel, const SLAB: u32>(
     is_kept: bool,
     o: &mut Slab,
-    mut p: Packed<S_STEPS>,
+    mut p: impl Weights<S_STEPS>,
     v: Full<KvTile<K, SLAB>>,
 ) {
     if is_kept {

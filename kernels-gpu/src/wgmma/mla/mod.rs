@@ -10,24 +10,23 @@
 //! its successor has the time of a whole tile to arrive.
 
 mod consumers;
-mod dequantise;
 mod relay;
 
 use fmha_abi::WARPGROUP_WARPS;
 
 use self::consumers::{Follower, Leader};
-use self::dequantise::Dequantiser;
 use crate::arch::{cta, warp};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::pipeline::Pipeline;
 use crate::producer::storage::SharedStorage;
-use crate::producer::{self, interleaved};
+use crate::producer::{self, gather, interleaved};
 
-/// The three warpgroups start with 168 registers a thread.
+/// The registers of a thread in each warpgroup, without gatherers and with them. They add up to 504 and to 512.
 const PRODUCER_REGISTERS: u32 = 88;
-const FOLLOWER_REGISTERS: u32 = 184;
-const LEADER_REGISTERS: u32 = 3 * 168 - PRODUCER_REGISTERS - FOLLOWER_REGISTERS;
+const LEADER_REGISTERS: [u32; 2] = [232, 208];
+const FOLLOWER_REGISTERS: [u32; 2] = [184, 168];
+const GATHERER_REGISTERS: u32 = 48;
 
 /// The kernel.
 ///
@@ -38,15 +37,13 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     maps: TensorMaps,
 ) {
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
-    // SAFETY: the scratch is the relay's one stage, and the combiner synchronises the CTA. Each stage of
-    // slab 0 is released by one of its two consumers, as they say, and the dequantiser releases none.
+    // SAFETY: the scratch starts with the relay's one stage, and the combiner synchronises the CTA. Each stage of
+    // slab 0 is released by one of its two consumers, as they say.
     unsafe {
         let relay = || Pipeline::new(storage.spare_barrier(0), storage.scratch(), 0, 1);
-        let ready = || Pipeline::new(storage.spare_barrier(2), 0, 0, 2);
         interleaved::init(storage, warp, 2 * WARPGROUP_WARPS, WARPGROUP_WARPS);
         if warp == producer::WARPS {
             relay().init(WARPGROUP_WARPS, WARPGROUP_WARPS);
-            ready().init(WARPGROUP_WARPS, WARPGROUP_WARPS);
         }
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
@@ -54,20 +51,23 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             cta::release_registers::<PRODUCER_REGISTERS>();
             interleaved::run_by_slab::<K>(params, maps, warp);
         } else if warp < producer::WARPS + WARPGROUP_WARPS {
-            cta::claim_registers::<LEADER_REGISTERS>();
+            match K::CONFIG.gathers {
+                false => cta::claim_registers::<{ LEADER_REGISTERS[0] }>(),
+                true => cta::claim_registers::<{ LEADER_REGISTERS[1] }>(),
+            }
             let (q, own, other) =
                 (storage.q().consumer(), storage.kv().consumer(), storage.kv().consumer());
-            Leader { q, own, other, relay: relay().producer(), ready: ready().consumer() }.run(
-                params,
-                storage.work_receiver(),
-                combiner,
-            );
+            let leader = Leader { q, own, other, relay: relay().producer() };
+            leader.run(params, storage.work_receiver(), combiner);
+        } else if K::CONFIG.gathers && warp >= producer::WARPS + 2 * WARPGROUP_WARPS {
+            cta::release_registers::<GATHERER_REGISTERS>();
+            gather::run::<K>(params);
         } else {
-            cta::claim_registers::<FOLLOWER_REGISTERS>();
-            let slabs = (storage.kv().consumer(), storage.kv().consumer());
-            let dequantiser = Dequantiser { slabs, ready: ready().producer() };
-            let follower =
-                Follower { own: storage.kv().consumer(), relay: relay().consumer(), dequantiser };
+            match K::CONFIG.gathers {
+                false => cta::claim_registers::<{ FOLLOWER_REGISTERS[0] }>(),
+                true => cta::claim_registers::<{ FOLLOWER_REGISTERS[1] }>(),
+            }
+            let follower = Follower { own: storage.kv().consumer(), relay: relay().consumer() };
             follower.run(params, storage.work_receiver(), combiner);
         }
     }

@@ -1,15 +1,18 @@
-//! Passes P from each thread of the leader to the one in its place in the follower.
+//! Passes P from the leader to the follower, whose MMAs read it where it lies.
 //!
-//! Both hold the same rows and columns, so registers go through shared memory as they are. Each work tile
-//! is a message for each KV tile, and then one with the row stats.
+//! Each work tile is a message for each KV tile, and then one with the row stats.
 
-use core::array;
+use fmha_abi::{PANEL_BYTES, WARP_ROWS, WARPGROUP_ROWS};
 
 use crate::arch::cta::{self, WARPGROUP};
-use crate::arch::{shared, warp};
+use crate::arch::descriptor::Descriptor;
+use crate::arch::wgmma::Accumulator;
+use crate::arch::{mma_sync, shared, warp};
 use crate::attention::softmax::{Rescale, RowStats};
+use crate::kernel::Kernel;
 use crate::pipeline::{Empty, Full, Payload};
-use crate::tile::Packed;
+use crate::tile::{Packed, QUAD, STEP_BYTES, Shape, SharedTile, VECTOR_BYTES};
+use crate::wgmma::mma::Weights;
 
 /// Steps in a tile's keys.
 pub const S_STEPS: usize = 4;
@@ -17,27 +20,69 @@ pub const S_STEPS: usize = 4;
 /// In the place of a factor, which is never negative.
 const SKIPPED: f32 = -1.0;
 
-/// The one stage.
-pub struct Relay(u32);
+/// The shape of P.
+struct Probabilities;
+
+impl Shape for Probabilities {
+    const ROWS: u32 = WARPGROUP_ROWS;
+    const ROW_BYTES: u32 = PANEL_BYTES;
+}
+
+/// The one stage: P, and then a factor for each row.
+pub struct Relay(SharedTile<Probabilities>);
 
 impl Payload for Relay {
     unsafe fn at(address: u32) -> Self {
-        Self(address)
+        // SAFETY: the caller's promise.
+        Self(unsafe { SharedTile::at(address) })
     }
 }
 
+/// The number of this thread's quad in its warpgroup. Both warpgroups hold the same rows in the same way.
+fn own_quad() -> u32 {
+    cta::thread() % WARPGROUP / QUAD
+}
+
 impl Relay {
-    /// Where this thread's entry of `bytes` lies, after `rows` rows of 16 bytes for each thread.
-    fn entry(&self, rows: usize, bytes: u32) -> u32 {
-        self.0 + rows as u32 * WARPGROUP * 16 + cta::thread() % WARPGROUP * bytes
+    fn own_factors(&self) -> u32 {
+        self.0.address() + Probabilities::BYTES + own_quad() * 8
+    }
+
+    /// They take the place of the P of this warp's rows.
+    fn own_stats(&self) -> u32 {
+        self.0.address() + own_quad() * 2 * PANEL_BYTES
     }
 
     /// Reads the row stats.
     pub fn stats(&self) -> [RowStats; 2] {
         // SAFETY: the stage is held.
-        let values = unsafe { shared::load_f32x4(self.entry(0, 16)) };
+        let values = unsafe { shared::load_f32x4(self.own_stats()) };
         warp::sync();
         [0, 2].map(|first| RowStats { max: values[first], sum: values[first + 1] })
+    }
+
+    /// Reads the factors that come before a tile's P, and whether the tile was kept.
+    pub fn factors(&self) -> (Rescale, bool) {
+        // SAFETY: the stage is held.
+        let factors = unsafe { shared::load_f32x2(self.own_factors()) };
+        // P came by ordinary writes. The leader has no time for this fence.
+        shared::fence_async_proxy();
+        let is_kept = warp::any(factors[0] != SKIPPED);
+        let is_raised = warp::any(is_kept & ((factors[0] != 1.0) | (factors[1] != 1.0)));
+        (Rescale(is_raised.then_some(factors)), is_kept)
+    }
+}
+
+impl Weights<S_STEPS> for Full<Relay> {
+    unsafe fn multiply<K: Kernel, const PLAIN_V: u32>(
+        &self,
+        o: &mut impl Accumulator,
+        step: usize,
+        v: Descriptor,
+    ) {
+        let p = self.0.descriptor(0, step as u32 * STEP_BYTES);
+        // SAFETY: the caller's promise.
+        unsafe { o.add_ss::<PLAIN_V>(K::CONFIG.operand(), p, v) }
     }
 }
 
@@ -45,12 +90,15 @@ impl Empty<Relay> {
     /// Sends a tile's P, the factors that come before it, and whether it was kept.
     pub fn send_p(self, p: &Packed<S_STEPS>, Rescale(factors): Rescale, is_kept: bool) {
         let factors = if is_kept { factors.unwrap_or([1.0; 2]) } else { [SKIPPED; 2] };
-        // SAFETY: the stage is empty, and each thread has entries of its own.
+        let (thread, half) = (cta::thread() % WARPGROUP, warp::LANES / 2);
+        let row = thread / warp::LANES * WARP_ROWS + thread % half;
+        let own = self.0.swizzled(row, thread / half % 2 * VECTOR_BYTES);
+        // SAFETY: the stage is empty, and each warp has rows of its own. A quad agrees on its factors.
         unsafe {
             for step in 0..S_STEPS {
-                shared::store_u32x4(self.entry(step, 16), p.0[step]);
+                mma_sync::stmatrix(own ^ (step as u32 * STEP_BYTES), p.0[step]);
             }
-            shared::store_f32x2(self.entry(S_STEPS, 8), factors);
+            shared::store_f32x2(self.own_factors(), factors);
         }
         self.commit();
     }
@@ -58,25 +106,7 @@ impl Empty<Relay> {
     /// Sends the row stats.
     pub fn send_stats(self, [a, b]: [RowStats; 2]) {
         // SAFETY: as in `send_p`.
-        unsafe { shared::store_f32x4(self.entry(0, 16), [a.max, a.sum, b.max, b.sum]) };
+        unsafe { shared::store_f32x4(self.own_stats(), [a.max, a.sum, b.max, b.sum]) };
         self.commit();
-    }
-}
-
-impl Full<Relay> {
-    /// Receives what [`Empty::send_p`] sent.
-    pub fn receive_p(self) -> (Packed<S_STEPS>, Rescale, bool) {
-        // SAFETY: the stage is held.
-        let (p, factors) = unsafe {
-            (
-                array::from_fn(|step| shared::load_u32x4(self.entry(step, 16))),
-                shared::load_f32x2(self.entry(S_STEPS, 8)),
-            )
-        };
-        warp::sync();
-        drop(self);
-        let is_kept = warp::any(factors[0] != SKIPPED);
-        let is_raised = warp::any(is_kept & ((factors[0] != 1.0) | (factors[1] != 1.0)));
-        (Packed(p), Rescale(is_raised.then_some(factors)), is_kept)
     }
 }

@@ -14,11 +14,12 @@ use crate::arch::{cta, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::query;
 use crate::kv::tiles::QTile;
-use crate::pipeline::Producer;
+use crate::pipeline::{Pipeline, Producer};
 use crate::producer;
 use crate::producer::by_operand::{self, Readers};
 use crate::producer::storage::SharedStorage;
 use crate::scheduler::{SCHEDULER_WARP, WorkReceiver};
+use crate::tile::{Shape, SharedTile};
 
 /// The kernel.
 ///
@@ -40,28 +41,40 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         by_operand::init::<K>(params, warp, readers);
         if warp < producer::WARPS {
             release_registers::<K>();
-            match warp {
-                SCHEDULER_WARP => by_operand::schedule::<K>(params),
-                1 => by_operand::load_k::<K, _>(
-                    params,
-                    maps,
-                    storage.work_receiver(),
-                    storage.k().producer(),
-                    |_, _| {},
-                ),
-                2 => by_operand::load_v(
-                    params,
-                    maps,
-                    storage.work_receiver(),
-                    storage.v().producer(),
-                ),
-                _ => load_q(params, maps, storage.work_receiver(), storage.q().producer()),
-            }
+            produce::<K>(params, maps, warp, (storage.k(), storage.v()));
         } else {
             claim_registers::<K>();
             let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
             let pipes = Pipes::new(storage, group);
             consumer::run::<K, S, O, _>(params, pipes, group, |_| |scales| scales);
+        }
+    }
+}
+
+/// Runs a warp of the producer warpgroup. K and V are loaded into these pipelines.
+///
+/// # Safety
+/// Each calls this once, and has been counted for its pipeline.
+pub(super) unsafe fn produce<K: Kernel>(
+    params: &Params,
+    maps: TensorMaps,
+    warp: u32,
+    (k, v): (Pipeline<SharedTile<impl Shape>>, Pipeline<SharedTile<impl Shape>>),
+) {
+    let storage = SharedStorage::<K>::new(params);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match warp {
+            SCHEDULER_WARP => by_operand::schedule::<K>(params),
+            1 => by_operand::load_k::<K, _>(
+                params,
+                maps,
+                storage.work_receiver(),
+                k.producer(),
+                |_, _| {},
+            ),
+            2 => by_operand::load_v::<K, _>(params, maps, storage.work_receiver(), v.producer()),
+            _ => load_q(params, maps, storage.work_receiver(), storage.q().producer()),
         }
     }
 }

@@ -1,33 +1,25 @@
-//! Prefill over an e4m3 cache. It is [`super::prefill`] with one more step on each tile's way.
+//! Prefill over an 8-bit cache. It is [`super::prefill`] with a warpgroup that [widens](crate::producer::widen) each tile.
 //!
-//! ```text
-//!           ┌─ e4m3 K ─► widening warp ─ f16 K ─┐
-//! load warp ┼─ e4m3 V ─► widening warp ─ f16 V ─┼─► consumers
-//!           └─────────────── Q ─────────────────┘
-//! ```
-//!
-//! One instruction turns a pair into f16, and bf16 would take four. So the MMAs are in f16 whatever Q is.
+//! One instruction turns a pair of e4m3 into f16, and bf16 would take four. So unless each token has a scale, the MMAs
+//! are in f16 whatever Q is.
 
-mod cache;
 mod query;
 
 use fmha_abi::WARPGROUP_WARPS;
 
-use self::cache::{Bytes, widen};
 use super::prefill::consumer::{self, Pipes};
+use super::prefill::produce;
 use crate::arch::wgmma::Accumulator;
 use crate::arch::{cta, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::pipeline::Pipeline;
-use crate::producer;
 use crate::producer::by_operand::{self, Readers};
 use crate::producer::storage::SharedStorage;
-use crate::scheduler::SCHEDULER_WARP;
-use crate::tile::Shape;
+use crate::producer::{self, widen};
 
-/// The three warpgroups start with 168 registers a thread.
-const PRODUCER_REGISTERS: u32 = 56;
-const CONSUMER_REGISTERS: u32 = (3 * 168 - PRODUCER_REGISTERS) / 2;
+/// The four warpgroups start with 128 registers a thread.
+const PRODUCER_REGISTERS: u32 = 40;
+const WIDENER_REGISTERS: u32 = 56;
+const CONSUMER_REGISTERS: u32 = (4 * 128 - PRODUCER_REGISTERS - WIDENER_REGISTERS) / 2;
 
 /// The kernel.
 ///
@@ -42,41 +34,26 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
 {
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
     let consumers = K::CONFIG.consumer_groups * WARPGROUP_WARPS;
-    // SAFETY: the scratch has the loaded stages of K, and then those of V. Each warp takes the ends that it is
-    // counted for, and a tile of Q has one warpgroup to read it.
+    let readers = Readers { q: WARPGROUP_WARPS, k: consumers, v: consumers };
+    // SAFETY: each warp takes the ends that it is counted for, and a tile of Q has one warpgroup to read it.
     unsafe {
-        let loaded = |operand: u32| {
-            let (bytes, stride) = (K::CONFIG.scratch_bytes / 2, Bytes::<K>::BYTES);
-            let barriers = storage.spare_barrier(operand * 2 * (bytes / stride));
-            Pipeline::new(barriers, storage.scratch() + operand * bytes, stride, bytes / stride)
-        };
-        if warp < 2 {
-            loaded(warp).init(1, 1);
-        }
-        by_operand::init::<K>(
-            params,
-            warp,
-            Readers { q: WARPGROUP_WARPS, k: consumers, v: consumers },
-        );
-        if warp >= producer::WARPS {
+        by_operand::init::<K>(params, warp, readers);
+        if warp < producer::WARPS {
+            cta::release_registers::<PRODUCER_REGISTERS>();
+            produce::<K>(
+                params,
+                maps,
+                warp,
+                (widen::loaded(storage, 0), widen::loaded(storage, 1)),
+            );
+        } else if warp < producer::WARPS + consumers {
             cta::claim_registers::<CONSUMER_REGISTERS>();
             let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
             let pipes = Pipes::new(storage, group);
-            return consumer::run::<K, S, O, _>(params, pipes, group, |q| query::to_f16(q, group));
-        }
-        cta::release_registers::<PRODUCER_REGISTERS>();
-        match warp {
-            SCHEDULER_WARP => by_operand::schedule::<K>(params),
-            0 => {
-                widen::<K, _>(storage.work_receiver(), loaded(0).consumer(), storage.k().producer())
-            }
-            1 => {
-                widen::<K, _>(storage.work_receiver(), loaded(1).consumer(), storage.v().producer())
-            }
-            _ => {
-                let pipes = (storage.q().producer(), loaded(0).producer(), loaded(1).producer());
-                by_operand::load_all(params, maps, storage.work_receiver(), pipes);
-            }
+            consumer::run::<K, S, O, _>(params, pipes, group, |q| query::to_operand(q, group));
+        } else {
+            cta::release_registers::<WIDENER_REGISTERS>();
+            widen::run::<K>(params, maps, warp);
         }
     }
 }

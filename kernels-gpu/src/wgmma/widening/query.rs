@@ -1,6 +1,6 @@
 //! Turns bf16 queries into f16, where they lie.
 
-use fmha_abi::{Element as Kind, PANEL_BYTES, WARPGROUP_ROWS};
+use fmha_abi::{PANEL_BYTES, WARPGROUP_ROWS};
 
 use crate::arch::element::{Bf16, Element, F16};
 use crate::arch::math::max_pairs;
@@ -12,19 +12,19 @@ use crate::kv::scale::into_f16_range;
 use crate::kv::tiles::{QTile, Queries};
 use crate::tile::{self, Shape, VECTOR_BYTES, quad_reduce};
 
-/// Gets a tile ready for the MMAs. Each row is scaled into the range of f16, and the result undoes that in
-/// its rows' scales.
+/// Gets a tile ready for the MMAs. If they take f16 and it has not that type, each row is scaled into that range,
+/// and the result undoes that in its rows' scales.
 ///
 /// # Safety
 /// Only consumer warpgroup number `group` reads the tile. Its warps call this together, and first.
-pub unsafe fn to_f16<K: Kernel>(
+pub unsafe fn to_operand<K: Kernel>(
     q: &QTile<K>,
     group: u32,
 ) -> impl FnOnce(Scales) -> Scales + use<K> {
-    let factors = match K::CONFIG.element {
-        Kind::F16 => UNSCALED,
+    let factors = match K::CONFIG.element == K::CONFIG.operand() {
+        true => UNSCALED,
         // SAFETY: the caller's promise.
-        Kind::Bf16 => unsafe { [convert_row(q, 0), convert_row(q, 1)] },
+        false => unsafe { [convert_row(q, 0), convert_row(q, 1)] },
     };
     shared::fence_async_proxy();
     cta::sync_own_warpgroup(group);
