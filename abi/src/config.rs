@@ -401,6 +401,12 @@ impl Config {
         self.skips && matches!((self.loaders, self.scores), (Loaders::Interleaved, Scores::Plain))
     }
 
+    /// The tiles that stream-K counts on either side of a row block. A wide head takes that long to begin one, and to
+    /// end it.
+    pub const fn margin_in_tiles(self) -> u32 {
+        if self.slabs() > 1 { 2 } else { 0 }
+    }
+
     /// How many runs of columns a KV tile is cut into.
     pub const fn slabs(self) -> u32 {
         if matches!(self.loaders, Loaders::BySlab) { 2 } else { 1 }

@@ -133,25 +133,32 @@ pub unsafe fn prefetch_to_l1_if(chosen: bool, address: u64) {
     );
 }
 
+macro_rules! load_u32x4_if {
+    ($cache:literal, $chosen:ident, $address:ident) => {{
+        let [mut a, mut b, mut c, mut d] = [0; 4];
+        asm!(
+            "{{ .reg .pred p; setp.ne.b32 p, {}, 0;",
+            concat!("@p ld.global", $cache, ".v4.b32 {{{}, {}, {}, {}}}, [{}]; }}"),
+            in(reg32) u32::from($chosen),
+            inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d, in(reg64) $address,
+        );
+        [a, b, c, d]
+    }};
+}
+
 /// Loads 16 bytes if `chosen`, and else gives zeros. L2 tries to keep them if they are needed `AGAIN`.
 pub unsafe fn load_u32x4_if<const AGAIN: bool>(chosen: bool, address: u64) -> [u32; 4] {
-    let [mut a, mut b, mut c, mut d] = [0; 4];
-    macro_rules! load {
-        ($cache:literal) => {
-            asm!(
-                "{{ .reg .pred p; setp.ne.b32 p, {}, 0;",
-                concat!("@p ld.global.", $cache, ".v4.b32 {{{}, {}, {}, {}}}, [{}]; }}"),
-                in(reg32) u32::from(chosen),
-                inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d, in(reg64) address,
-            )
-        };
-    }
     if AGAIN {
-        load!("cg")
+        load_u32x4_if!(".cg", chosen, address)
     } else {
-        load!("cs")
+        load_u32x4_if!(".cs", chosen, address)
     }
-    [a, b, c, d]
+}
+
+/// The same through L1, for bytes that share their sectors with other loads.
+#[cfg(feature = "tma")]
+pub unsafe fn load_u32x4_cached_if(chosen: bool, address: u64) -> [u32; 4] {
+    load_u32x4_if!("", chosen, address)
 }
 
 /// Stores eight bytes if `chosen`.

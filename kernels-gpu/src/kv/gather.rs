@@ -135,6 +135,18 @@ pub unsafe fn copy_piece(place: u32, from: u64, is_live: bool) {
     }
 }
 
+/// Stores a 16-bit piece in its two places.
+///
+/// # Safety
+/// `place` is the first, and no one else is using them.
+pub unsafe fn store_piece(place: u32, [[a, b], [c, d], [e, f], [g, h]]: [[u32; 2]; 4]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        shared::store_u32x4(place, [a, b, c, d]);
+        shared::store_u32x4(place ^ VECTOR_BYTES, [e, f, g, h]);
+    }
+}
+
 /// Copies the keys from `first_key` on of a transposed V, whose `rows` rows lie `stride` apart.
 ///
 /// # Safety

@@ -25,7 +25,8 @@ pub fn load<K: Kernel>(
 ) {
     let mut stage = pipe.acquire();
     // TMA gives zeros for the rows past the tensor's last token.
-    let ends_with_tensor = !K::CONFIG.sparse & (params.queries.offsets == 0);
+    let ends_with_tensor =
+        (!K::CONFIG.sparse | (params.row_blocks == 1)) & (params.queries.offsets == 0);
     let is_whole = (first + K::CONFIG.q_tile_rows <= rows.count()) | ends_with_tensor;
     if K::CONFIG.q_by_tma && params.q_box_heads != 0 && is_whole {
         let [head, token, sequence] = rows.coordinates(params, first);

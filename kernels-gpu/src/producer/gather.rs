@@ -9,19 +9,19 @@
 
 use core::marker::PhantomData;
 
-use fmha_abi::{CacheFormat as Code, Config, GATHER_BYTES, Gather, WARPGROUP_WARPS};
+use fmha_abi::{CacheFormat as Code, Config, GATHER_BYTES, Gather, WARP_ROWS, WARPGROUP_WARPS};
 
 use super::storage::SharedStorage;
-use crate::arch::{global, math, pdl, shared, warp};
+use crate::arch::{cta, global, math, pdl, shared, warp};
 use crate::attention::bias::OnDemand;
 use crate::attention::mask::ColumnKeys;
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::format::{CacheFormat, Row, dequantise_own_rows, with_format};
-use crate::kv::tiles::{KvTile, slab_start};
+use crate::kv::format::{CacheFormat, Row, Streamed, with_format};
+use crate::kv::tiles::{Keys, KvTile, slab_start};
 use crate::kv::top_k::Pool;
 use crate::pipeline::{Empty, Full, Payload, Pipeline, Producer};
 use crate::scheduler::{WorkReceiver, WorkTile};
-use crate::tile::VECTOR_BYTES;
+use crate::tile::{Shape, VECTOR_BYTES};
 
 /// The rows of a tile. The lookup warp has two in each lane.
 const ROWS: u32 = 2 * warp::LANES;
@@ -58,7 +58,7 @@ impl Request {
 
     fn addresses(&self, row: u32) -> [u64; 2] {
         // SAFETY: the stage is held.
-        let [a, b, c, d] = unsafe { shared::load_u32x4(self.entry(row % ROWS)) }.map(u64::from);
+        let [a, b, c, d] = unsafe { shared::load_u32x4(self.entry(row)) }.map(u64::from);
         [b << 32 | a, d << 32 | c]
     }
 }
@@ -184,7 +184,7 @@ pub unsafe fn run<K: Kernel>(params: &Params) {
     }
 }
 
-/// Fills this warp's rows of the next tile. Its second slab is released first, and needed first.
+/// Fills this warp's rows of the next tile. Its second slab is released first.
 fn fill<F: CacheFormat, K: Kernel>(
     params: &Params,
     request: Full<Request>,
@@ -193,20 +193,32 @@ fn fill<F: CacheFormat, K: Kernel>(
     slabs: &mut (Producer<KvTile<K, 0>>, Producer<KvTile<K, 1>>),
 ) {
     let row = |slab| Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks };
-    let (source, mut second) = (|row| request.addresses(row), slabs.1.acquire());
+    let first_row = cta::thread() % cta::WARPGROUP / warp::LANES * WARP_ROWS;
+    let panels = Keys::<K, 0>::PANELS + Keys::<K, 1>::PANELS;
+    let source = |row| request.addresses(row % ROWS);
     // SAFETY: the lookup warp sends only rows of the pool, and each warp writes what is its own.
     unsafe {
-        if warp::index().is_multiple_of(WARPGROUP_WARPS) {
+        let streamed = F::HAS_8_BITS.then(|| {
+            Streamed::<F, _>::start(row(0), panels, |row| request.addresses(first_row + row))
+        });
+        let mut second = slabs.1.acquire();
+        if first_row == 0 {
             shared::store_f32x2(bits_place(params, &second), present.map(f32::from_bits));
         }
-        F::load::<Together<K>, _>(&mut second, row(1), source);
-        let mut first = slabs.0.acquire();
-        F::load::<Together<K>, _>(&mut first, row(0), source);
+        let first = if let Some(mut rows) = streamed {
+            rows.store::<K::Element, _>(&mut second, first_row);
+            let mut first = slabs.0.acquire();
+            rows.store::<K::Element, _>(&mut first, first_row);
+            first
+        } else {
+            F::load::<Together<K>, _>(&mut second, row(1), source);
+            let mut first = slabs.0.acquire();
+            F::load::<Together<K>, _>(&mut first, row(0), source);
+            first
+        };
         warp::sync();
         drop(request);
-        dequantise_own_rows::<F, Together<K>, _>(&mut second, row(1));
         second.commit_copies(K::CONFIG.gather);
-        dequantise_own_rows::<F, Together<K>, _>(&mut first, row(0));
-        first.commit_copies(K::CONFIG.gather);
+        first.commit();
     }
 }

@@ -41,6 +41,8 @@ pub struct StreamK<'a, K, const HELD: usize> {
 }
 
 impl<'a, K: Kernel, const HELD: usize> StreamK<'a, K, HELD> {
+    const MARGIN: u32 = K::CONFIG.margin_in_tiles();
+
     /// Finds this CTA's share. The whole warp makes each call together.
     pub fn new(params: &'a Params) -> Self {
         let held = SeqLens::load_many(params, warp::lane(), warp::LANES);
@@ -144,9 +146,9 @@ impl<'a, K: Kernel, const HELD: usize> StreamK<'a, K, HELD> {
         self.round_length(lens.keys::<K>(self.params)) * self.rounds(lens)
     }
 
-    /// The most tiles that any row block sees. An empty one takes room too, since someone must write zeros.
+    /// The most tiles that any row block sees, and its margins. An empty one takes room too, since someone must write zeros.
     fn round_length(&self, keys: SequenceKeys) -> u32 {
-        keys.tiles.count_with_at_most(self.params.window_tiles).max(1)
+        keys.tiles.count_with_at_most(self.params.window_tiles).max(1) + 2 * Self::MARGIN
     }
 
     /// The rounds in which a cohort covers all the heads and rows of a sequence.
@@ -234,18 +236,24 @@ impl<K: Kernel, const HELD: usize> Iterator for StreamK<'_, K, HELD> {
             let rows = unsafe {
                 RowBlock::new(params, by_token, self.sequence, lens.queries, [kv_head, index])
             };
-            let round = self.left.start - tile..self.left.start - tile + length;
+            let (start, margin) = (self.left.start - tile, Self::MARGIN);
+            let (round, tile) =
+                (start + margin..start + length - margin, tile.saturating_sub(margin));
+            if margin > 0 && round.start >= self.left.end {
+                break;
+            }
             let (tiles, split) = match params.stream_k.max_splits {
                 0 => self.split_by_share(round.clone(), tile, place),
                 _ => self.split_by_length(round.clone(), tile, place, block),
             };
 
             self.left.start = round.start + tiles.end;
+            self.left.start += if self.left.start == round.end { margin } else { 0 };
             if self.left.start == self.sequence_start + length * rounds {
                 (self.sequence, self.sequence_start) = (self.sequence + 1, self.left.start);
             }
             // A split belongs to the cohort in whose share it begins.
-            if tiles.start == tile {
+            if tiles.start == tile && (margin == 0 || tile < tiles.end) {
                 // A few tokens see much the same keys, and their bits must not depend on the row blocks.
                 let is_long = lens.queries.count > DECODE_TOKENS;
                 let keys = if is_long { keys.narrowed::<K>(params, rows) } else { keys };

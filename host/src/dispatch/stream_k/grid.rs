@@ -19,7 +19,7 @@ const TILES_FOR_TWO_CTAS: u64 = 32;
 /// With up to so many tiles in a row block, a second CTA works while the first begins or ends one.
 const SHORT_ROW_BLOCK_TILES: u32 = 8;
 /// So many partial rows of a wide head are written and read back in the time of one tile.
-const ROWS_COMBINED_IN_A_TILE: u32 = 16;
+const ROWS_COMBINED_IN_A_TILE: u32 = 32;
 /// Batch-invariant mode gives a row block at most this many splits, of at least so many tiles.
 const INVARIANT_SPLITS: (u32, u32) = (16, 4);
 
@@ -113,7 +113,9 @@ impl Grid {
         let fills = |size: u32| size <= MAX_COHORT || room % size <= room / 16;
         let fits = |&size: &u32| work.block_multiple.is_multiple_of(size) && fills(size);
         let cohort_size = (1..=largest.min(room)).rev().find(fits).unwrap_or(1);
-        let longest = u64::from(work.most_blocks / cohort_size) * u64::from(work.most_tiles);
+        let margins = 2 * config.margin_in_tiles();
+        let longest =
+            u64::from(work.most_blocks / cohort_size) * u64::from(work.most_tiles + margins);
         if longest >= 1 << 31 {
             return Err(Error::unsupported(
                 "the batch's count of tiles",
@@ -121,6 +123,7 @@ impl Grid {
                 "fewer than 2^31",
             ));
         }
+        let work = Work { tiles: work.tiles + margins, ..work };
         let line = work.blocks.in_batch / cohort_size * work.tiles;
         let mut cohorts = (room / cohort_size).min(line.div_ceil(cluster)).max(1);
         let rounds = work.blocks.in_batch / cohort_size;

@@ -5,14 +5,13 @@ use core::array;
 use fmha_abi::{AppendParams, Blocks, PANEL_BYTES, PIECE_COLUMNS};
 
 use super::e4m3::widen_in_place;
-use super::{CacheFormat, E4m3, NewPiece, Row};
+use super::{CacheFormat, E4m3, NewPiece, PANEL_COLUMNS, Panel, Row};
 use crate::arch::element::{Element, F16};
 use crate::arch::{e4m3, global, math, shared, warp};
 use crate::kernel::Kernel;
 use crate::kv::gather::{self, PERIOD_ROWS, PIECE_LANES};
 use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
 
-const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
 const MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 
 /// e4m3 with a scale for each of a row's [`Blocks`]. A value is the product, rounded to the kernel's type.
@@ -36,22 +35,13 @@ impl BlockScaled {
     }
 }
 
-/// Starts copying a lane's piece of e4m3 to its first place, or zeros unless it `is_live`.
-///
-/// # Safety
-/// As for [`gather::copy_piece`], with 16 bytes.
-unsafe fn copy_bytes(place: u32, from: u64, is_live: bool) {
-    // SAFETY: the caller's promise.
-    unsafe { shared::copy_async(place, from, if is_live { VECTOR_BYTES } else { 0 }) };
-}
-
 impl CacheFormat for BlockScaled {
     const HAS_8_BITS: bool = true;
 
     /// A piece's bytes go to its first place. The word that has a panel's scale waits in the row's second.
     unsafe fn load<K: Kernel, S: Shape>(
         tile: &mut SharedTile<S>,
-        Row { bytes: columns, first_column, blocks }: Row,
+        row @ Row { bytes: columns, first_column, .. }: Row,
         source: impl Fn(u32) -> [u64; 2],
     ) {
         gather::for_each_batch::<K, S>(|first_row, rows| {
@@ -73,25 +63,30 @@ impl CacheFormat for BlockScaled {
                     (place, own_rows[nth], (own_rows[nth] != 0) & (own_column < room))
                 };
                 let pieces = (0..(rows / PERIOD_ROWS) as usize).map(piece);
-                let start = first_column + column;
-                if let Some(past) = start.checked_sub(blocks.quantised_columns) {
-                    let byte = u64::from(blocks.rest_offset + 2 * (past + own_column));
-                    for (place, row, is_live) in pieces {
-                        // SAFETY: a live piece is in its row, and the place lies in the tile.
-                        unsafe { gather::copy_piece(place, row + byte, is_live) };
+                match Self::panel(row, first_column + column) {
+                    Panel::Half { offset } => {
+                        for (place, row, is_live) in pieces {
+                            let from = row + u64::from(offset + 2 * own_column);
+                            // SAFETY: a live piece is in its row, and the place lies in the tile.
+                            unsafe { gather::copy_piece(place, from, is_live) };
+                        }
                     }
-                } else {
-                    for (place, row, is_live) in pieces {
-                        // SAFETY: likewise.
-                        unsafe { copy_bytes(place, row + u64::from(start + own_column), is_live) };
+                    Panel::Bytes { scale_offset } => {
+                        for (place, row, is_live) in pieces {
+                            let from = row + u64::from(first_column + column + own_column);
+                            // SAFETY: likewise.
+                            unsafe {
+                                shared::copy_async(place, from, VECTOR_BYTES * u32::from(is_live))
+                            };
+                        }
+                        let (to, from) = (
+                            scale_place(tile, lane) + offset,
+                            side + u64::from(scale_offset.unwrap_or(0)),
+                        );
+                        let live = 4 * u32::from((own_row != 0) & (room != 0));
+                        // SAFETY: likewise, and each live panel has a scale.
+                        unsafe { shared::copy_word_async_if(lane < rows, to, from, live) };
                     }
-                    let word = side + u64::from(scale_offset(blocks, start) & !3);
-                    let (to, live) =
-                        (scale_place(tile, lane) + offset, (own_row != 0) & (room != 0));
-                    // SAFETY: likewise, and each live panel has a scale.
-                    unsafe {
-                        shared::copy_word_async_if(lane < rows, to, word, 4 * u32::from(live))
-                    };
                 }
                 (column, offset) = (column + PANEL_COLUMNS, offset + S::PANEL_STRIDE);
             }
@@ -101,27 +96,35 @@ impl CacheFormat for BlockScaled {
     unsafe fn dequantise<K: Kernel, S: Shape>(
         tile: &SharedTile<S>,
         first_row: u32,
-        Row { first_column, blocks, .. }: Row,
+        row @ Row { first_column, blocks, .. }: Row,
     ) {
         let place = scale_place(tile, warp::lane() / PIECE_LANES) + first_row * PANEL_BYTES;
         let widener = |panel: u32| {
             // SAFETY: the copy has landed there.
             let word = unsafe { shared::load(place + panel * S::PANEL_STRIDE) };
-            let byte = scale_offset(blocks, first_column + panel * PANEL_COLUMNS) % 4;
-            let power = (word >> (8 * byte) & 0xff) << MANTISSA_BITS;
-            let scale = f32::from_bits(if blocks.has_byte_scales != 0 { power } else { word });
-            move |bytes| Self::widen::<K::Element>(bytes, [scale; 2])
+            Self::widener::<K::Element>(row, first_column + panel * PANEL_COLUMNS, word)
         };
         let panels =
             (blocks.quantised_columns.saturating_sub(first_column) / PANEL_COLUMNS).min(S::PANELS);
-        // SAFETY: the caller's promise.
-        unsafe {
-            // A load warp has registers for only one panel at a time.
-            match K::CONFIG.gathers {
-                true => widen_in_place::<S, _, 2>(tile, first_row, panels, widener),
-                false => widen_in_place::<S, _, 1>(tile, first_row, panels, widener),
-            }
+        // SAFETY: the caller's promise. A load warp has registers for only one panel at a time.
+        unsafe { widen_in_place::<S, _, 1>(tile, first_row, panels, widener) };
+    }
+
+    fn panel(Row { blocks, .. }: Row, column: u32) -> Panel {
+        match column.checked_sub(blocks.quantised_columns) {
+            Some(past) => Panel::Half { offset: blocks.rest_offset + 2 * past },
+            None => Panel::Bytes { scale_offset: Some(scale_offset(blocks, column) & !3) },
         }
+    }
+
+    fn widener<E: Element>(
+        Row { blocks, .. }: Row,
+        column: u32,
+        word: u32,
+    ) -> impl Fn(u32) -> [u32; 2] {
+        let power = (word >> (8 * (scale_offset(blocks, column) % 4)) & 0xff) << MANTISSA_BITS;
+        let scale = f32::from_bits(if blocks.has_byte_scales != 0 { power } else { word });
+        move |bytes| Self::widen::<E>(bytes, [scale; 2])
     }
 
     /// The lanes of a block are neighbours, and find its largest magnitude together.

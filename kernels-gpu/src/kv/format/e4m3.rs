@@ -70,11 +70,8 @@ pub(super) unsafe fn widen_in_place<S: Shape, W: Fn(u32) -> [u32; 2], const AT_O
         });
         warp::sync();
         for (place, vector, widen) in &pieces {
-            for half in 0..2 {
-                let [[a, b], [c, d]] = [widen(vector[2 * half]), widen(vector[2 * half + 1])];
-                // SAFETY: both places are this lane's, and all lanes have read what they held.
-                unsafe { shared::store_u32x4(place ^ (half as u32 * VECTOR_BYTES), [a, b, c, d]) };
-            }
+            // SAFETY: both places are this lane's, and all lanes have read what they held.
+            unsafe { gather::store_piece(*place, vector.map(widen)) };
         }
         first += AT_ONCE as u32;
     }

@@ -5,13 +5,17 @@
 mod block_scaled;
 mod e4m3;
 mod half;
+#[cfg(feature = "tma")]
+mod streamed;
 mod two_parts;
 
-use fmha_abi::{AppendParams, Blocks};
+use fmha_abi::{AppendParams, Blocks, PANEL_BYTES};
 
 pub use self::block_scaled::BlockScaled;
 pub use self::e4m3::E4m3;
 pub use self::half::Half;
+#[cfg(feature = "tma")]
+pub use self::streamed::Streamed;
 pub use self::two_parts::TwoParts;
 use crate::arch::element::Element;
 use crate::arch::{shared, warp};
@@ -41,6 +45,16 @@ pub trait CacheFormat {
     /// The warp's lanes call this together and once, and no one else is using those rows.
     unsafe fn dequantise<K: Kernel, S: Shape>(_tile: &SharedTile<S>, _first_row: u32, _: Row) {}
 
+    /// In an 8-bit format, how the panel from a `column` on is stored.
+    fn panel(_: Row, _column: u32) -> Panel {
+        Panel::Bytes { scale_offset: None }
+    }
+
+    /// What makes two pairs of four of that panel's bytes, given the word that has its scale.
+    fn widener<E: Element>(_: Row, _column: u32, _word: u32) -> impl Fn(u32) -> [u32; 2] {
+        E::from_e4m3
+    }
+
     /// Stores a lane's `piece` of a new row. The lanes of a warp call this together.
     ///
     /// # Safety
@@ -60,25 +74,24 @@ pub unsafe fn load_and_dequantise<F: CacheFormat, K: Kernel, S: Shape>(
     // SAFETY: the caller's promise, and the warp has loaded the rows that it dequantises.
     unsafe {
         F::load::<K, S>(tile, row, source);
-        dequantise_own_rows::<F, K, S>(tile, row);
+        if F::HAS_8_BITS {
+            shared::wait_copies();
+            warp::sync();
+            gather::for_each_period::<K, S>(|first| F::dequantise::<K, S>(tile, first, row));
+        }
     }
 }
 
-/// The second half of that: waits for this warp's rows of an 8-bit format, and dequantises them.
-///
-/// # Safety
-/// The warp has started to [load](CacheFormat::load) them, and calls this once.
-pub unsafe fn dequantise_own_rows<F: CacheFormat, K: Kernel, S: Shape>(
-    tile: &mut SharedTile<S>,
-    row: Row,
-) {
-    if F::HAS_8_BITS {
-        shared::wait_copies();
-        warp::sync();
-        // SAFETY: they have landed, and are this warp's alone.
-        gather::for_each_period::<K, S>(|first| unsafe { F::dequantise::<K, S>(tile, first, row) });
-    }
+/// How 64 columns of a row are stored, in an 8-bit format.
+pub enum Panel {
+    /// A byte for each column, at its own place. A scale may lie in a word so far into the side tensor's row.
+    Bytes { scale_offset: Option<u32> },
+    /// Two, from this offset in the row on.
+    Half { offset: u32 },
 }
+
+/// Columns in a panel of a 16-bit tile.
+pub const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
 
 /// What a tile has of each row.
 #[derive(Clone, Copy)]

@@ -1,5 +1,6 @@
 //! The two warpgroups that compute.
 
+use core::array::from_fn;
 use core::hint::cold_path;
 
 use fmha_abi::SLAB_COLUMNS;
@@ -58,8 +59,9 @@ impl<K: Kernel> Leader<K> {
         shared::fence_async_proxy();
         while let Some((n, q)) = loans.next() {
             let own = wait_slab(params, work, n, &mut self.own);
+            let other = wait_slab(params, work, n, &mut self.other);
             let qk = mma.qk::<K, _, 1, _>(&mut s, &q, &*own);
-            let qk = mma.add_qk(qk, &q, wait_slab(params, work, n, &mut self.other));
+            let qk = mma.add_qk(qk, &q, other);
             let first_key = work.first_key::<K>(params, n);
             let mut inputs = inputs_of(params, work, first_key, &own);
             let is_plain = score_mod.only_scales(first_key, &inputs)
@@ -114,7 +116,10 @@ impl<K: Kernel> Follower<K> {
                 add_pv(is_kept, &mut o, p, v);
             }
             let stats = self.relay.wait().stats();
-            combiner.add(&work, 0, o, stats);
+            // The first part is small, since few registers are free until it is written.
+            let (first, rest) = (from_fn(|step| o.0[step]), from_fn(|step| o.0[2 + step]));
+            combiner.add(&work, 0, Fragment::<2>(first), stats);
+            combiner.add(&work, 2 * STEP, Fragment::<14>(rest), stats);
             combiner.finish(&work);
         }
     }

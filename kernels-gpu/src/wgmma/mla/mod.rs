@@ -23,10 +23,10 @@ use crate::producer::storage::SharedStorage;
 use crate::producer::{self, gather, interleaved};
 
 /// The registers of a thread in each warpgroup, without gatherers and with them. They add up to 504 and to 512.
-const PRODUCER_REGISTERS: u32 = 88;
+const PRODUCER_REGISTERS: [u32; 2] = [104, 88];
 const LEADER_REGISTERS: [u32; 2] = [232, 208];
-const FOLLOWER_REGISTERS: [u32; 2] = [184, 168];
-const GATHERER_REGISTERS: u32 = 48;
+const FOLLOWER_REGISTERS: [u32; 2] = [168, 160];
+const GATHERER_REGISTERS: u32 = 56;
 
 /// The kernel.
 ///
@@ -48,7 +48,10 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
         if warp < producer::WARPS {
-            cta::release_registers::<PRODUCER_REGISTERS>();
+            match K::CONFIG.gathers {
+                false => cta::release_registers::<{ PRODUCER_REGISTERS[0] }>(),
+                true => cta::release_registers::<{ PRODUCER_REGISTERS[1] }>(),
+            }
             interleaved::run_by_slab::<K>(params, maps, warp);
         } else if warp < producer::WARPS + WARPGROUP_WARPS {
             match K::CONFIG.gathers {
