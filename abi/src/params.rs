@@ -114,7 +114,8 @@ pub struct Cache {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Blocks {
-    /// A block has 2 to this power columns. The scales of each pair of panels lie in one word.
+    /// A block has 2 to this power columns. The scales of each pair of panels lie in one word, and no more than
+    /// four pairs have any.
     pub columns_log2: u32,
     /// 1 when a scale is one byte, the exponent of a power of two. Otherwise it is an f32.
     pub has_byte_scales: u32,

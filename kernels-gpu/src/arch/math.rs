@@ -77,6 +77,13 @@ instruction! {
     max_pairs(a: u32, b: u32) -> u32 = "max.u16x2 {}, {}, {};"
 }
 
+/// [`exp2`] within one register. Given two, ptxas may copy a whole accumulator.
+#[cfg(feature = "wgmma")]
+pub fn exp2_in_place(x: &mut f32) {
+    // SAFETY: touches only its operand.
+    unsafe { asm!("ex2.approx.ftz.f32 {0}, {0};", inout(reg32) * x) };
+}
+
 /// `score + bias`, except that a bias of -inf hides even a score that is NaN or infinite.
 pub fn add_bias(score: f32, bias: f32) -> f32 {
     core::hint::select_unpredictable(bias == f32::NEG_INFINITY, bias, add(score, bias))

@@ -55,6 +55,13 @@ pub fn from_lane(value: u32, lane: u32) -> u32 {
     shuffle_index(EVERY_LANE, value, lane, LANES - 1)
 }
 
+/// The `value` of a `lane` of this one's quad.
+#[cfg(feature = "tma")]
+pub fn from_quad_lane(value: u32, lane: u32) -> u32 {
+    const QUADS: u32 = (LANES - 4) << 8;
+    shuffle_index(EVERY_LANE, value, lane, QUADS | (LANES - 1))
+}
+
 /// This lane's own `value`. Short of registers, ptxas works out what follows from the thread's index anew
 /// in every round of a loop, but it does not repeat a shuffle.
 #[cfg(feature = "sm80")]

@@ -15,7 +15,7 @@ use crate::arch::warp;
 use crate::kernel::{Kernel, Params};
 use crate::tile::{Fragment, Packed, quad_reduce};
 
-/// Up to this row max, [`fused_exp`] errs by less than half of what rounding P to f16 does.
+/// Up to this row max, [`fused_exponent`] errs by less than half of what rounding P to f16 does.
 const FUSED_RANGE: f32 = 2048.0;
 
 /// A tile's own max counts as at most this far below its row's, so that O fits in f32.
@@ -61,11 +61,6 @@ impl RowStats {
         exp2((score - self.max) * LOG2_E)
     }
 
-    /// That times `2^exponent`. It subtracts before it multiplies, and so is right for any score.
-    fn exp(self, score: f32, exponent: u32) -> f32 {
-        exp2(fma(score - self.max, LOG2_E, exponent as f32))
-    }
-
     /// The same, with NaN for all that follows from it unless the input `is_valid`.
     pub fn or_nan(self, is_valid: bool) -> Self {
         Self { sum: select_unpredictable(is_valid, self.sum, f32::NAN), ..self }
@@ -74,7 +69,7 @@ impl RowStats {
     /// Adds the sink. Returns the factor from O to the output, and the stats with P as one at the max.
     pub fn finish<E: Element>(mut self, sink: f32) -> (f32, Self) {
         let (factor, exponent) = (self.raise(sink), E::KIND.p_exponent());
-        self.sum += self.exp(sink, exponent);
+        self.sum += exp2(exact_exponent(sink, self.max, exponent));
         (factor * self.inverse(), Self { sum: self.sum / (1 << exponent) as f32, ..self })
     }
 
@@ -246,19 +241,43 @@ impl<K: Kernel> Softmax<K> {
 
     /// The second half of any step.
     pub fn exponentiate<const N: usize>(&mut self, s: &Fragment<N>, scales: Scales) -> Fragment<N> {
-        let (mut s, mut scales, mut maxima) = (Fragment(s.0), scales, self.0.map(|row| row.max));
+        let (s, exponent) = self.exponents(s, scales);
+        let (p, sums) = map_and_sum(&s, |r, product| exp2(exponent(r, product)));
+        self.add(sums);
+        p
+    }
+
+    /// The same in two parts. This one gives the logarithm of P, to base 2.
+    #[cfg(feature = "wgmma")]
+    pub fn logarithms<const N: usize>(&self, s: &Fragment<N>, scales: Scales) -> Fragment<N> {
+        let (s, exponent) = self.exponents(s, scales);
+        s.map(exponent)
+    }
+
+    /// This one turns that into P.
+    #[cfg(feature = "wgmma")]
+    pub fn exponentiate_in_place<const N: usize>(&mut self, s: &mut Fragment<N>) {
+        s.0.as_flattened_mut().iter_mut().for_each(crate::arch::math::exp2_in_place);
+        self.add(map_and_sum(s, |_, p| p).1);
+    }
+
+    /// Products, and what turns one of row `r` into the logarithm of its P.
+    fn exponents<const N: usize>(
+        &self,
+        s: &Fragment<N>,
+        mut scales: Scales,
+    ) -> (Fragment<N>, impl Fn(usize, f32) -> f32 + use<K, N>) {
+        let (mut s, mut maxima) = (Fragment(s.0), self.0.map(|row| row.max));
         let is_fused = K::CONFIG.scores != Scores::Full;
         if is_fused && warp::any(self.is_past_fused_range()) {
             cold_path();
             s = s.map(|r, product| product * scales[r] - maxima[r]);
             (scales, maxima) = (UNSCALED, [0.0; 2]);
         }
-        let (p, sums) = map_and_sum(&s, |r, product| match is_fused {
-            true => fused_exp(product, scales[r], maxima[r], Self::EXPONENT),
-            false => self.0[r].exp(product * scales[r], Self::EXPONENT),
-        });
-        self.add(sums);
-        p
+        (s, move |r: usize, product| match is_fused {
+            true => fused_exponent(product, scales[r], maxima[r], Self::EXPONENT),
+            false => exact_exponent(product * scales[r], maxima[r], Self::EXPONENT),
+        })
     }
 
     /// Makes both rows NaN unless the input `is_valid`.
@@ -290,7 +309,7 @@ impl<K: Kernel> Softmax<K> {
     /// S must stay for a second try, so P is packed at once.
     fn lazy_p<const N: usize>(&self, s: &Fragment<N>, scales: Scales, allowed: bool) -> LazyP<N> {
         let (p, sums) = map_and_sum(s, |r, product| {
-            fused_exp(product, scales[r], self.0[r].max, Self::EXPONENT)
+            exp2(fused_exponent(product, scales[r], self.0[r].max, Self::EXPONENT))
         });
         let p = to_operand::<K, N>(&p);
         let limit = (1 << (Self::EXPONENT + HEADROOM_EXPONENT)) as f32;
@@ -323,10 +342,15 @@ impl<K: Kernel> Softmax<K> {
     }
 }
 
-/// P for the score `product * scale` under a max within [`FUSED_RANGE`], for one instruction beside the
-/// exponential. It multiplies before it subtracts, so its error grows with the max.
-fn fused_exp(product: f32, scale: f32, max: f32, exponent: u32) -> f32 {
-    exp2(fma(product, scale * LOG2_E, fma(max, -LOG2_E, exponent as f32)))
+/// The logarithm of a P that is `2^at_max` at the `max`. It subtracts before it multiplies, and so is right for any score.
+fn exact_exponent(score: f32, max: f32, at_max: u32) -> f32 {
+    fma(score - max, LOG2_E, at_max as f32)
+}
+
+/// The same in one instruction, for the score `product * scale` under a max within [`FUSED_RANGE`]. It multiplies
+/// before it subtracts, so its error grows with the max.
+fn fused_exponent(product: f32, scale: f32, max: f32, at_max: u32) -> f32 {
+    fma(product, scale * LOG2_E, fma(max, -LOG2_E, at_max as f32))
 }
 
 /// Each `exp(r, score)`, and this thread's sum of them for each row.

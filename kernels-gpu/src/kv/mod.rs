@@ -1,7 +1,7 @@
 //! From K, V and Q in global memory to tiles in shared memory.
 
 pub mod format;
-mod gather;
+pub mod gather;
 pub mod load;
 pub mod order;
 pub mod paging;

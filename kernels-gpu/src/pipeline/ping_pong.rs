@@ -8,7 +8,8 @@
 
 use fmha_abi::WARPGROUP_WARPS;
 
-use crate::arch::{cta, warp};
+use crate::arch::{cta, math, warp};
+use crate::kernel::Params;
 
 /// A warpgroup's part in it. All take equally many turns.
 pub struct PingPong {
@@ -36,6 +37,21 @@ impl PingPong {
         let result = work();
         cta::give_turn(self.next);
         result
+    }
+
+    /// The same for `work` that is only arithmetic, which ptxas would move out of the turn. It takes nothing out of
+    /// a loop, and does not know that this one has a single round. There must be other warpgroups.
+    pub fn turn_of_arithmetic(&self, params: &Params, mut work: impl FnMut()) {
+        let mut rounds = math::opaque(params.batch).min(1);
+        loop {
+            math::keep_rolled();
+            cta::wait_turn(self.group);
+            work();
+            rounds = rounds.wrapping_sub(1);
+            if rounds == 0 {
+                return cta::give_turn(self.next);
+            }
+        }
     }
 }
 

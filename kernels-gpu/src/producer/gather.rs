@@ -9,14 +9,17 @@
 
 use core::marker::PhantomData;
 
-use fmha_abi::{CacheFormat as Code, Config, GATHER_BYTES, Gather, WARP_ROWS, WARPGROUP_WARPS};
+use fmha_abi::{
+    CacheFormat as Code, Config, GATHER_BYTES, Gather, PANEL_BYTES, WARP_ROWS, WARPGROUP_WARPS,
+};
 
 use super::storage::SharedStorage;
-use crate::arch::{cta, global, math, pdl, shared, warp};
+use crate::arch::{global, math, pdl, shared, warp};
 use crate::attention::bias::OnDemand;
 use crate::attention::mask::ColumnKeys;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::format::{CacheFormat, Row, Streamed, with_format};
+use crate::kv::gather::own_piece;
 use crate::kv::tiles::{Keys, KvTile, slab_start};
 use crate::kv::top_k::Pool;
 use crate::pipeline::{Empty, Full, Payload, Pipeline, Producer};
@@ -163,61 +166,63 @@ fn prefetch(params: &Params, addresses: [[u64; 2]; 2], row_bytes: u32) {
 /// # Safety
 /// Each of its warps calls this once, and has been counted for the requests and for both slabs.
 pub unsafe fn run<K: Kernel>(params: &Params) {
-    let storage = SharedStorage::<K>::new(params);
-    // SAFETY: the caller's promise.
-    let (mut requests, mut slabs) = unsafe {
-        (requests(storage).consumer(), (storage.kv().producer(), storage.kv().producer()))
-    };
     pdl::wait();
+    // SAFETY: the caller's promise.
+    with_format!(
+        params.cache_format,
+        [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
+        F => unsafe { serve::<F, K>(params) }
+    )
+}
+
+/// [`run`] for one format. A tile's second slab is released first.
+unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
+    let (storage, first_row) =
+        (SharedStorage::<K>::new(params), warp::index() % WARPGROUP_WARPS * WARP_ROWS);
+    // SAFETY: the caller's promise.
+    let (mut requests, mut firsts, mut seconds) = unsafe {
+        (requests(storage).consumer(), storage.kv::<0>().producer(), storage.kv::<1>().producer())
+    };
     loop {
-        let request = requests.wait();
+        let request: Full<Request> = requests.wait();
         // SAFETY: the stage is held.
         let [bytes, low, high, _] = unsafe { shared::load_u32x4(request.entry(ROWS)) };
+        let row = |slab| Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks };
+        // SAFETY: the lookup warp sends only rows of the pool.
+        let streamed = F::HAS_8_BITS.then(|| unsafe {
+            Streamed::<F>::start(row(0), |row| request.addresses(first_row + row))
+        });
         if !warp::any(bytes != 0) {
             return;
         }
-        with_format!(
-            params.cache_format,
-            [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
-            F => fill::<F, K>(params, request, bytes, [low, high], &mut slabs)
-        );
-    }
-}
-
-/// Fills this warp's rows of the next tile. Its second slab is released first.
-fn fill<F: CacheFormat, K: Kernel>(
-    params: &Params,
-    request: Full<Request>,
-    bytes: u32,
-    present: [u32; 2],
-    slabs: &mut (Producer<KvTile<K, 0>>, Producer<KvTile<K, 1>>),
-) {
-    let row = |slab| Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks };
-    let first_row = cta::thread() % cta::WARPGROUP / warp::LANES * WARP_ROWS;
-    let panels = Keys::<K, 0>::PANELS + Keys::<K, 1>::PANELS;
-    let source = |row| request.addresses(row % ROWS);
-    // SAFETY: the lookup warp sends only rows of the pool, and each warp writes what is its own.
-    unsafe {
-        let streamed = F::HAS_8_BITS.then(|| {
-            Streamed::<F, _>::start(row(0), panels, |row| request.addresses(first_row + row))
-        });
-        let mut second = slabs.1.acquire();
+        let mut second = seconds.acquire();
         if first_row == 0 {
-            shared::store_f32x2(bits_place(params, &second), present.map(f32::from_bits));
+            // SAFETY: they go with the slab, which is held.
+            unsafe {
+                shared::store_f32x2(bits_place(params, &second), [low, high].map(f32::from_bits))
+            };
         }
-        let first = if let Some(mut rows) = streamed {
-            rows.store::<K::Element, _>(&mut second, first_row);
-            let mut first = slabs.0.acquire();
-            rows.store::<K::Element, _>(&mut first, first_row);
+        let first = if let Some(rows) = streamed {
+            drop(request);
+            let (first, panels, stride) =
+                (firsts.acquire(), Keys::<K, 0>::PANELS, Keys::<K, 0>::PANEL_STRIDE);
+            let own = own_piece(&first) + first_row * PANEL_BYTES;
+            let gap = second.address() - first.address() - panels * stride;
+            let place = |panel| own + panel * stride + if panel < panels { 0 } else { gap };
+            // SAFETY: both slabs are held, and each warp has rows of its own.
+            unsafe { rows.store::<K::Element>(panels + Keys::<K, 1>::PANELS, place) };
             first
         } else {
-            F::load::<Together<K>, _>(&mut second, row(1), source);
-            let mut first = slabs.0.acquire();
-            F::load::<Together<K>, _>(&mut first, row(0), source);
+            let source = |row| request.addresses(row % ROWS);
+            // SAFETY: as for `streamed`.
+            unsafe { F::load::<Together<K>, _>(&mut second, row(1), source) };
+            let mut first = firsts.acquire();
+            // SAFETY: likewise.
+            unsafe { F::load::<Together<K>, _>(&mut first, row(0), source) };
+            warp::sync();
+            drop(request);
             first
         };
-        warp::sync();
-        drop(request);
         second.commit_copies(K::CONFIG.gather);
         first.commit();
     }

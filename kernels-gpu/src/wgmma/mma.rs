@@ -262,13 +262,13 @@ unsafe fn start_qk<K: Kernel, const S: usize, const SLAB: u32>(
     };
     if replaces {
         wgmma::pin(s.0.as_flattened_mut());
-        wgmma::fence();
     }
+    wgmma::fence();
     // A tile is whole panels wide, and what lies past the head is zeros.
     let head_bytes = K::CONFIG.head_dim * if K::CONFIG.has_8_bit_mma { 1 } else { 2 };
     for byte in (0..Keys::<K, SLAB>::ROW_BYTES.min(head_bytes)).step_by(STEP_BYTES as usize) {
         let (q, k) = (q.descriptor(0, slab_start(SLAB) + byte), k.descriptor(0, byte));
-        // SAFETY: fenced above or before the MMA that this continues, and the caller waits.
+        // SAFETY: fenced above, and the caller waits.
         unsafe {
             match replaces && byte == 0 {
                 true => s.0.mma_ss::<0>(operands, q, k),

@@ -6,7 +6,7 @@ use fmha::{Align, Cache, Pointers, Problem, Splits};
 
 use super::lists::at_each_width;
 use crate::buffers::Buffers;
-use crate::case::{Case, Lists, Mask, MaskPattern, Part, Rules, Storage};
+use crate::case::{Case, Lists, Mask, MaskPattern, Part, Rules, Scores, Storage};
 use crate::harness::{Harness, describe, expect_prefill};
 use crate::run::Run;
 use crate::sample::{HostTensor, Sample};
@@ -16,6 +16,7 @@ checks! { "reads":
     no_hidden_pages: Emulator,
     no_hidden_pages_when_wide_or_sparse: Emulator,
     no_hidden_tiles_of_a_dense_cache: Emulator,
+    no_values_that_decode_skips: Emulator + Hopper,
     each_block_of_rows_skips_its_hidden_tiles,
     no_tile_that_a_mask_hides,
 }
@@ -133,6 +134,26 @@ fn no_hidden_tiles_of_a_dense_cache(harness: &Harness) -> Result<()> {
             pointers.v -= missing_bytes;
         })
         .with_context(|| describe(&case))?;
+    }
+    Ok(())
+}
+
+/// Only the first tile matters, and only its values are allocated. The keys are whole laps of every kernel.
+fn no_values_that_decode_skips(harness: &Harness) -> Result<()> {
+    for dim in [64, 128, 256] {
+        let case = Case {
+            scores: Scores::Ramp(-2.0),
+            skip_softmax: Some(1e-3),
+            scale: Some(1.0),
+            splits: Splits::Fixed(1),
+            lengths: vec![24 * 64],
+            ..Case::of_dim(dim)
+        };
+        let sample = Sample::new(&case)?;
+        let cut = |all: &HostTensor| HostTensor { buffer: all.buffer[..64 * dim].into(), lead: 0 };
+        let present = Sample { v: sample.v.as_ref().map(cut), ..sample.clone() };
+        verify_with_missing_memory(harness, &sample, &sample.problem, &present, |_| ())
+            .with_context(|| describe(&case))?;
     }
     Ok(())
 }

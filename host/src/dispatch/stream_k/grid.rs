@@ -129,7 +129,9 @@ impl Grid {
         let rounds = work.blocks.in_batch / cohort_size;
         if config.head_dim > SLAB_COLUMNS {
             // A wide head's partial results are as large as its tiles.
-            let cost = 1 + work.blocks.rows / ROWS_COMBINED_IN_A_TILE;
+            // Where rounds are split anyway, one more split costs half as much as the first.
+            let halves = if rounds < cohorts { 1 } else { 2 };
+            let cost = halves * (1 + work.blocks.rows / ROWS_COMBINED_IN_A_TILE);
             cohorts = with_few_splits(cohorts, rounds, work, cost);
         } else if balanced && cluster == 1 && (room / 2 + 1..=room).contains(&work.blocks.in_batch)
         {

@@ -58,9 +58,20 @@ pub fn run<K: Kernel, const S: usize, const O: usize>(
             let factors =
                 softmax.rebase_to_tile(&s, scales, &mut true_max).map(|factor| factor * change);
             drop(q);
-            // Waiting for V keeps ptxas from passing the turn before the exponentials.
-            let (p, v) =
-                ping_pong.turn(|| (to_e4m3(&softmax.exponentiate(&s, scales)), pipes.v.wait()));
+            let (p, v) = if K::CONFIG.consumer_groups > 2 {
+                // Three turns take longer than all else that a warpgroup does, so the logarithms come before.
+                let mut p = [[0; 2]; S];
+                s = softmax.logarithms(&s, scales);
+                wgmma::pin(s.0.as_flattened_mut());
+                ping_pong.turn_of_arithmetic(params, || {
+                    softmax.exponentiate_in_place(&mut s);
+                    p = to_e4m3(&s);
+                });
+                (p, pipes.v.wait())
+            } else {
+                // Waiting for V keeps ptxas from passing the turn before the exponentials.
+                ping_pong.turn(|| (to_e4m3(&softmax.exponentiate(&s, scales)), pipes.v.wait()))
+            };
             add_pv(&mut mma, &mut o, factors, &mut s, p, v);
         }
         drop(loans);

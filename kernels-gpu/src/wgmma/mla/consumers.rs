@@ -59,9 +59,8 @@ impl<K: Kernel> Leader<K> {
         shared::fence_async_proxy();
         while let Some((n, q)) = loans.next() {
             let own = wait_slab(params, work, n, &mut self.own);
-            let other = wait_slab(params, work, n, &mut self.other);
             let qk = mma.qk::<K, _, 1, _>(&mut s, &q, &*own);
-            let qk = mma.add_qk(qk, &q, other);
+            let qk = mma.add_qk(qk, &q, wait_slab(params, work, n, &mut self.other));
             let first_key = work.first_key::<K>(params, n);
             let mut inputs = inputs_of(params, work, first_key, &own);
             let is_plain = score_mod.only_scales(first_key, &inputs)
