@@ -29,6 +29,10 @@ pub fn check_launch(
     within("the block count", launch.blocks.into(), 1..=MAX_BLOCKS)?;
     within("the cluster size", launch.cluster.into(), 1..=max_cluster(chip).into())?;
     multiple_of("the block count", launch.blocks.into(), launch.cluster.into())?;
+    multiple_of("the cluster size", launch.cluster.into(), program.cta_group as u64)?;
+    if let Some(size) = program.required_cluster {
+        within("the cluster size", launch.cluster.into(), size..=size)?;
+    }
     within(
         "the shared memory size",
         launch.shared_bytes.into(),

@@ -14,6 +14,8 @@ import programs
 
 OUTPUT = Path(__file__).parent / "ptx"
 BLACKWELL = GPUTarget("cuda", 100, 32)
+# That of the kernels for `sm100`.
+PTX_VERSION = 88
 DEBUG_DIRECTIVE = re.compile(r"\.(loc|file)\b|\$L__(tmp|func_begin|func_end)\d+:")
 
 
@@ -22,6 +24,7 @@ class Variant:
     function: triton.JITFunction
     element: str
     constants: dict[str, int | str]
+    ctas: int = 1
 
 
 def dot(element: str, m: int, n: int, k: int) -> Variant:
@@ -48,6 +51,12 @@ def tall(element: str, n: int, k: int, *, a_store: str) -> Variant:
     return rescaled(element, n, k, a_store=a_store, b_k_major=not a_store, width=64, m=128)
 
 
+def paired(element: str, n: int, k: int, *, b_k_major: bool) -> Variant:
+    """The products of MLA on a pair of CTAs: QK with B K-major, and else PV."""
+    constants: dict[str, int | str] = {"m": 128, "n": n, "k": k, "b_k_major": b_k_major}
+    return Variant(programs.rescaled_by_pair, element, constants, ctas=2)
+
+
 # A name says where A is, how B lies, N, and M unless it is 64.
 VARIANTS = {
     "dot_m64": dot("bf16", 64, 64, 64),
@@ -72,6 +81,8 @@ VARIANTS = {
     "tensor_mn_n64_m128": tall("bf16", 64, 128, a_store="16x128b"),
     "tensor_mn_n128_m128": tall("fp16", 128, 128, a_store="16x128b"),
     "tensor_mn_n256_m128": tall("bf16", 256, 64, a_store="16x128b"),
+    "shared_k_n64_m128_pair": paired("bf16", 64, 128, b_k_major=True),
+    "shared_mn_n256_m128_pair": paired("fp16", 256, 64, b_k_major=False),
 }
 
 
@@ -81,7 +92,9 @@ def compile_to_ptx(variant: Variant) -> str:
     signature = pointers | dict.fromkeys(variant.constants, "constexpr")
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
     kernel = triton.compile(
-        source(variant.function, signature, variant.constants, aligned), target=BLACKWELL
+        source(variant.function, signature, variant.constants, aligned),
+        target=BLACKWELL,
+        options={"num_ctas": variant.ctas, "ptx_version": PTX_VERSION},
     )
     return str(kernel.asm["ptx"])
 

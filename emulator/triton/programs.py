@@ -7,6 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
 WARPS = gl.constexpr(4)
+# How a pair of CTAs divides a matrix.
+BY_ROWS = gl.constexpr(((1, 0),))
+BY_COLUMNS = gl.constexpr(((0, 1),))
 
 
 @triton.jit
@@ -31,11 +34,15 @@ def offsets(
 
 @gluon.jit
 def to_shared(
-    matrix: gl.tensor, rows: gl.constexpr, columns: gl.constexpr, swizzle: gl.constexpr
+    matrix: gl.tensor,
+    rows: gl.constexpr,
+    columns: gl.constexpr,
+    swizzle: gl.constexpr,
+    halves: gl.constexpr = (),
 ) -> gl.shared_memory_descriptor:
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0])
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0], halves)
     values = gl.load(matrix + offsets(rows, columns, columns, layout))
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(swizzle, 16, rank=2)
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(swizzle, 16, rank=2, cga_layout=halves)
     return gl.allocate_shared_memory(values.dtype, [rows, columns], swizzled, values)
 
 
@@ -96,14 +103,49 @@ def rescaled(
     done = gl.allocate_shared_memory(gl.int64, [1], blackwell.mbarrier.MBarrierLayout())
     blackwell.mbarrier.init(done, count=1)
     blackwell.fence_async_shared()
-    gl.thread_barrier()
+    gl.barrier()
 
     multiply(left, right, sums, done, 0)
     for first in gl.static_range(0, n, width):
         columns = sums.slice(first, width)
         factors = (offsets(m, width, 0, layout) + (1 + first)).to(gl.float32)
         columns.store(columns.load(layout) * factors)
-    gl.thread_barrier()
+    gl.barrier()
     multiply(left, right, sums, done, 1)
     for first in gl.static_range(0, n, width):
         gl.store(out + first + offsets(m, width, n, layout), sums.slice(first, width).load(layout))
+
+
+@gluon.jit
+def rescaled_by_pair(
+    a: gl.tensor,
+    b: gl.tensor,
+    out: gl.tensor,
+    m: gl.constexpr,
+    n: gl.constexpr,
+    k: gl.constexpr,
+    b_k_major: gl.constexpr,
+) -> None:
+    """`rescaled` on a pair of CTAs. Each has half of A's rows, and half of B's columns."""
+    left = to_shared(a, m, k, 128, BY_ROWS)
+    if b_k_major:
+        right = to_shared(b, n, k, 128, BY_ROWS).permute((1, 0))
+    else:
+        right = to_shared(b, k, n, 128, BY_COLUMNS)
+    whole: gl.constexpr = blackwell.TensorMemoryLayout(
+        (m // 2, n), col_stride=1, cta_split_num=(2, 1), two_ctas=True
+    )
+    layout: gl.constexpr = blackwell.get_tmem_reg_layout(
+        gl.float32, (m, n), whole, WARPS, "16x256b", BY_ROWS
+    )
+    sums = blackwell.allocate_tensor_memory(gl.float32, [m, n], whole)
+    done = blackwell.mbarrier.allocate_mbarrier()
+    blackwell.mbarrier.init(done, count=1)
+    blackwell.fence_async_shared()
+    gl.barrier(cluster=True)
+
+    multiply(left, right, sums, done, 0)
+    sums.store(sums.load(layout) * (offsets(m, n, 0, layout) + 1).to(gl.float32))
+    gl.barrier(cluster=True)
+    multiply(left, right, sums, done, 1)
+    gl.store(out + offsets(m, n, n, layout), sums.load(layout))

@@ -41,6 +41,7 @@ pub fn decode(ptx: &str, entry_name: &str, chip: Chip) -> std::result::Result<Pr
     let chip =
         chip.accepts(entry.target, entry.version).map_err(|reason| Refusal { line: 1, reason })?;
     let mut names = Names::new(&entry);
+    let cta_group = tcgen05::cta_group(&entry.statements)?;
     let mut instructions = Vec::with_capacity(entry.statements.len() + 1);
     for (index, statement) in entry.statements.iter().enumerate() {
         names.statement = index;
@@ -61,6 +62,8 @@ pub fn decode(ptx: &str, entry_name: &str, chip: Chip) -> std::result::Result<Pr
         params: entry.params.iter().map(|param| param.offset..param.offset + param.bytes).collect(),
         threads: entry.required_threads.unwrap_or(1)..=most_threads.min(MAX_THREADS),
         explicit_fences: entry.statements.iter().any(|it| it.opcode.starts_with("tcgen05.fence")),
+        cta_group,
+        required_cluster: entry.required_cluster,
         instructions,
         rows: names.rows as usize,
         constants: names.constants,

@@ -6,10 +6,22 @@ use crate::program::{
     Collective, Operation, Shape, Space, TensorAddress, TensorMma, TensorMmaInput, TensorTransfer,
     ThreadTensorWork, WarpTensorWork,
 };
-use crate::syntax::Operand;
+use crate::syntax::{Operand, Refusal, Statement};
 
 /// The most registers that one load or store names.
 const MAX_REGISTERS: usize = 128;
+
+/// How many blocks share each MMA. All of a kernel's instructions must agree on that.
+pub fn cta_group(statements: &[Statement]) -> std::result::Result<usize, Refusal> {
+    let with = |group| statements.iter().find(|it| it.opcode.contains(group));
+    match (with("cta_group::1"), with("cta_group::2")) {
+        (Some(_), Some(second)) => Err(Refusal {
+            line: second.line,
+            reason: "a kernel cannot have both `.cta_group::1` and `.cta_group::2`".into(),
+        }),
+        (_, pair) => Ok(if pair.is_some() { 2 } else { 1 }),
+    }
+}
 
 impl Decoder<'_, '_> {
     pub(super) fn tcgen05(&mut self) -> Result<Operation> {
@@ -26,17 +38,19 @@ impl Decoder<'_, '_> {
     fn warp_tensor_work(&mut self, name: &str) -> Result<WarpTensorWork> {
         let work = match name {
             "alloc" => {
-                self.modifiers.require(&["cta_group::1", "b32"])?;
+                self.take_cta_group()?;
+                self.modifiers.require(&["b32"])?;
                 let space = self.modifiers.space();
                 let result = self.address(space)?;
                 WarpTensorWork::Allocate { result, columns: self.source::<u32>()? }
             }
             "relinquish_alloc_permit" => {
-                self.modifiers.require(&["cta_group::1"])?;
+                self.take_cta_group()?;
                 WarpTensorWork::RelinquishPermit
             }
             "dealloc" => {
-                self.modifiers.require(&["cta_group::1", "b32"])?;
+                self.take_cta_group()?;
+                self.modifiers.require(&["b32"])?;
                 let address = self.source::<u32>()?;
                 WarpTensorWork::Free { address, columns: self.source::<u32>()? }
             }
@@ -51,7 +65,8 @@ impl Decoder<'_, '_> {
     }
 
     fn tensor_mma(&mut self) -> Result<TensorMma> {
-        self.modifiers.require(&["cta_group::1", "kind::f16"])?;
+        self.take_cta_group()?;
+        self.modifiers.require(&["kind::f16"])?;
         let d = self.tensor_memory_address()?;
         let a = match self.operands.first() {
             Some(Operand::Address { .. }) => TensorMmaInput::Tensor(self.tensor_memory_address()?),
@@ -66,12 +81,21 @@ impl Decoder<'_, '_> {
     }
 
     fn commit(&mut self) -> Result<ThreadTensorWork> {
-        self.modifiers.require(&["cta_group::1", "mbarrier::arrive::one", "b64"])?;
+        self.take_cta_group()?;
+        self.modifiers.require(&["mbarrier::arrive::one", "b64"])?;
         self.modifiers.take("shared::cluster");
         // The low word of a generic address is the shared one, and Triton passes no more than that.
         let mut mbarrier = self.address(Space::Cluster)?;
         mbarrier.base.wide = false;
-        Ok(ThreadTensorWork::Commit { mbarrier })
+        let is_multicast = self.modifiers.take("multicast::cluster");
+        let ranks = is_multicast.then(|| self.source::<u32>()).transpose()?;
+        Ok(ThreadTensorWork::Commit { mbarrier, ranks })
+    }
+
+    /// The [`cta_group`] is the whole kernel's.
+    fn take_cta_group(&mut self) -> Result<()> {
+        let group = self.modifiers.take_any(&["cta_group::1", "cta_group::2"]);
+        group.map(drop).ok_or_else(|| "it needs a `.cta_group`".into())
     }
 
     fn tensor_load(&mut self) -> Result<TensorTransfer> {

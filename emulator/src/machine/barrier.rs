@@ -28,7 +28,7 @@ impl Cluster<'_> {
             }
             threads => threads.map(|threads| threads / LANES),
         };
-        self.tell(site.warp, Channel::Barrier(id));
+        self.tell(site.warp, Channel::Barrier { block: self.warps[site.warp].block, id });
         let warp = &self.warps[site.warp];
         let block = &mut self.blocks[warp.block];
         let whole_block = block.warps.len();
@@ -56,17 +56,18 @@ impl Cluster<'_> {
 
     /// Lets the warps go from each barrier that is complete.
     pub(super) fn release_barriers(&mut self, block: usize) {
-        let block = &mut self.blocks[block];
-        let live = self.warps[block.warps.clone()].iter().filter(|warp| warp.live != 0).count();
-        for (id, state) in block.barriers.iter_mut().enumerate() {
+        let warps = &self.warps[self.blocks[block].warps.clone()];
+        let live = warps.iter().filter(|warp| warp.live != 0).count();
+        for id in 0..self.blocks[block].barriers.len() {
+            let state = &mut self.blocks[block].barriers[id];
             if state.arrived == 0 || state.arrived < state.expected.unwrap_or(live) {
                 continue;
             }
             let NamedBarrier { ayes, noes, waiting, .. } = std::mem::take(state);
             for (warp, reduction) in waiting {
+                self.hear(warp, Channel::Barrier { block, id });
                 let warp = &mut self.warps[warp];
                 warp.wake(Wait::Barrier { id });
-                block.tensor_cores.knowledge.observe(warp.index, Channel::Barrier(id));
                 if let Some(BarrierReduction { result, outcome, .. }) = reduction {
                     warp.registers.write(result, [outcome(ayes, noes); LANES], warp.live);
                 }

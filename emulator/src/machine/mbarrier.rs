@@ -21,8 +21,8 @@ impl Cluster<'_> {
             let warp = &self.warps[site.warp];
             let arrives = matches!(action, MbarrierAction::Update { count, .. }
                 if warp.registers.words(count)[lane] != 0);
-            // Tensor memory is a block's own, so other blocks need no news of it.
-            if arrives && place.block == warp.block {
+            // Only blocks that share their MMAs need news of each other's tensor memory.
+            if arrives && self.group_of(place.block) == self.group_of(warp.block) {
                 self.tell(site.warp, site.blame(self.current_phase(place))?);
             }
             let operand = |row| self.warps[site.warp].registers.words(row)[lane];
@@ -40,7 +40,7 @@ impl Cluster<'_> {
 
     pub(super) fn current_phase(&self, place: SharedPlace) -> std::result::Result<Channel, String> {
         let parity = self.memory.mbarrier(place)?.parity();
-        Ok(Channel::Mbarrier { address: place.address, parity })
+        Ok(Channel::Mbarrier { place, parity })
     }
 
     /// `try_wait` may block for as long as it likes, so here it never has to be tried again. One that

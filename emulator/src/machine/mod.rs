@@ -81,8 +81,9 @@ impl Machine {
                 index,
                 memory: Memory { global, params: &job.params, shared: &mut self.shared },
                 warps: &mut self.warps,
-                blocks: (0..blocks)
-                    .map(|rank| Block::new(program, rank, warps_per_block))
+                blocks: (0..blocks).map(|rank| Block::new(rank, warps_per_block)).collect(),
+                tensor_cores: (0..blocks / program.cta_group)
+                    .map(|_| TensorCores::new(program, warps_per_block))
                     .collect(),
                 deliveries: Vec::new(),
                 gemm: &mut self.gemm,
@@ -107,6 +108,8 @@ struct Cluster<'a> {
     /// Block after block.
     warps: &'a mut [Warp],
     blocks: Vec<Block>,
+    /// Those of each block, or of each pair that shares its MMAs.
+    tensor_cores: Vec<TensorCores>,
     /// Those in flight.
     deliveries: Vec<Delivery>,
     gemm: &'a mut gemm::Gemm,
@@ -119,17 +122,15 @@ struct Block {
     warps: std::ops::Range<usize>,
     barriers: [NamedBarrier; 16],
     warpgroups: Vec<Warpgroup>,
-    tensor_cores: TensorCores,
     waited_for_prior_grid: bool,
 }
 
 impl Block {
-    fn new(program: &Program, rank: usize, warps: usize) -> Self {
+    fn new(rank: usize, warps: usize) -> Self {
         Self {
             warps: rank * warps..(rank + 1) * warps,
             barriers: Default::default(),
             warpgroups: (0..warps / WARPGROUP_WARPS).map(|_| Warpgroup::default()).collect(),
-            tensor_cores: TensorCores::new(warps, program.explicit_fences),
             waited_for_prior_grid: false,
         }
     }

@@ -59,10 +59,7 @@ impl Cluster<'_> {
             }
             match wait {
                 Wait::Mbarrier { place, parity } => {
-                    self.hear(
-                        warp,
-                        Channel::Mbarrier { address: place.address, parity: parity & 1 },
-                    );
+                    self.hear(warp, Channel::Mbarrier { place, parity: parity & 1 });
                 }
                 Wait::ClusterBarrier => self.hear(warp, Channel::ClusterBarrier),
                 _ => {}

@@ -29,7 +29,7 @@ pub fn in_block(address: u32, rank: u32) -> u32 {
 }
 
 /// A place in the shared memory of a block that is in the cluster.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SharedPlace {
     pub block: usize,
     pub address: usize,

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::Result;
-use crate::random::Random;
 
 pub const TENSOR_LANES: usize = 128;
 const COLUMNS: usize = 512;
@@ -44,8 +43,9 @@ impl Allocation {
 }
 
 impl TensorMemory {
-    /// Gives the first column. It may be any that fits, as another block may share the SM.
-    pub fn allocate(&mut self, size: usize, random: &mut Random) -> Result<usize> {
+    /// Gives the first column. It may be any that fits, as another block may share the SM, and `choose`
+    /// picks one of so many.
+    pub fn allocate(&mut self, size: usize, choose: impl FnOnce(usize) -> usize) -> Result<usize> {
         if !(size.is_power_of_two() && (MIN_ALLOCATION..=COLUMNS).contains(&size)) {
             return Err(format!(
                 "{size} columns is not a power of two from {MIN_ALLOCATION} to {COLUMNS}"
@@ -60,7 +60,7 @@ impl TensorMemory {
         // Sizes never grow, so an earlier allocation covers a slot wholly or not at all.
         let is_free = |first: &usize| self.allocations.iter().all(|it| !it.columns.contains(first));
         let free: Vec<_> = (0..COLUMNS).step_by(size).filter(is_free).collect();
-        let Some(&first) = free.get(random.below(free.len())) else {
+        let Some(&first) = free.get(choose(free.len())) else {
             return Err(format!("deadlock: the block itself leaves no {size} columns free"));
         };
         // All ones are NaN in every floating-point format.

@@ -19,6 +19,10 @@ pub struct Program {
     pub threads: RangeInclusive<u64>,
     /// Whether it has any `tcgen05.fence`.
     pub explicit_fences: bool,
+    /// The blocks that share each `tcgen05.mma`: one, or a pair.
+    pub cta_group: usize,
+    /// The size that its clusters must have.
+    pub required_cluster: Option<u64>,
     /// The last one is an exit, so no thread runs off the end.
     pub instructions: Vec<Instruction>,
     /// The size of a warp's register file.

@@ -6,7 +6,11 @@ use crate::registers::{Registers, Row};
 /// What each thread does by itself.
 pub enum ThreadTensorWork {
     Mma(TensorMma),
-    Commit { mbarrier: Address },
+    /// With a mask of `ranks`, it arrives at the same place in each of those blocks.
+    Commit {
+        mbarrier: Address,
+        ranks: Option<Row>,
+    },
     FenceBeforeSync,
     FenceAfterSync,
 }

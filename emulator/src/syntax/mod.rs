@@ -27,6 +27,8 @@ pub struct Entry<'a> {
     pub max_threads: Option<u64>,
     /// From `.reqntid`.
     pub required_threads: Option<u64>,
+    /// From `.reqnctapercluster`.
+    pub required_cluster: Option<u64>,
     /// The kernel's body is scope 0.
     pub scopes: Vec<Scope<'a>>,
     pub statements: Vec<Statement<'a>>,

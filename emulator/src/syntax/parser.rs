@@ -66,6 +66,9 @@ impl<'a> Parser<'a> {
                 "{" => break,
                 ".maxntid" => entry.max_threads = Some(self.thread_count()?),
                 ".reqntid" => entry.required_threads = Some(self.thread_count()?),
+                ".reqnctapercluster" => entry.required_cluster = Some(self.thread_count()?),
+                // Every launch gives the size of its clusters.
+                ".explicitcluster" => {}
                 ".minnctapersm" | ".maxnreg" => _ = self.number()?,
                 other => return self.refuse(format!("`{other}` is not emulated")),
             }
@@ -74,7 +77,7 @@ impl<'a> Parser<'a> {
         Ok(entry)
     }
 
-    /// Multiplies out the extents of a block.
+    /// Multiplies out the extents of a block or a cluster.
     fn thread_count(&mut self) -> Result<u64> {
         let mut threads = self.number()?;
         while self.accept(",") {

@@ -142,7 +142,13 @@ fn other_forms_and_the_other_chips_instructions_are_refused() {
     for (chip, body, words) in [
         (Chip::Sm90, WAIT_LD, "Sm90 does not have this instruction"),
         (Chip::Sm100, "wgmma.fence.sync.aligned;", "Sm100 does not have this instruction"),
-        (Chip::Sm100, "tcgen05.dealloc.cta_group::2.sync.aligned.b32 %r0, 32;", "cta_group::1"),
+        (Chip::Sm100, "tcgen05.dealloc.cta_group::2.sync.aligned.b32 %r0, 32;", "multiple of 2"),
+        (
+            Chip::Sm100,
+            "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;
+             tcgen05.dealloc.cta_group::2.sync.aligned.b32 %r0, 32;",
+            "cannot have both",
+        ),
         (Chip::Sm100, "tcgen05.shift.cta_group::1.down [%r0];", "not emulated"),
         (Chip::Sm100, "tcgen05.ld.sync.aligned.16x64b.x1.b32 {%r1}, [%r0];", "shape"),
         (Chip::Sm100, "tcgen05.ld.sync.aligned.16x256b.x1.b32 {%r1}, [%r0];", "4 registers"),

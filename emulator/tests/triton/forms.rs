@@ -8,6 +8,8 @@ use crate::program::Element;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Form {
     pub element: Element,
+    /// The CTAs that share it.
+    pub ctas: u32,
     pub m: usize,
     pub n: usize,
     pub a: Source,
@@ -55,10 +57,10 @@ fn swizzle(descriptor: u64) -> usize {
 
 pub fn of_mmas(ptx: &str) -> BTreeSet<Form> {
     let mmas = statements(ptx).filter(|(opcode, _)| opcode.starts_with("tcgen05.mma"));
-    mmas.map(|(_, operands)| of_mma(ptx, &operands)).collect()
+    mmas.map(|(opcode, operands)| of_mma(ptx, opcode, &operands)).collect()
 }
 
-fn of_mma(ptx: &str, operands: &[&str]) -> Form {
+fn of_mma(ptx: &str, opcode: &str, operands: &[&str]) -> Form {
     let &[_, a, b, instruction, _] = operands else { panic!("an MMA has {operands:?}") };
     let instruction = constant_in(ptx, instruction) as usize;
     let major = |bit: u32| [Major::K, Major::Mn][instruction >> bit & 1];
@@ -67,6 +69,7 @@ fn of_mma(ptx: &str, operands: &[&str]) -> Form {
     assert!(in_tensor_memory || swizzle(constant_in(ptx, a)) == b_swizzle);
     Form {
         element: [Element::F16, Element::Bf16][instruction >> 7 & 7],
+        ctas: if opcode.contains("cta_group::2") { 2 } else { 1 },
         m: (instruction >> 24 & 31) << 4,
         n: (instruction >> 17 & 63) << 3,
         a: if in_tensor_memory { Source::Tensor } else { Source::Shared(major(15)) },

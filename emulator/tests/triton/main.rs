@@ -15,6 +15,7 @@ const SEEDS: std::ops::Range<u64> = 0..12;
 
 const QUERY_KEY: Form = Form {
     element: Element::Bf16,
+    ctas: 1,
     m: 64,
     n: 64,
     a: Source::Shared(Major::K),
@@ -92,6 +93,32 @@ fn products_of_128_rows() {
         let (form, weights) =
             (Form { element, m: 128, n, ..WEIGHT_VALUE }, format!("st.16x128b.x{}", depth / 8));
         check(&format!("tensor_mn_n{n}_m128"), form, depth, &[sums[0], &weights, sums[1]]);
+    }
+}
+
+const PAIRED_QUERY_KEY: Form = Form { ctas: 2, m: 128, ..QUERY_KEY };
+
+/// The forms of MLA with more than 64 rows.
+#[test]
+fn products_of_a_pair_of_ctas() {
+    check("shared_k_n64_m128_pair", PAIRED_QUERY_KEY, 128, &["ld.16x256b.x4", "st.16x256b.x4"]);
+    let form = Form { element: Element::F16, n: 256, b: Major::Mn, ..PAIRED_QUERY_KEY };
+    check("shared_mn_n256_m128_pair", form, 64, &["ld.16x256b.x16", "st.16x256b.x16"]);
+}
+
+#[test]
+fn a_pair_that_is_out_of_step_is_reported_under_every_seed() {
+    for (word, report) in [("barrier.cluster", ""), ("tcgen05.commit", "deadlock")] {
+        let program = Program::read("shared_k_n64_m128_pair", PAIRED_QUERY_KEY, 128);
+        let kept: Vec<_> = program.ptx.lines().filter(|line| !line.contains(word)).collect();
+        let program = Program { ptx: kept.join("\n"), ..program };
+        for seed in SEEDS {
+            let found = program.run(seed).map(drop).unwrap_err().to_string();
+            assert!(
+                found.contains("kernel fault") && found.contains(report),
+                "without {word}: {found}"
+            );
+        }
     }
 }
 

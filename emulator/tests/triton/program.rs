@@ -65,7 +65,7 @@ impl Program {
     }
 
     pub fn expected(&self) -> Vec<f32> {
-        let rescales = self.entry() == "rescaled";
+        let rescales = self.entry().starts_with("rescaled");
         row_major(self.form.m, self.form.n, |row, column| {
             let product: f32 = (0..self.depth).map(|k| a(row, k) * b(k, column)).sum();
             if rescales { product * (2 + column) as f32 } else { product }
@@ -73,7 +73,8 @@ impl Program {
     }
 
     pub fn run(&self, seed: u64) -> Result<Vec<f32>> {
-        let Form { m, n, .. } = self.form;
+        let Form { ctas, m, n, .. } = self.form;
+        let launch = Launch { blocks: ctas, cluster: ctas, ..LAUNCH };
         let device = Emulator::new(Config { chip: Chip::Sm100, seed, ..Config::default() });
         let kernel = device.load(&self.ptx, self.entry())?;
         let left = self.upload(&device, &row_major(m, self.depth, a))?;
@@ -88,7 +89,7 @@ impl Program {
         let params = [left, right, out, 0, 0];
         // SAFETY: the emulator checks every access.
         unsafe {
-            device.launch(kernel, &LAUNCH, Stream::default(), &params.each_ref().map(bytes_of))?;
+            device.launch(kernel, &launch, Stream::default(), &params.each_ref().map(bytes_of))?;
             device.read(out, cast_slice_mut(&mut results))?;
         }
         Ok(results)

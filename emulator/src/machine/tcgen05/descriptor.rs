@@ -56,7 +56,7 @@ fn require_fixed(name: &str, descriptor: u64, fields: &[Fixed]) -> Result<()> {
 }
 
 impl Form {
-    pub fn decode(descriptor: u32) -> Result<Self> {
+    pub fn decode(descriptor: u32, is_pair: bool) -> Result<Self> {
         require_fixed("instruction", descriptor.into(), &FIXED_IN_INSTRUCTION)?;
         let field = |bits| field(descriptor.into(), &bits) as usize;
         let refuse = |why: String| Err(format!("instruction descriptor {descriptor:#x}: {why}"));
@@ -67,6 +67,10 @@ impl Form {
         };
         let (rows, columns) = (field(24..29) * 16, field(17..23) * 8);
         match (rows, columns) {
+            (128, 32..=256) if is_pair && columns.is_multiple_of(32) => {}
+            _ if is_pair => {
+                return refuse(format!("M = {rows} and N = {columns} are not emulated for a pair"));
+            }
             (64, 8..=256) => {}
             (128, 16..=256) if columns.is_multiple_of(16) => {}
             _ => return refuse(format!("there is no shape with M = {rows} and N = {columns}")),

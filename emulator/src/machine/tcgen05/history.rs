@@ -5,13 +5,16 @@ use std::ops::Range;
 use super::knowledge::{Event, Kind, Stage};
 use crate::machine::Cluster;
 use crate::machine::fault::{Result, Site};
+use crate::memory::TENSOR_LANES;
 
 /// Every access takes whole bands of this many lanes.
 pub const BAND_LANES: usize = 16;
+/// The bands of one block.
+pub const BLOCK_BANDS: usize = TENSOR_LANES / BAND_LANES;
 
 pub struct Region {
-    /// One bit for each band.
-    pub bands: u8,
+    /// One bit for each band, block after block.
+    pub bands: u16,
     pub columns: Range<usize>,
 }
 
@@ -24,6 +27,11 @@ impl Region {
         let (own, others) = (&self.columns, &other.columns);
         other.bands & !self.bands == 0 && own.start <= others.start && others.end <= own.end
     }
+}
+
+/// All the bands of one block of a group.
+fn bands_of(member: usize) -> u16 {
+    ((1 << BLOCK_BANDS) - 1) << (member * BLOCK_BANDS)
 }
 
 fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
@@ -58,8 +66,11 @@ pub struct History(Vec<Access>);
 impl Cluster<'_> {
     pub(super) fn record_access(&mut self, access: Access) -> Result<()> {
         let site = access.site;
-        let (cores, _) = self.tensor_cores(site.warp);
-        site.blame(cores.memory.holding(&access.region.columns))?;
+        for (member, memory) in self.tensor_cores(site.warp).0.memory.iter_mut().enumerate() {
+            if access.region.bands & bands_of(member) != 0 {
+                site.blame(memory.holding(&access.region.columns))?;
+            }
+        }
         let conflicts = |earlier: &Access| access.conflicts_with(earlier);
         if let Some(what) = self.unordered(site, conflicts, Stage::Ordered) {
             return site.fault(what);
@@ -70,13 +81,20 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// For columns that are freed. That is synchronous, so it needs no fences.
+    /// For columns that are freed. That is synchronous, so it needs no fences. Both blocks of a pair must
+    /// be done with them.
     pub(super) fn forget_accesses(&mut self, site: Site, columns: &Range<usize>) -> Result<()> {
         let within = |earlier: &Access| overlap(&earlier.region.columns, columns);
         if let Some(what) = self.unordered(site, within, Stage::Complete) {
             return site.fault(format!("tensor memory freed while in use: {what}"));
         }
-        self.tensor_cores(site.warp).0.history.0.retain(|earlier| !within(earlier));
+        let own = bands_of(self.member(site.warp));
+        self.tensor_cores(site.warp).0.history.0.retain_mut(|earlier| {
+            if within(earlier) {
+                earlier.region.bands &= !own;
+            }
+            earlier.region.bands != 0
+        });
         Ok(())
     }
 
@@ -87,10 +105,10 @@ impl Cluster<'_> {
         matters: impl Fn(&Access) -> bool,
         needed: Stage,
     ) -> Option<String> {
-        let warp = &self.warps[site.warp];
-        let cores = &self.blocks[warp.block].tensor_cores;
+        let (group, warp) = self.place_in_group(site.warp);
+        let cores = &self.tensor_cores[group];
         let (earlier, stage) = (cores.history.0.iter().filter(|earlier| matters(earlier)))
-            .map(|earlier| (earlier, cores.knowledge.stage(warp.index, earlier.event)))
+            .map(|earlier| (earlier, cores.knowledge.stage(warp, earlier.event)))
             .find(|&(_, stage)| stage < needed)?;
         let missing = match (stage, earlier.event.kind) {
             (Stage::Released | Stage::Ordered, _) => "tcgen05.fence::after_thread_sync",

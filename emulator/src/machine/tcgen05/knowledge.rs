@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 
+use crate::memory::SharedPlace;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Load,
@@ -15,7 +17,7 @@ pub enum Kind {
 /// One asynchronous instruction.
 #[derive(Clone, Copy)]
 pub struct Event {
-    /// The place of its warp in the block.
+    /// The place of its warp in the block, or in the pair.
     pub warp: usize,
     pub kind: Kind,
     serial: u32,
@@ -36,11 +38,14 @@ pub enum Stage {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Channel {
-    Barrier(usize),
+    Barrier {
+        block: usize,
+        id: usize,
+    },
     ClusterBarrier,
     /// The phases of one parity. While a wait for that parity succeeds, all of them are complete.
     Mbarrier {
-        address: usize,
+        place: SharedPlace,
         parity: u32,
     },
 }

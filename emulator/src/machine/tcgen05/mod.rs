@@ -14,26 +14,27 @@ mod transfer;
 use super::Cluster;
 use super::fault::{Result, Site};
 use crate::memory::{Place, TensorMemory};
-use crate::program::{Address, ThreadTensorWork, WarpTensorWork};
+use crate::program::{Address, Program, ThreadTensorWork, WarpTensorWork};
 use crate::registers::{ALL_LANES, Row, lanes_of};
 use history::History;
 pub use knowledge::Channel;
 use knowledge::{Kind, Knowledge};
 use queue::Queue;
 
-/// What a block has of the tensor cores.
+/// What a *group* has of the tensor cores: a block, or a pair of blocks that share their MMAs.
 pub struct TensorCores {
-    memory: TensorMemory,
-    pub knowledge: Knowledge,
+    /// By block.
+    memory: Vec<TensorMemory>,
+    knowledge: Knowledge,
     history: History,
     queue: Queue,
 }
 
 impl TensorCores {
-    pub fn new(warps: usize, explicit_fences: bool) -> Self {
+    pub fn new(program: &Program, warps_per_block: usize) -> Self {
         Self {
-            memory: TensorMemory::default(),
-            knowledge: Knowledge::new(warps, explicit_fences),
+            memory: (0..program.cta_group).map(|_| TensorMemory::default()).collect(),
+            knowledge: Knowledge::new(program.cta_group * warps_per_block, program.explicit_fences),
             history: History::default(),
             queue: Queue::default(),
         }
@@ -41,10 +42,32 @@ impl TensorCores {
 }
 
 impl Cluster<'_> {
-    /// The tensor cores of a warp's block, and the warp's place in that block.
+    /// The number of a block's group.
+    pub fn group_of(&self, block: usize) -> usize {
+        block / self.program.cta_group
+    }
+
+    /// The number of a warp's group, and the warp's place in it.
+    fn place_in_group(&self, warp: usize) -> (usize, usize) {
+        let warps = self.warps.len() / self.tensor_cores.len();
+        (warp / warps, warp % warps)
+    }
+
+    /// The place of a warp's block in its group.
+    fn member(&self, warp: usize) -> usize {
+        self.warps[warp].block % self.program.cta_group
+    }
+
+    /// The tensor cores of a warp's group, and the warp's place in that.
     fn tensor_cores(&mut self, warp: usize) -> (&mut TensorCores, usize) {
-        let warp = &self.warps[warp];
-        (&mut self.blocks[warp.block].tensor_cores, warp.index)
+        let (group, warp) = self.place_in_group(warp);
+        (&mut self.tensor_cores[group], warp)
+    }
+
+    /// That of a warp's block.
+    fn tensor_memory(&mut self, warp: usize) -> &mut TensorMemory {
+        let member = self.member(warp);
+        &mut self.tensor_cores(warp).0.memory[member]
     }
 
     /// For a warp that arrives at a barrier of any kind.
@@ -64,8 +87,8 @@ impl Cluster<'_> {
         let mut threads = lanes_of(site.lanes).map(|lane| site.lane(lane));
         match work {
             ThreadTensorWork::Mma(mma) => threads.try_for_each(|site| self.issue_mma(site, mma))?,
-            ThreadTensorWork::Commit { mbarrier } => {
-                threads.try_for_each(|site| self.commit_mmas(site, *mbarrier))?;
+            ThreadTensorWork::Commit { mbarrier, ranks } => {
+                threads.try_for_each(|site| self.commit_mmas(site, *mbarrier, *ranks))?;
             }
             ThreadTensorWork::FenceBeforeSync => cores.knowledge.fence_before_sync(warp),
             ThreadTensorWork::FenceAfterSync => cores.knowledge.fence_after_sync(warp),
@@ -82,7 +105,7 @@ impl Cluster<'_> {
             WarpTensorWork::Allocate { result, columns } => {
                 self.allocate(site, *result, *columns)?
             }
-            WarpTensorWork::RelinquishPermit => cores.memory.relinquish_permit(),
+            WarpTensorWork::RelinquishPermit => self.tensor_memory(site.warp).relinquish_permit(),
             WarpTensorWork::Free { address, columns } => self.free(site, *address, *columns)?,
             WarpTensorWork::Load(transfer) => self.load_tensor(site, transfer)?,
             WarpTensorWork::Store(transfer) => self.store_tensor(site, transfer)?,
@@ -98,8 +121,12 @@ impl Cluster<'_> {
     fn allocate(&mut self, site: Site, result: Address, columns: Row) -> Result<()> {
         let size = self.uniform::<u32>(site, columns, "number of columns")? as usize;
         let result = self.shared_place(site, result, size_of::<u32>())?;
-        let memory = &mut self.blocks[self.warps[site.warp].block].tensor_cores.memory;
-        let address = site.blame(memory.allocate(size, self.random))? as u32;
+        let ((group, _), member) = (self.place_in_group(site.warp), self.member(site.warp));
+        // The blocks of a pair get the same columns.
+        let is_pair = self.program.cta_group > 1;
+        let choose = |count: usize| if is_pair { count / 2 } else { self.random.below(count) };
+        let memory = &mut self.tensor_cores[group].memory[member];
+        let address = site.blame(memory.allocate(size, choose))? as u32;
         let bytes = site.blame(self.memory.bytes_mut(Place::Shared(result), size_of::<u32>()))?;
         bytes.copy_from_slice(&address.to_le_bytes());
         Ok(())
@@ -109,14 +136,13 @@ impl Cluster<'_> {
         let first = self.uniform::<u32>(site, address, "address")? as usize;
         let size = self.uniform::<u32>(site, columns, "number of columns")? as usize;
         let columns = first..first + size;
-        site.blame(self.tensor_cores(site.warp).0.memory.free(&columns))?;
+        site.blame(self.tensor_memory(site.warp).free(&columns))?;
         self.forget_accesses(site, &columns)
     }
 
     /// For when the last threads of a block exit at `site`.
     pub fn require_tensor_cores_released(&mut self, site: Site) -> Result<()> {
-        let (cores, _) = self.tensor_cores(site.warp);
-        site.blame(cores.memory.require_all_freed())?;
-        cores.queue.require_empty()
+        site.blame(self.tensor_memory(site.warp).require_all_freed())?;
+        self.tensor_cores(site.warp).0.queue.require_empty()
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! A row of D or A is a lane. With 128 rows it is the lane of that number. With 64, each quarter of
 //! the lanes has 16 rows, in its first half or its second. A column holds two elements of A.
+//!
+//! In a pair, each block has 64 rows of A and D, and half of B's columns. The first 64 lanes of its D have
+//! the columns from the first block's B, and the other 64 those from the second's.
 
 use super::descriptor::{Form, shared_matrix};
 use super::history::{BAND_LANES, Region};
@@ -20,7 +23,9 @@ type Pairs = [u32; DEPTH / 2];
 type Strip = [[f32; 8]; DEPTH];
 
 pub struct Product {
+    /// That of one block's A and B.
     form: Form,
+    is_pair: bool,
     d: TensorPlace,
     a: Input,
     b: Matrix,
@@ -34,8 +39,9 @@ enum Input {
 
 impl Product {
     /// Reads the operands that one thread gives.
-    pub fn new(mma: &TensorMma, registers: &Registers, lane: usize) -> Result<Self> {
-        let form = Form::decode(registers.words(mma.instruction_descriptor)[lane])?;
+    pub fn new(mma: &TensorMma, registers: &Registers, lane: usize, blocks: usize) -> Result<Self> {
+        let is_pair = blocks > 1;
+        let form = Form::decode(registers.words(mma.instruction_descriptor)[lane], is_pair)?;
         let matrix = |row, transposed| shared_matrix(registers.read::<u64>(row)[lane], transposed);
         let d = TensorPlace::from(mma.d.in_lane(registers, lane));
         if d.lane != 0 && (d.lane, form.rows) != (BAND_LANES, 64) {
@@ -44,6 +50,9 @@ impl Product {
         let a = match mma.a {
             TensorMmaInput::Shared { descriptor } => {
                 Input::Shared(matrix(descriptor, form.a_transposed)?)
+            }
+            TensorMmaInput::Tensor(_) if is_pair => {
+                return Err("A in tensor memory is not emulated for a pair".into());
             }
             TensorMmaInput::Tensor(_) if form.a_transposed => {
                 return Err("A cannot be transposed in tensor memory".into());
@@ -57,7 +66,8 @@ impl Product {
             }
         };
         let b = matrix(mma.b_descriptor, form.b_transposed)?;
-        Ok(Self { form, d, a, b, accumulate: registers.words(mma.accumulate)[lane] != 0 })
+        let form = Form { rows: form.rows / blocks, columns: form.columns / blocks, ..form };
+        Ok(Self { form, is_pair, d, a, b, accumulate: registers.words(mma.accumulate)[lane] != 0 })
     }
 
     pub fn d_region(&self) -> Region {
@@ -71,40 +81,52 @@ impl Product {
 
     fn region(&self, first: usize, columns: usize) -> Region {
         let rows = (0..self.form.rows).step_by(BAND_LANES);
-        let bands = rows.fold(0, |bands, row| bands | 1 << (self.lane_of(row) / BAND_LANES));
+        let bands = match self.is_pair {
+            true => u16::MAX,
+            false => rows.fold(0, |bands, row| bands | 1 << (self.lane_of(row) / BAND_LANES)),
+        };
         Region { bands, columns: first..first + columns }
     }
 
     #[inline(always)]
     fn lane_of(&self, row: usize) -> usize {
-        match self.form.rows {
-            TENSOR_LANES => row,
-            _ => self.d.lane + row / BAND_LANES * LANES + row % BAND_LANES,
+        if self.is_pair || self.form.rows == TENSOR_LANES {
+            return row;
         }
+        self.d.lane + row / BAND_LANES * LANES + row % BAND_LANES
     }
 
-    pub fn run(&self, shared: &SharedMemory, memory: &mut TensorMemory) -> Result<()> {
-        // Once for each format, so that no loop has to ask.
-        match self.form.format {
-            Half::F16 => vectorized(
-                #[inline(always)]
-                || self.multiply(Half::F16, shared, memory),
-            ),
-            Half::Bf16 => vectorized(
-                #[inline(always)]
-                || self.multiply(Half::Bf16, shared, memory),
-            ),
+    /// On the memories of each block of the group.
+    pub fn run(&self, shared: &[SharedMemory], memories: &mut [TensorMemory]) -> Result<()> {
+        for (own, memory) in shared.iter().zip(memories) {
+            let a = self.read_a(own, memory)?;
+            for (member, with_b) in shared.iter().enumerate() {
+                let first_lane = member * self.form.rows;
+                // Once for each format, so that no loop has to ask.
+                match self.form.format {
+                    Half::F16 => vectorized(
+                        #[inline(always)]
+                        || self.multiply(Half::F16, &a, with_b, memory, first_lane),
+                    ),
+                    Half::Bf16 => vectorized(
+                        #[inline(always)]
+                        || self.multiply(Half::Bf16, &a, with_b, memory, first_lane),
+                    ),
+                }?;
+            }
         }
+        Ok(())
     }
 
     #[inline(always)]
     fn multiply(
         &self,
         format: Half,
+        a: &[Pairs],
         shared: &SharedMemory,
         memory: &mut TensorMemory,
+        first_lane: usize,
     ) -> Result<()> {
-        let a = self.read_a(shared, memory)?;
         let mut b = vec![Strip::default(); self.form.columns / 8];
         for (index, strip) in b.iter_mut().enumerate() {
             let cores = self.b.read_strip(shared, index, true)?;
@@ -116,7 +138,8 @@ impl Product {
         // before and need no arithmetic.
         let (mut before, mut after) = (vec![0; self.form.columns], vec![0; self.form.columns]);
         for (row, pairs) in a.iter().enumerate() {
-            let sums = &mut d.lane(self.lane_of(row), self.d.column)[..self.form.columns];
+            let sums =
+                &mut d.lane(first_lane + self.lane_of(row), self.d.column)[..self.form.columns];
             if !self.accumulate {
                 sums.fill(0);
             }

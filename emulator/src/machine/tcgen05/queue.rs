@@ -1,4 +1,4 @@
-//! The MMAs and commits of a block, from their issue until they are done, in that order.
+//! The MMAs and commits of a group, from their issue until they are done, in that order.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -10,7 +10,7 @@ use crate::machine::fault::{Result, Site};
 use crate::machine::schedule::Timing;
 use crate::memory::{Mbarrier, SharedPlace};
 use crate::program::{Address, TensorMma};
-use crate::registers::{Mask, first_lane};
+use crate::registers::{Mask, Row, first_lane, lanes_of};
 
 #[derive(Default)]
 pub struct Queue {
@@ -42,7 +42,11 @@ impl Cluster<'_> {
     /// For the one thread of `site`.
     pub(super) fn issue_mma(&mut self, site: Site, mma: &TensorMma) -> Result<()> {
         let registers = &self.warps[site.warp].registers;
-        let product = site.blame(Product::new(mma, registers, first_lane(site.lanes)))?;
+        let blocks = self.program.cta_group;
+        let product = site.blame(Product::new(mma, registers, first_lane(site.lanes), blocks))?;
+        if self.member(site.warp) != 0 {
+            return site.fault("an MMA from the second block of a pair is not emulated");
+        }
         let (cores, warp) = self.tensor_cores(site.warp);
         let event = cores.knowledge.issue(warp, Kind::Mma);
         cores.queue.issuers.insert(warp, site.lanes);
@@ -54,15 +58,27 @@ impl Cluster<'_> {
     }
 
     /// For the one thread of `site`. A commit says nothing of the MMAs of other threads.
-    pub(super) fn commit_mmas(&mut self, site: Site, mbarrier: Address) -> Result<()> {
+    pub(super) fn commit_mmas(
+        &mut self,
+        site: Site,
+        mbarrier: Address,
+        ranks: Option<Row>,
+    ) -> Result<()> {
         let mbarrier = self.shared_place(site, mbarrier, Mbarrier::BYTES)?;
-        if mbarrier.block != self.warps[site.warp].block {
-            return site.fault("a commit to an mbarrier in another block is not emulated");
+        let registers = &self.warps[site.warp].registers;
+        let mask = |row| registers.words(row)[first_lane(site.lanes)] & u32::from(u16::MAX);
+        let (ranks, (group, _)) =
+            (ranks.map_or(1 << mbarrier.block, mask), self.place_in_group(site.warp));
+        if lanes_of(ranks).any(|block| self.group_of(block) != group) {
+            return site.fault("a commit to an mbarrier outside its block or pair is not emulated");
         }
         let (cores, warp) = self.tensor_cores(site.warp);
         let is_issuer = cores.queue.issuers.get(&warp) == Some(&site.lanes);
         let news = cores.knowledge.commit(warp, is_issuer);
-        self.enqueue_tensor_work(site, Work::Commit { mbarrier, news })
+        lanes_of(ranks).try_for_each(|block| {
+            let (mbarrier, news) = (SharedPlace { block, ..mbarrier }, news.clone());
+            self.enqueue_tensor_work(site, Work::Commit { mbarrier, news })
+        })
     }
 
     fn enqueue_tensor_work(&mut self, site: Site, work: Work) -> Result<()> {
@@ -75,19 +91,22 @@ impl Cluster<'_> {
 
     /// Does one piece of work on the way to a commit to `mbarrier`, and says whether there was any.
     pub fn finish_tensor_work_for(&mut self, mbarrier: SharedPlace) -> Result<bool> {
-        let queue = &self.blocks[mbarrier.block].tensor_cores.queue;
+        let queue = &self.tensor_cores[self.group_of(mbarrier.block)].queue;
         Ok(queue.has_commit_for(mbarrier) && self.finish_tensor_work(mbarrier.block)?)
     }
 
-    /// Does a block's oldest piece of work, and says whether there was any.
+    /// Does the oldest piece of work of a block's group, and says whether there was any.
     pub fn finish_tensor_work(&mut self, block: usize) -> Result<bool> {
-        let cores = &mut self.blocks[block].tensor_cores;
+        let (group, blocks) = (self.group_of(block), self.program.cta_group);
+        let cores = &mut self.tensor_cores[group];
         let Some((site, work)) = cores.queue.pending.pop_front() else { return Ok(false) };
         site.blame(match work {
-            Work::Product(product) => product.run(&self.memory.shared[block], &mut cores.memory),
+            Work::Product(product) => {
+                product.run(&self.memory.shared[group * blocks..][..blocks], &mut cores.memory)
+            }
             Work::Commit { mbarrier, news } => {
                 let phase = site.blame(self.current_phase(mbarrier))?;
-                self.blocks[block].tensor_cores.knowledge.announce(&news, phase);
+                self.tensor_cores[group].knowledge.announce(&news, phase);
                 self.memory.update_mbarrier(mbarrier, 1, 0)
             }
         })?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::history::{Access, BAND_LANES, Region};
+use super::history::{Access, BAND_LANES, BLOCK_BANDS, Region};
 use super::knowledge::Kind;
 use crate::machine::Cluster;
 use crate::machine::fault::{Result, Site};
@@ -29,10 +29,10 @@ impl Cluster<'_> {
         copy: impl Fn(&mut u32, &mut u32),
     ) -> Result<()> {
         let corner = self.corner(site, transfer)?;
-        let (cores, warp) = self.tensor_cores(site.warp);
-        let event = cores.knowledge.issue(warp, kind);
-        let bands =
-            ((1 << (transfer.shape.lanes() / BAND_LANES)) - 1) << (corner.lane / BAND_LANES);
+        let ((group, warp), member) = (self.place_in_group(site.warp), self.member(site.warp));
+        let event = self.tensor_cores[group].knowledge.issue(warp, kind);
+        let first_band = member * BLOCK_BANDS + corner.lane / BAND_LANES;
+        let bands = ((1 << (transfer.shape.lanes() / BAND_LANES)) - 1) << first_band;
         let spans = column_spans(transfer, corner.column);
         let all_columns = corner.column..spans.last().map_or(corner.column, |last| last.end);
         for columns in spans {
@@ -41,7 +41,7 @@ impl Cluster<'_> {
         }
 
         let warp = &mut self.warps[site.warp];
-        let memory = &mut self.blocks[warp.block].tensor_cores.memory;
+        let memory = &mut self.tensor_cores[group].memory[member];
         let allocation = site.blame(memory.holding(&all_columns))?;
         for (index, &row) in transfer.registers.iter().enumerate() {
             for (thread, register) in warp.registers.words_mut(row).iter_mut().enumerate() {
