@@ -117,6 +117,8 @@ pub enum Loaders {
     Interleaved,
     /// Each slab of a tile has such a pipeline. One warp loads Q.
     BySlab,
+    /// K and V have a pipeline each, for the half of every tile that this CTA of a pair holds.
+    ByHalf,
     /// Q, K and V have a pipeline each.
     ByOperand,
     /// There are none. All warps load together, into one buffer each for Q, K and V.
@@ -136,6 +138,9 @@ pub enum WarpLayout {
     SplitColumns,
     /// Half of the quarter of tensor memory that it shares with a warp of the next warpgroup.
     TmemQuarters,
+    /// Those of a warp in the other half of tensor memory, which has the other half of S and of O. The row block's
+    /// other 64 rows are in a second CTA.
+    TmemPair,
 }
 
 /// How warps gather a tile with `cp.async`.
@@ -366,9 +371,14 @@ impl Config {
     pub const fn column_splits(self) -> u32 {
         match self.warp_layout {
             WarpLayout::SplitColumns => WARPGROUP_WARPS,
-            WarpLayout::SplitSlabs => 2,
+            WarpLayout::SplitSlabs | WarpLayout::TmemPair => 2,
             WarpLayout::Stacked | WarpLayout::SplitKeys | WarpLayout::TmemQuarters => 1,
         }
+    }
+
+    /// The CTAs that share a row block: one, or a pair that also shares its MMAs.
+    pub const fn ctas(self) -> u32 {
+        if matches!(self.warp_layout, WarpLayout::TmemPair) { 2 } else { 1 }
     }
 
     /// The type of the operands of its 16-bit MMAs.
@@ -417,9 +427,9 @@ impl Config {
         self.format.is_none() && self.head_dim == LATENT_COLUMNS + PE_COLUMNS
     }
 
-    /// Q tiles in a row block.
+    /// Q tiles that a CTA has of a row block.
     pub const fn q_tiles(self) -> u32 {
-        self.rows.div_ceil(self.q_tile_rows)
+        self.rows.div_ceil(self.q_tile_rows * self.ctas())
     }
 
     /// The bytes in a row of a Q tile.
@@ -449,12 +459,12 @@ impl Config {
 
     /// The size of a K tile.
     pub const fn k_bytes(self) -> u32 {
-        self.keys * self.kv_row_bytes(self.head_dim)
+        self.keys / self.ctas() * self.kv_row_bytes(self.head_dim)
     }
 
     /// The size of a V tile.
     pub const fn v_bytes(self) -> u32 {
-        self.keys * self.kv_row_bytes(self.value_dim)
+        self.keys * self.kv_row_bytes(self.value_dim / self.ctas())
     }
 
     /// The size of a row of bias in shared memory: whole periods of the swizzle.

@@ -32,6 +32,8 @@ macro_rules! sm100_kernels {
                 "prefill_sm100" "_d256_full": Tcgen05Prefill { dim: 256, rows: 128, scores: Full };
                 "mla_sm100" "_d512": Tcgen05Mla { dim: 512 };
                 "mla_sm100" "_d576": Tcgen05Mla { dim: 576 };
+                "mla_sm100" "_d512_r128": Tcgen05MlaPair { dim: 512 };
+                "mla_sm100" "_d576_r128": Tcgen05MlaPair { dim: 576 };
                 "mla_sm100" "_d512_vt": Tcgen05Mla { dim: 512, v_transposed: true };
                 "combine_sm100" "": Combine {};
                 "combine_sm100" "_prefill": CombineQueue {};
@@ -51,6 +53,9 @@ pub(crate) const SM100_KERNELS: &[KernelSpec] = sm100_kernels!(specs);
 
 /// Rows of the largest MMA: one in each lane of tensor memory.
 const TMEM_ROWS: u32 = 128;
+
+/// What follows P in the scratch of a pair's CTA: two places for two floats, for each softmax thread.
+pub const PAIR_EXCHANGE_BYTES: u32 = 2 * 256 * 8;
 
 family! {
     /// Decode for 16 or 64 rows.
@@ -73,6 +78,24 @@ family! {
     Tcgen05Mla { dim: u32 = 0, v_transposed: bool = false }
     |Self { dim, v_transposed }, element| {
         Config { v_transposed, q_by_tma: true, ..Config::mla(Mma::Tcgen05, element, dim) }
+    }
+}
+
+family! {
+    /// The same for 128 rows, on a pair of CTAs.
+    Tcgen05MlaPair { dim: u32 = 0 }
+    |Self { dim }, element| Config {
+        rows: TMEM_ROWS,
+        // All rows of an MMA would have to vote, in both CTAs.
+        skips: false,
+        reads_v_in_k: false,
+        consumer_groups: 2,
+        warp_layout: WarpLayout::TmemPair,
+        loaders: Loaders::ByHalf,
+        q_by_tma: true,
+        min_stages: Stages { q: 1, k: 2, v: 2 },
+        scratch_bytes: WARPGROUP_ROWS * PANEL_BYTES + PAIR_EXCHANGE_BYTES,
+        ..Config::mla(Mma::Tcgen05, element, dim)
     }
 }
 

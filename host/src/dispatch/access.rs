@@ -180,7 +180,8 @@ impl CacheAccess {
     ) -> Self {
         let row_bytes = dim * problem.format.element_bytes();
         let is_dequantised = problem.format.is_8_bit() && config.format.is_none();
-        // A box crosses neither a page nor a tile.
+        // A box crosses neither a page nor a tile, of which a pair's CTAs each load half.
+        let tile_keys = config.keys / config.ctas();
         let box_keys = match cache {
             _ if is_listed || is_dequantised || config.gathers => 1,
             Cache::Slots { .. } => 1,
@@ -190,11 +191,11 @@ impl CacheAccess {
             {
                 1
             }
-            Cache::Dense { .. } | Cache::Packed { .. } => config.keys,
+            Cache::Dense { .. } | Cache::Packed { .. } => tile_keys,
             // Padding moves the tiles off the pages' edges.
             Cache::Paged { table_width: 2.., .. } if problem.counting.left_padding => 1,
             Cache::Paged { page_size, .. } | Cache::Csr { page_size, .. } => {
-                1 << (page_size | config.keys as usize).trailing_zeros()
+                1 << (page_size | tile_keys as usize).trailing_zeros()
             }
         };
         let (outer, tokens) = cache.extents(problem.shape.batch);

@@ -116,7 +116,8 @@ pub(super) fn persistent_pays(
         true => tokens as f64 * f64::from(problem.shape.gqa_rows(1).div_ceil(block_rows)),
         false => f64::from(problem.shape.gqa_rows(tokens as u32).div_ceil(block_rows)),
     };
-    let heads_per_sm = sequences as f64 * problem.shape.kv_heads as f64 / f64::from(target.sms);
+    let sms = target.sms / route.config.ctas();
+    let heads_per_sm = sequences as f64 * problem.shape.kv_heads as f64 / f64::from(sms);
     // A CTA of decode takes about as long with few rows as with many.
     let cost = if sparse {
         f64::from(block_rows) * STREAM_K_COST

@@ -67,11 +67,11 @@ pub(super) fn call(
         kernel: route.kernel,
         launch: Launch {
             blocks: if has_queue {
-                blocks.in_batch.max(partials).min(ctas)
+                blocks.in_batch.max(partials).min(ctas / config.ctas()) * config.ctas()
             } else {
                 blocks.in_batch
             },
-            cluster: 1,
+            cluster: config.ctas(),
             threads: config.threads,
             shared_bytes: memory.bytes,
             pdl: Pdl::Off,

@@ -69,7 +69,10 @@ pub(super) fn choose(target: Target<'_>, problem: &Checked) -> Result<Vec<Route>
         return Ok(vec![kernels.decode(rows)?]);
     }
 
-    let (short, many_rows) = (kernels.decode(group)?, kernels.decode(WARPGROUP_ROWS)?);
+    let (short, many_rows) = (kernels.decode(group)?, kernels.decode(rows.max(WARPGROUP_ROWS))?);
+    // An even batch's drafts fill a pair of CTAs, even where one token's heads do not.
+    let is_even = problem.shape.packed_queries.is_none();
+    let short = if is_even && many_rows.config.ctas() > 1 { many_rows } else { short };
     let pays = |&route: &Route| persistent_pays(target, problem, route, many_rows);
     let long = kernels.persistent(many_rows).filter(pays).unwrap_or(many_rows);
     // Sequences with up to so many queries take the short route.
@@ -101,6 +104,15 @@ fn has_few_keys(problem: &Checked) -> bool {
     }
 }
 
+/// Whether a row block can have more rows than one CTA holds, and two CTAs can run together. For the same
+/// bits the kernel must depend on neither.
+fn suits_a_pair(target: Target<'_>, problem: &Checked) -> bool {
+    let tokens = if problem.has_lists() { 1 } else { problem.q_len as u32 };
+    problem.shape.gqa_rows(tokens) > WARPGROUP_ROWS
+        && target.sms.min(target.max_cluster) >= 2
+        && problem.splits != Splits::BatchInvariant
+}
+
 /// The attention kernels that fit on the device and can compute the problem.
 struct Candidates<'a> {
     target: Target<'a>,
@@ -113,7 +125,9 @@ impl<'a> Candidates<'a> {
     fn new(target: Target<'a>, problem: &'a Checked) -> Self {
         let route = |kernel: &'static KernelSpec| match &kernel.job {
             Job::Attend(config)
-                if serves(config, problem) && SharedMemory::fits(target, *config) =>
+                if serves(config, problem)
+                    && SharedMemory::fits(target, *config)
+                    && (config.ctas() == 1 || suits_a_pair(target, problem)) =>
             {
                 let scheduler =
                     if config.is_prefill() { Scheduler::Persistent } else { Scheduler::StreamK };
@@ -181,7 +195,7 @@ impl<'a> Candidates<'a> {
     fn persistent(&self, decode: Route) -> Option<Route> {
         let sparse = (self.all())
             .filter(|it| it.config.sparse && it.config.head_dim == decode.config.head_dim)
-            .min_by_key(|it| !it.config.gathers);
+            .min_by_key(|it| (!it.config.gathers, it.config.ctas() != decode.config.ctas()));
         let route = self
             .prefill()
             .or(sparse.map(|route| Route { scheduler: Scheduler::Persistent, ..route }));

@@ -51,7 +51,7 @@ impl SharedMemory {
         cluster: u32,
         exclusive: bool,
     ) -> Self {
-        if config.loaders == Loaders::BySlab {
+        if matches!(config.loaders, Loaders::BySlab | Loaders::ByHalf) {
             return Self::new(config, config.min_stages, 0);
         }
         let row_bytes = partial_row_bytes(config.value_dim);

@@ -13,6 +13,11 @@ unsafe extern "unadjusted" {
     pub safe fn wait();
 }
 
+/// This CTA's rank, where clusters are pairs.
+pub fn rank_in_pair() -> u32 {
+    super::cta::index() % 2
+}
+
 /// A CTA of this cluster, by its rank.
 #[derive(Clone, Copy)]
 pub struct Peer(pub u32);

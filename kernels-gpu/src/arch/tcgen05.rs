@@ -50,23 +50,50 @@ impl TmemAddress {
     }
 }
 
+/// The CTAs that share each MMA. All of a kernel's instructions must agree on that.
+#[derive(Clone, Copy)]
+pub enum Group {
+    /// Only its own.
+    One,
+    /// A cluster of two. The same warp of each allocates and frees, and the first issues the MMAs and commits.
+    Pair,
+}
+
+impl Group {
+    /// That of so many `ctas`.
+    pub const fn of(ctas: u32) -> Self {
+        if ctas > 1 { Self::Pair } else { Self::One }
+    }
+}
+
+/// An instruction that names its `$group` between two pieces of its text.
+macro_rules! in_group {
+    ($group:expr, $head:literal, $tail:expr $(, $($operands:tt)*)?) => {
+        match $group {
+            Group::One => asm!(concat!($head, ".cta_group::1", $tail) $(, $($operands)*)?),
+            Group::Pair => asm!(concat!($head, ".cta_group::2", $tail) $(, $($operands)*)?),
+        }
+    };
+}
+
 /// Takes all tensor memory, waiting for it if need be, and stores its address in shared memory.
 ///
 /// # Safety
 /// A CTA does this once, and the same warp calls [`free`]. `slot` is four bytes kept for this.
-pub unsafe fn allocate(slot: u32) {
+/// In a pair, both CTAs have started.
+pub unsafe fn allocate(group: Group, slot: u32) {
     warp::sync();
-    asm!("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [{}], {};", in(reg32) slot, const COLUMNS);
-    asm!("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
+    in_group!(group, "tcgen05.alloc", ".sync.aligned.shared::cta.b32 [{}], {};", in(reg32) slot, const COLUMNS);
+    in_group!(group, "tcgen05.relinquish_alloc_permit", ".sync.aligned;");
 }
 
 /// Gives tensor memory back.
 ///
 /// # Safety
-/// `base` came from [`allocate`], and every use of it is ordered before this.
-pub unsafe fn free(base: TmemAddress) {
+/// `base` came from [`allocate`], and every use of it by the whole `group` is ordered before this.
+pub unsafe fn free(group: Group, base: TmemAddress) {
     warp::sync();
-    asm!("tcgen05.dealloc.cta_group::1.sync.aligned.b32 {}, {};", in(reg32) base.0, const COLUMNS);
+    in_group!(group, "tcgen05.dealloc", ".sync.aligned.b32 {}, {};", in(reg32) base.0, const COLUMNS);
 }
 
 /// Which axis of the right operand runs along its rows in shared memory.
@@ -80,11 +107,11 @@ pub enum Major {
 
 /// Describes an MMA 16 deep, summed in f32.
 #[derive(Clone, Copy)]
-pub struct InstructionDescriptor(u32);
+pub struct InstructionDescriptor(u32, Group);
 
 impl InstructionDescriptor {
-    /// For operands of one type, and a result of 64 or 128 `rows` by `columns`.
-    pub const fn new(of: Element, [rows, columns]: [u32; 2], b: Major) -> Self {
+    /// For operands of one type, and a result of 64 or 128 `rows` by `columns` in the whole `group`.
+    pub const fn new(group: Group, of: Element, [rows, columns]: [u32; 2], b: Major) -> Self {
         const F32_RESULT: u32 = 1;
         let format = match of {
             Element::F16 => 0,
@@ -95,17 +122,16 @@ impl InstructionDescriptor {
             Major::N => 1,
         };
         let types = (F32_RESULT << 4) | (format << 7) | (format << 10);
-        Self(types | (b_major << 16) | ((columns / 8) << 17) | ((rows / 16) << 24))
+        Self(types | (b_major << 16) | ((columns / 8) << 17) | ((rows / 16) << 24), group)
     }
 }
 
 macro_rules! mma {
-    ($a:literal, $($operands:tt)*) => {
-        asm!(
-            concat!(
-                "{{ .reg .pred elected, add; elect.sync _|elected, -1; setp.ne.b32 add, {}, 0; ",
-                "@elected tcgen05.mma.cta_group::1.kind::f16 [{}], ", $a, ", {}, {}, add; }}",
-            ),
+    ($group:expr, $a:literal, $($operands:tt)*) => {
+        in_group!(
+            $group,
+            "{{ .reg .pred elected, add; elect.sync _|elected, -1; setp.ne.b32 add, {}, 0; @elected tcgen05.mma",
+            concat!(".kind::f16 [{}], ", $a, ", {}, {}, add; }}"),
             $($operands)*
         )
     };
@@ -122,7 +148,7 @@ pub unsafe fn mma_ss(
     b: Descriptor,
     add: bool,
 ) {
-    mma!("{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.bits(DESCRIPTOR_VERSION), in(reg64) b.bits(DESCRIPTOR_VERSION), in(reg32) shape.0);
+    mma!(shape.1, "{}", in(reg32) u32::from(add), in(reg32) result.0, in(reg64) a.bits(DESCRIPTOR_VERSION), in(reg64) b.bits(DESCRIPTOR_VERSION), in(reg32) shape.0);
 }
 
 /// [`mma_ss`], with the left operand in tensor memory, two values to a column.
@@ -136,19 +162,26 @@ pub unsafe fn mma_ts(
     b: Descriptor,
     add: bool,
 ) {
-    mma!("[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.bits(DESCRIPTOR_VERSION), in(reg32) shape.0);
+    mma!(shape.1, "[{}]", in(reg32) u32::from(add), in(reg32) result.0, in(reg32) a.0, in(reg64) b.bits(DESCRIPTOR_VERSION), in(reg32) shape.0);
 }
 
-/// Arrives on `barrier` when all MMAs started so far are done.
+/// Arrives on `barrier` when all MMAs started so far are done, in each CTA of the `group`.
 ///
 /// # Safety
-/// The CTA does not end before that.
-pub unsafe fn commit(barrier: Barrier) {
-    asm!(
-        "{{ .reg .pred elected; elect.sync _|elected, -1; \
-         @elected tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{}]; }}",
-        in(reg32) barrier.address(),
-    );
+/// None of them ends before that.
+pub unsafe fn commit(group: Group, barrier: Barrier) {
+    match group {
+        Group::One => asm!(
+            "{{ .reg .pred elected; elect.sync _|elected, -1; \
+             @elected tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{}]; }}",
+            in(reg32) barrier.address(),
+        ),
+        Group::Pair => asm!(
+            "{{ .reg .pred elected; elect.sync _|elected, -1; \
+             @elected tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [{}], {}; }}",
+            in(reg32) barrier.address(), in(reg16) 0b11_u16,
+        ),
+    }
     warp::sync();
 }
 

@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 use fmha_abi::{PerHead, Tensor, WARP_ROWS, WarpLayout};
 
 use crate::arch::element::{Bf16, Element};
-use crate::arch::{IS_HOPPER_OR_LATER, cta, global, warp};
+use crate::arch::{IS_HOPPER_OR_LATER, cluster, cta, global, warp};
 use crate::kernel::{Kernel, Params};
 use crate::tile::QUAD;
 
@@ -237,6 +237,7 @@ impl<K: Kernel> ThreadLayout<K> {
             WarpLayout::SplitSlabs => warp % (K::CONFIG.rows / WARP_ROWS),
             WarpLayout::SplitKeys | WarpLayout::SplitColumns => 0,
             WarpLayout::TmemQuarters => warp / 8 * 8 + warp % 4 * 2 + warp / 4 % 2,
+            WarpLayout::TmemPair => cluster::rank_in_pair() * 4 + warp % 2 * 2 + warp / 4,
         };
         place * K::CONFIG.warp_rows
     }

@@ -149,7 +149,18 @@ impl<K: Kernel> Softmax<K> {
         scales: Scales,
         slack: f32,
     ) -> (Fragment<N>, Rescale) {
-        let rescale = self.raise(s.max(scales), slack);
+        self.step_under(s.max(scales), s, scales, slack)
+    }
+
+    /// The same where `s` is a part of a tile, and a row's quad has its largest score among their `tile_max`.
+    pub fn step_under<const N: usize>(
+        &mut self,
+        tile_max: [f32; 2],
+        s: &Fragment<N>,
+        scales: Scales,
+        slack: f32,
+    ) -> (Fragment<N>, Rescale) {
+        let rescale = self.raise(tile_max, slack);
         (self.exponentiate(s, scales), rescale)
     }
 

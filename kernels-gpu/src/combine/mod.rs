@@ -45,11 +45,11 @@ impl<'a, K: Kernel> Combiner<'a, K> {
         let (place, warp_partials) = (GridPlace::new::<K>(params), storage.warp_partials());
         let cluster = ClusterReduction::new(storage, Self::LAYOUT, place);
         mbarrier::publish_init();
-        if place.ranks() > 1 {
+        if place.splits_keys() {
             arch::cluster::arrive();
         }
         cta::sync_but_for(SCHEDULER_WARP, warp, K::CONFIG.threads);
-        if place.ranks() > 1 && warp > SCHEDULER_WARP {
+        if place.splits_keys() && warp > SCHEDULER_WARP {
             arch::cluster::wait();
         }
         Self { params, place, warp_partials, cluster, kernel: PhantomData }
@@ -57,7 +57,7 @@ impl<'a, K: Kernel> Combiner<'a, K> {
 
     /// Gets ready for the other CTAs' parts of a work tile.
     pub fn begin(&self, work: &WorkTile) {
-        if self.place.ranks() > 1 {
+        if self.place.splits_keys() {
             self.cluster.open(work.rows().count());
         }
     }
@@ -93,7 +93,7 @@ impl<'a, K: Kernel> Combiner<'a, K> {
         cta::sync_warpgroups(Self::GROUPS);
         if Self::KEY_SPLITS > 1 {
             self.combine_warps(work);
-            if self.place.ranks() > 1 {
+            if self.place.splits_keys() {
                 self.combine_cluster(work);
             }
         }
@@ -127,13 +127,13 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     }
 
     fn combine_warps(&self, work: &WorkTile) {
-        if self.place.ranks() > 1 {
+        if self.place.splits_keys() {
             self.cluster.wait_all_open();
         }
         for (row, vector) in Self::tasks::<1>(work.rows().count()) {
             let read = |key_split| self.warp_row(row, key_split).read::<1>(vector);
             let combined = Partial::combine::<4>(Self::KEY_SPLITS, read);
-            if self.place.ranks() > 1 {
+            if self.place.splits_keys() {
                 self.cluster.send(row, vector, &combined);
             } else {
                 self.deliver(work, row, vector, &combined);

@@ -8,14 +8,14 @@ use fmha_abi::PANEL_BYTES;
 use super::format::{CacheFormat, Half, Row, load_and_dequantise, with_format};
 use super::tiles::{QTile, Queries};
 use crate::arch::tma::CachePolicy;
-use crate::arch::{global, math, warp};
+use crate::arch::{cluster, global, math, warp};
 use crate::attention::pack_gqa::RowBlock;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::pipeline::Producer;
 use crate::tile::Shape;
 
 /// Loads a tile of `rows` from `first` on, and zeros below them; again and again if the tile is
-/// taller than a row block.
+/// taller than a row block. Each CTA of a pair loads its own half of the rows.
 pub fn load<K: Kernel>(
     params: &Params,
     maps: TensorMaps,
@@ -24,6 +24,8 @@ pub fn load<K: Kernel>(
     pipe: &mut Producer<QTile<K>>,
 ) {
     let mut stage = pipe.acquire();
+    let is_pair = K::CONFIG.ctas() > 1;
+    let first = if is_pair { cluster::rank_in_pair() * K::CONFIG.q_tile_rows } else { first };
     // TMA gives zeros for the rows past the tensor's last token.
     let ends_with_tensor =
         (!K::CONFIG.sparse | (params.row_blocks == 1)) & (params.queries.offsets == 0);

@@ -36,7 +36,7 @@ impl<K: Kernel> Shape for Queries<K> {
 }
 
 impl<K: Kernel, const SLAB: u32> Shape for Keys<K, SLAB> {
-    const ROWS: u32 = K::CONFIG.keys;
+    const ROWS: u32 = K::CONFIG.keys / K::CONFIG.ctas();
     const ROW_BYTES: u32 = match SLAB + 1 < K::CONFIG.slabs() {
         true => slab_start(1),
         false => K::CONFIG.kv_row_bytes(K::CONFIG.head_dim).saturating_sub(slab_start(SLAB)),
@@ -44,7 +44,7 @@ impl<K: Kernel, const SLAB: u32> Shape for Keys<K, SLAB> {
 }
 
 impl<K: Kernel> Values<K> {
-    const COLUMNS: u32 = K::CONFIG.value_dim / K::CONFIG.slabs();
+    const COLUMNS: u32 = K::CONFIG.value_dim / K::CONFIG.slabs() / K::CONFIG.ctas();
 }
 
 impl<K: Kernel> Shape for Values<K> {

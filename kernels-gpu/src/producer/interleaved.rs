@@ -101,6 +101,17 @@ pub unsafe fn run_by_slab<K: Kernel>(params: &Params, maps: TensorMaps, warp: u3
     }
 }
 
+/// Runs the scheduler warp alone, which also loads Q.
+///
+/// # Safety
+/// One warp calls this once, after the pipelines of work tiles and of Q have been set up.
+#[cfg(feature = "tcgen05")]
+pub unsafe fn schedule<K: Kernel>(params: &Params, maps: TensorMaps) {
+    let storage = SharedStorage::<K>::new(params);
+    // SAFETY: the caller's promise.
+    unsafe { Scheduler::new(storage, maps, Some(storage.q().producer())).run(params) }
+}
+
 /// Makes every `step`th load from `first` on. They are numbered through all work tiles.
 fn load_kv<K: Kernel, const SLAB: u32>(
     params: &Params,

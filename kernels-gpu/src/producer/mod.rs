@@ -5,10 +5,12 @@
 //!       └───────────────────work tiles──────────────────────►┘
 //! ```
 //!
-//! A family of kernels picks [`interleaved`] or [`by_operand`], as its `Loaders` say. In a `cooperative` one
+//! A family of kernels picks [`interleaved`], [`by_operand`] or `by_half`, as its `Loaders` say. In a `cooperative` one
 //! the consumers do that work themselves. Where tiles need more work than a warp can do, a last warpgroup is
 //! added to `gather` or to `widen` them.
 
+#[cfg(feature = "tcgen05")]
+pub mod by_half;
 pub mod by_operand;
 #[cfg(feature = "sm80")]
 pub mod cooperative;

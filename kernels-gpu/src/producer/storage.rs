@@ -21,7 +21,7 @@ const QUERIES: u32 = COMBINE + 2;
 const WORK: u32 = QUERIES + 2 * MAX_Q_STAGES;
 const CACHE: u32 = WORK + 2 * MAX_WORK_STAGES;
 const SPARE: u32 = CACHE + 2 * MAX_KV_STAGES;
-const SPARE_BARRIERS: u32 = 10;
+const SPARE_BARRIERS: u32 = 14;
 
 // Offsets in the second half.
 const MESSAGES: u32 = CONTROL_BYTES / 2;
@@ -59,7 +59,7 @@ impl<'a, K: Kernel> SharedStorage<'a, K> {
     pub fn stages(self) -> Stages {
         match K::CONFIG.loaders {
             Loaders::Interleaved => Stages { q: 1, k: self.params.shared.stages.k, v: 0 },
-            Loaders::BySlab | Loaders::Cooperative => K::CONFIG.min_stages,
+            Loaders::BySlab | Loaders::ByHalf | Loaders::Cooperative => K::CONFIG.min_stages,
             Loaders::ByOperand => self.params.shared.stages,
         }
     }
@@ -142,7 +142,7 @@ impl<'a, K: Kernel> SharedStorage<'a, K> {
         shared::base() + self.params.shared.scratch
     }
 
-    /// One of ten barriers that are left for the family.
+    /// One of 14 barriers that are left for the family.
     pub fn spare_barrier(self, index: u32) -> Barrier {
         assert!(index < SPARE_BARRIERS);
         barrier(SPARE + index)

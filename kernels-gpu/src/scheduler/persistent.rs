@@ -30,6 +30,8 @@ pub struct Persistent<'a, K> {
     plan: SplitPlan<K>,
     /// Whether this CTA has yet to take the work tile with its own index.
     has_own_tile: bool,
+    /// The work tiles that it has taken, if it is one of a pair.
+    waves: u32,
     /// Where sequences differ, one that is not past the next work tile.
     sequence: WarpVariable,
     /// The work tiles of the sequences before it, and their partial results.
@@ -62,7 +64,7 @@ impl<'a, K: Kernel> Persistent<'a, K> {
         [plan, sequence, tiles_before, partials_before]: [WarpVariable; 4],
     ) -> Self {
         let (has_own_tile, plan) = (params.side_by_side == 0, SplitPlan::new(plan));
-        Self { params, plan, has_own_tile, sequence, tiles_before, partials_before }
+        Self { params, plan, has_own_tile, waves: 0, sequence, tiles_before, partials_before }
     }
 
     /// Comes before the first work tile, once the previous kernel has ended or if that does not matter.
@@ -92,6 +94,11 @@ impl<'a, K: Kernel> Persistent<'a, K> {
 
     /// The number of this CTA's next work tile. Where all CTAs start together, the first needs no counter.
     fn take(&mut self) -> u32 {
+        // Both CTAs of a pair must get the same, so pairs take theirs in a fixed order.
+        if K::CONFIG.ctas() > 1 {
+            self.waves += 1;
+            return ((self.waves - 1) * cta::count() + cta::index()) / K::CONFIG.ctas();
+        }
         if core::mem::take(&mut self.has_own_tile) {
             return cta::index();
         }

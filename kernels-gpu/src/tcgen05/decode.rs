@@ -2,14 +2,13 @@
 
 use fmha_abi::WARPGROUP_WARPS;
 
-use super::mma::{MmaWarp, Operands};
+use super::mma::{Held, MmaWarp, Operands};
 use super::softmax::SoftmaxWarp;
-use super::tmem::{AfterMmas, Tmem};
+use super::tmem::Tmem;
 use crate::arch::{cta, shared, warp};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::tiles::{KvTile, QTile};
-use crate::pipeline::Full;
 use crate::producer::storage::SharedStorage;
 use crate::producer::{self, interleaved};
 use crate::scheduler::{WorkReceiver, WorkTile};
@@ -32,7 +31,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     // room for a lazy row max.
     unsafe {
         let produce = |warp| interleaved::run::<K>(params, maps, warp);
-        let pipes = |storage: SharedStorage<K>| -> Operands<KvTile<K>> { storage.kv().consumer() };
+        let pipes = |storage: SharedStorage<K>| -> Operands<K, KvTile<K>> { storage.kv().consumer() };
         frame::<K, S, _>(params, false, produce, pipes, |mma, work, q, pipes| {
             mma.qk_a_tile_ahead(work, [q], pipes)
         });
@@ -64,7 +63,7 @@ unsafe fn frame<K: Kernel, const S: usize, P>(
     is_lazy: bool,
     produce: impl FnOnce(u32),
     kv_pipes: impl FnOnce(SharedStorage<K>) -> P,
-    multiply: impl Fn(&mut MmaWarp<K>, &WorkTile, Full<QTile<K>, AfterMmas>, &mut P),
+    multiply: impl Fn(&mut MmaWarp<K>, &WorkTile, Held<K, QTile<K>>, &mut P),
 ) {
     let (warp, storage) = (warp::index(), SharedStorage::<K>::new(params));
     // SAFETY: the combiner synchronises the CTA, and each warp then takes the ends that it was counted for.
@@ -82,23 +81,40 @@ unsafe fn frame<K: Kernel, const S: usize, P>(
         if warp < producer::WARPS {
             produce(warp);
         } else if warp == MMA_WARP {
-            let (mut q_pipe, mut pipes) = (storage.q().consumer(), kv_pipes(storage));
-            let mut mma = MmaWarp::new(params, Tmem::new(storage));
-            let mut work_tiles = storage.work_receiver().after_previous_kernel();
-            while let (work, true) = work_tiles.receive() {
-                let q = q_pipe.wait();
-                // Q may have come by ordinary writes.
-                shared::fence_async_proxy();
-                match work.kv_tiles() {
-                    0 => q.release_unread(),
-                    _ => multiply(&mut mma, &work, q, &mut pipes),
-                }
-            }
+            let mut pipes = kv_pipes(storage);
+            multiply_all::<K>(params, |mma, work, q| multiply(mma, work, q, &mut pipes));
         }
     }
 }
 
-fn attend<K: Kernel, const S: usize>(
+/// Runs the MMA warp, which does `multiply` for each work tile that is not empty.
+///
+/// # Safety
+/// One warp calls this once, after the CTA has synchronised. It has been counted for the work tiles and for Q.
+pub(super) unsafe fn multiply_all<K: Kernel>(
+    params: &Params,
+    mut multiply: impl FnMut(&mut MmaWarp<K>, &WorkTile, Held<K, QTile<K>>),
+) {
+    let storage = SharedStorage::<K>::new(params);
+    // SAFETY: the caller's promise.
+    let (mut q_pipe, mut mma, work_tiles) = unsafe {
+        (storage.q().consumer(), MmaWarp::new(params, Tmem::new(storage)), storage.work_receiver())
+    };
+    let mut work_tiles = work_tiles.after_previous_kernel();
+    while let (work, true) = work_tiles.receive() {
+        let q = q_pipe.wait();
+        // Q may have come by ordinary writes.
+        shared::fence_async_proxy();
+        match work.kv_tiles() {
+            // SAFETY: no MMA has read it.
+            0 => unsafe { q.release_unread() },
+            _ => multiply(&mut mma, &work, q),
+        }
+    }
+}
+
+/// Runs a softmax warp.
+pub(super) fn attend<K: Kernel, const S: usize>(
     params: &Params,
     work_tiles: WorkReceiver,
     mut softmax: SoftmaxWarp<K>,

@@ -4,18 +4,23 @@ use core::ops::Deref;
 
 use fmha_abi::SLAB_COLUMNS;
 
+use super::peer::{Rendezvous, is_leader};
 use super::tmem::{AfterMmas, Tmem, TmemP, TmemS};
 use crate::arch::tcgen05::{self, InstructionDescriptor, Major};
 use crate::arch::{shared, warp};
 use crate::kernel::{Kernel, Params};
 use crate::kv::load::fence_if_gathered;
 use crate::kv::tiles::{KTile, Keys, KvTile, QTile, VTile, slab_start};
-use crate::pipeline::{Consumer, Empty, Full, Payload, Producer};
+use crate::pipeline::{Consumer, Empty, Full, Payload, Producer, Release};
+use crate::producer::storage::SharedStorage;
 use crate::scheduler::WorkTile;
 use crate::tile::{STEP, STEP_BYTES, Shape};
 
 /// The warp's end of a pipeline of operands. A stage may be dropped as soon as its MMAs have been started.
-pub type Operands<T> = Consumer<T, AfterMmas>;
+pub type Operands<K, T> = Consumer<T, AfterMmas<K>>;
+
+/// A stage of such a pipeline.
+pub type Held<K, T> = Full<T, AfterMmas<K>>;
 
 /// Where K and V come from.
 pub trait KvPipes<K: Kernel> {
@@ -24,11 +29,11 @@ pub trait KvPipes<K: Kernel> {
     type V: Payload + AsRef<VTile<K>>;
 
     /// The pipeline of each.
-    fn k(&mut self) -> &mut Operands<Self::K>;
-    fn v(&mut self) -> &mut Operands<Self::V>;
+    fn k(&mut self) -> &mut Operands<K, Self::K>;
+    fn v(&mut self) -> &mut Operands<K, Self::V>;
 }
 
-impl<K: Kernel> KvPipes<K> for Operands<KvTile<K>> {
+impl<K: Kernel> KvPipes<K> for Operands<K, KvTile<K>> {
     type K = KvTile<K>;
     type V = KvTile<K>;
 
@@ -41,15 +46,15 @@ impl<K: Kernel> KvPipes<K> for Operands<KvTile<K>> {
     }
 }
 
-impl<K: Kernel> KvPipes<K> for (Operands<KTile<K>>, Operands<VTile<K>>) {
+impl<K: Kernel> KvPipes<K> for (Operands<K, KTile<K>>, Operands<K, VTile<K>>) {
     type K = KTile<K>;
     type V = VTile<K>;
 
-    fn k(&mut self) -> &mut Operands<KTile<K>> {
+    fn k(&mut self) -> &mut Operands<K, KTile<K>> {
         &mut self.0
     }
 
-    fn v(&mut self) -> &mut Operands<VTile<K>> {
+    fn v(&mut self) -> &mut Operands<K, VTile<K>> {
         &mut self.1
     }
 }
@@ -59,7 +64,8 @@ pub struct MmaWarp<'a, K> {
     params: &'a Params,
     tmem: Tmem<'a, K>,
     s_pipe: Producer<TmemS>,
-    p_pipe: Operands<TmemP>,
+    p_pipe: Operands<K, TmemP>,
+    peer: Rendezvous<K>,
 }
 
 impl<'a, K: Kernel> MmaWarp<'a, K> {
@@ -73,6 +79,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
                 tmem,
                 s_pipe: tmem.s_pipe().producer(),
                 p_pipe: tmem.p_pipe().consumer(),
+                peer: Rendezvous::new(SharedStorage::new(params)),
             }
         }
     }
@@ -82,7 +89,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
     pub fn qk_a_tile_ahead<const TILES: usize>(
         &mut self,
         work: &WorkTile,
-        q: [Full<QTile<K>, AfterMmas>; TILES],
+        q: [Held<K, QTile<K>>; TILES],
         pipes: &mut impl KvPipes<K>,
     ) {
         let last = work.kv_tiles() - 1;
@@ -113,8 +120,8 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
     pub fn one_tile_at_a_time(
         &mut self,
         work: &WorkTile,
-        q: Full<QTile<K>, AfterMmas>,
-        pipes: &mut (Operands<KvTile<K, 0>>, Operands<KvTile<K, 1>>),
+        q: Held<K, QTile<K>>,
+        pipes: &mut (Operands<K, KvTile<K, 0>>, Operands<K, KvTile<K, 1>>),
     ) {
         let mut loans = q.lend(work.kv_tiles());
         while let Some((n, q)) = loans.next() {
@@ -122,7 +129,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
             let mut s = self.acquire_s();
             self.start_qk::<0>(&mut s, &q, slabs.0.as_ref());
             self.start_qk::<1>(&mut s, &q, slabs.1.as_ref());
-            commit(s);
+            commit::<K>(s);
             drop(q);
             if self.params.values_in_keys == 0 {
                 drop(slabs);
@@ -141,8 +148,8 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
         &self,
         work: &WorkTile,
         n: u32,
-        pipe: &mut Operands<T>,
-    ) -> Full<T, AfterMmas> {
+        pipe: &mut Operands<K, T>,
+    ) -> Held<K, T> {
         let stage = pipe.wait();
         fence_if_gathered::<K>(self.params, work.is_whole::<K>(self.params, n));
         stage
@@ -152,13 +159,16 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
     fn qk(&mut self, q: &QTile<K>, k: &KTile<K>) {
         let mut s = self.acquire_s();
         self.start_qk(&mut s, q, k);
-        commit(s);
+        commit::<K>(s);
     }
 
     /// Starts `P V` for a `tile` of Q, added to its O or in its place.
     fn pv(&mut self, tile: u32, v: impl Deref<Target: Deref<Target: AsRef<VTile<K>>>>, adds: bool) {
         let (p, is_kept) = self.wait_p();
-        self.start_pv(is_kept, &p, [tile, 0], (**v).as_ref(), adds);
+        match K::CONFIG.ctas() {
+            1 => self.start_pv(is_kept, &p, [tile, 0], (**v).as_ref(), adds),
+            _ => self.start_pv_of_pair(&p, (**v).as_ref(), adds),
+        }
         // The commit for P comes last, since the softmax waits for that one.
         drop(v);
     }
@@ -169,12 +179,14 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
         if Tmem::<K>::SHARES_S {
             self.s_pipe.peek(|_| ());
         }
+        self.peer.meet();
         tcgen05::fence_after_sync();
         stage
     }
 
-    fn wait_p(&mut self) -> (Full<TmemP, AfterMmas>, bool) {
+    fn wait_p(&mut self) -> (Held<K, TmemP>, bool) {
         let p = self.p_pipe.wait();
+        self.peer.meet();
         tcgen05::fence_after_sync();
         // SAFETY: the softmax wrote it before it committed the stage.
         let is_kept =
@@ -183,8 +195,10 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
     }
 
     fn start_qk<const SLAB: u32>(&self, s: &mut TmemS, q: &QTile<K>, k: &KTile<K, SLAB>) {
-        let size = [K::CONFIG.q_tile_rows, K::CONFIG.keys];
-        let shape = InstructionDescriptor::new(K::CONFIG.element, size, Major::K);
+        if !is_leader::<K>() {
+            return;
+        }
+        let shape = Self::shape(K::CONFIG.keys, Major::K);
         for byte in (0..Keys::<K, SLAB>::ROW_BYTES).step_by(STEP_BYTES as usize) {
             let (q, k) = (q.descriptor(0, slab_start(SLAB) + byte), k.descriptor(0, byte));
             // SAFETY: all three stages are held, and are given up only by a commit.
@@ -194,8 +208,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
 
     fn start_pv(&self, is_kept: bool, p: &TmemP, [tile, slab]: [u32; 2], v: &VTile<K>, adds: bool) {
         let major = if K::CONFIG.v_transposed { Major::K } else { Major::N };
-        let size = [K::CONFIG.q_tile_rows, K::CONFIG.value_dim / K::CONFIG.slabs()];
-        let shape = InstructionDescriptor::new(K::CONFIG.element, size, major);
+        let shape = Self::shape(K::CONFIG.value_dim / K::CONFIG.slabs(), major);
         if is_kept {
             for step in 0..K::CONFIG.keys / STEP {
                 let key = step * STEP;
@@ -211,10 +224,32 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
             }
         }
     }
+
+    /// An MMA has at most a slab's columns, and takes half of them from each CTA's slab of V.
+    fn start_pv_of_pair(&self, p: &TmemP, v: &VTile<K>, adds: bool) {
+        if !is_leader::<K>() {
+            return;
+        }
+        let shape = Self::shape(SLAB_COLUMNS, Major::N);
+        for column in [0, SLAB_COLUMNS / 2] {
+            for key in (0..K::CONFIG.keys).step_by(STEP as usize) {
+                let (o, v) = (self.tmem.o(p, 0, column), v.descriptor(key, 2 * column));
+                // SAFETY: as in `start_qk`, and in the other CTA since they met.
+                unsafe {
+                    let p = self.tmem.shared_p(p).descriptor(0, 2 * key);
+                    tcgen05::mma_ss(shape, o, p, v, adds || key > 0);
+                }
+            }
+        }
+    }
+
+    fn shape(columns: u32, major: Major) -> InstructionDescriptor {
+        let rows = K::CONFIG.q_tile_rows * K::CONFIG.ctas();
+        InstructionDescriptor::new(Tmem::<K>::GROUP, K::CONFIG.operand(), [rows, columns], major)
+    }
 }
 
 /// Hands S over when its MMAs have ended.
-fn commit(s: Empty<TmemS>) {
-    // SAFETY: the softmax waits for every S.
-    s.commit_by(|full| unsafe { tcgen05::commit(full) });
+fn commit<K: Kernel>(s: Empty<TmemS>) {
+    s.commit_by(|full| AfterMmas::<K>::arrive_if(full, true));
 }

@@ -8,7 +8,10 @@
 //! ```
 
 pub mod decode;
+mod exchange;
 mod mma;
+pub mod pair;
+mod peer;
 pub mod prefill;
 mod softmax;
 mod tmem;

@@ -83,7 +83,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
 fn multiply<K: Kernel>(
     mut mma: MmaWarp<K>,
     mut work_tiles: WorkReceiver,
-    mut q: Operands<QTile<K>>,
+    mut q: Operands<K, QTile<K>>,
     mut kv: impl KvPipes<K>,
 ) {
     while let (work, true) = work_tiles.receive() {

@@ -4,15 +4,16 @@ use core::f32::consts::LN_2;
 
 use fmha_abi::HEADROOM_EXPONENT;
 
+use super::exchange::{Exchange, side};
 use super::tmem::{AfterTmemLoads, Tmem, TmemP, TmemS};
 use crate::arch::{cta, math, shared, tcgen05};
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::skip::Skipper;
-use crate::attention::softmax::{Rescale, RowStats, Softmax};
+use crate::attention::softmax::{Rescale, RowStats, Softmax, to_operand};
 use crate::kernel::{Kernel, Params};
 use crate::pipeline::{Consumer, Empty, Producer};
 use crate::scheduler::WorkTile;
-use crate::tile::{Fragment, STEP};
+use crate::tile::{self, Fragment, Packed, STEP, VECTOR_BYTES};
 
 /// O passes through the registers so many steps at a time.
 const PART_STEPS: usize = 4;
@@ -25,9 +26,13 @@ pub struct SoftmaxWarp<'a, K> {
     tile: u32,
     s_pipe: Consumer<TmemS, AfterTmemLoads>,
     p_pipe: Producer<TmemP>,
+    exchange: Exchange<K>,
 }
 
 impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
+    /// The columns of O that it has.
+    const COLUMNS: u32 = K::CONFIG.value_dim / K::CONFIG.ctas();
+
     /// # Safety
     /// Each softmax warp calls this once.
     pub unsafe fn new(tmem: Tmem<'a, K>, warp: u32) -> Self {
@@ -49,7 +54,8 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
             });
             tcgen05::wait_stores();
         }
-        Self { tmem, tile, s_pipe, p_pipe }
+        // SAFETY: a pair's scratch has room for that.
+        Self { tmem, tile, s_pipe, p_pipe, exchange: unsafe { Exchange::new(tmem.exchange_buffers()) } }
     }
 
     /// This warp's row stats over a work tile. `S` is its part of a tile's steps. If it `is_lazy`, it keeps
@@ -60,7 +66,9 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
         work: &WorkTile,
         is_lazy: bool,
     ) -> [RowStats; 2] {
-        let own_step = ThreadLayout::<K>::key_split() * S as u32;
+        // A warp's keys may start further along its lanes, or lie in other lanes.
+        let step_in_lanes = ThreadLayout::<K>::key_split() * S as u32;
+        let own_step = step_in_lanes + side::<K>() * S as u32;
         let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
         let (scales, mut skipper) =
             (score_mod.pending_scales(), Skipper::new(work.thread_rows::<K>(params)));
@@ -69,28 +77,22 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
         for n in 0..work.kv_tiles() {
             let first_key = work.first_key::<K>(params, n) + own_step * STEP;
             let mut inputs = work.bias_and_mask::<K>(params, first_key);
-            let mut s = self.load_s::<S>(own_step);
+            let mut s = self.load_s::<S>(step_in_lanes);
             score_mod.apply(&mut s, first_key, &mut inputs);
             if !skipper.keeps(params, &s, scales) {
                 let stage = self.p_pipe.acquire();
                 self.commit(stage, false);
                 continue;
             }
-            let (p, rescale) = softmax.step_with_slack(&s, scales, slack);
-            let p = p.pack::<K::Element>();
+            let tile_max = self.exchange.join(s.max(scales), math::max);
+            let (p, rescale) = softmax.step_under(tile_max, &s, scales, slack);
+            let p = to_operand::<K, S>(&p);
 
             let mut stage = self.p_pipe.acquire();
             tcgen05::fence_after_sync();
-            for step in 0..S {
-                for slab in 0..K::CONFIG.slabs() {
-                    // SAFETY: the stage is empty.
-                    unsafe {
-                        tcgen05::store_packed(
-                            self.tmem.p(&stage, slab, own_step + step as u32),
-                            p.0[step],
-                        )
-                    };
-                }
+            match K::CONFIG.ctas() {
+                1 => self.store_p(&mut stage, own_step, &p),
+                _ => self.store_shared_p(&mut stage, own_step, &p),
             }
             // The first tile's PV replaces O.
             if n > 0 && rescale.0.is_some() {
@@ -100,14 +102,16 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
             self.commit(stage, true);
         }
         skipper.report(params, work.rows(), work.kv_tiles());
-        softmax.finish()
+        let stats = softmax.finish();
+        let sums = self.exchange.join(stats.map(|row| row.sum), |a, b| a + b);
+        [0, 1].map(|r| RowStats { sum: sums[r], ..stats[r] })
     }
 
     /// Gives `take` each part of this warp's O, and its first column, after [`Self::attend`].
     pub fn for_each_part(&mut self, work: &WorkTile, take: impl Fn(u32, Fragment<PART_STEPS>)) {
         self.p_pipe.peek(|p| {
             tcgen05::fence_after_sync();
-            for part in 0..math::opaque(K::CONFIG.value_dim / PART_COLUMNS) {
+            for part in 0..math::opaque(Self::COLUMNS / PART_COLUMNS) {
                 math::keep_rolled();
                 let column = part * PART_COLUMNS;
                 let o = match work.kv_tiles() {
@@ -115,7 +119,7 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
                     // SAFETY: P is empty, so O is at rest.
                     _ => Fragment(unsafe { tcgen05::load(self.tmem.o(p, self.tile, column)) }),
                 };
-                take(column, o);
+                take(side::<K>() * Self::COLUMNS + column, o);
             }
         });
     }
@@ -128,9 +132,35 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
         Fragment(unsafe { tcgen05::load(self.tmem.s(&stage).column(own_step * STEP)) })
     }
 
+    /// Starts storing this warp's part of P. The caller waits for that.
+    fn store_p<const S: usize>(&self, stage: &mut TmemP, own_step: u32, p: &Packed<S>) {
+        for step in 0..S {
+            for slab in 0..K::CONFIG.slabs() {
+                let to = self.tmem.p(stage, slab, own_step + step as u32);
+                // SAFETY: the stage is empty.
+                unsafe { tcgen05::store_packed(to, p.0[step]) };
+            }
+        }
+    }
+
+    /// The same in a pair. In tensor memory, both halves of the lanes would need all of a row's P.
+    fn store_shared_p<const S: usize>(&self, stage: &mut TmemP, own_step: u32, p: &Packed<S>) {
+        // SAFETY: the stage is empty.
+        let tile = unsafe { self.tmem.shared_p(stage) };
+        let row = ThreadLayout::<K>::row(0) % K::CONFIG.q_tile_rows;
+        let own = tile.swizzled(row, 2 * (own_step * STEP + tile::first_column()));
+        for (index, &pair) in (0..).zip(p.0.as_flattened()) {
+            // Under the swizzle, a step along a row is an exclusive or.
+            let to = (own ^ (index / 2 * VECTOR_BYTES)) + tile.offset(index % 2 * 8, 0);
+            // SAFETY: the place lies in the tile, and is this thread's.
+            unsafe { shared::store(to, pair) };
+        }
+        shared::fence_async_proxy();
+    }
+
     /// Rescales O in place. The caller waits for the stores.
     fn rescale(&self, p: &mut TmemP, rescale: Rescale) {
-        for part in 0..math::opaque(K::CONFIG.value_dim / PART_COLUMNS) {
+        for part in 0..math::opaque(Self::COLUMNS / PART_COLUMNS) {
             math::keep_rolled();
             let start = self.tmem.o(p, self.tile, part * PART_COLUMNS);
             // SAFETY: P is empty, so O is at rest.

@@ -15,16 +15,21 @@
 //!   P is zero elsewhere.
 //! - The second slab of a wide head has its O in the other half, and a copy of P, since an MMA takes both
 //!   from the same lanes.
+//! - In a [pair](super::pair), lanes 64 to 127 have the second half of each row of S and of O. P is in shared memory.
 
-use fmha_abi::{SLAB_COLUMNS, WARP_ROWS, WARPGROUP_WARPS};
+use core::marker::PhantomData;
 
-use crate::arch::mbarrier::Barrier;
-use crate::arch::tcgen05::{self, COLUMNS, TmemAddress};
-use crate::arch::{cta, shared, warp};
+use fmha_abi::{PANEL_BYTES, SLAB_COLUMNS, WARP_ROWS, WARPGROUP_WARPS};
+
+use super::peer;
+use crate::arch::mbarrier::{self, Barrier};
+use crate::arch::tcgen05::{self, COLUMNS, Group, TmemAddress};
+use crate::arch::{cluster, cta, shared, warp};
 use crate::kernel::Kernel;
 use crate::pipeline::{AtOnce, Payload, Pipeline, Release};
 use crate::producer;
 use crate::producer::storage::SharedStorage;
+use crate::tile::{Shape, SharedTile};
 
 /// Columns that a step of P takes.
 pub const P_STEP_COLUMNS: u32 = 8;
@@ -38,6 +43,14 @@ pub struct TmemS(u32);
 /// A stage of P. While it is empty, the O that goes with it is at rest.
 pub struct TmemP(u32);
 
+/// The shape of a pair's P.
+pub struct Probabilities<K>(PhantomData<K>);
+
+impl<K: Kernel> Shape for Probabilities<K> {
+    const ROWS: u32 = K::CONFIG.q_tile_rows;
+    const ROW_BYTES: u32 = PANEL_BYTES;
+}
+
 impl Payload for TmemS {
     unsafe fn at(column: u32) -> Self {
         Self(column)
@@ -50,14 +63,15 @@ impl Payload for TmemP {
     }
 }
 
-/// For a stage that MMAs read: it is released when all that were started so far have ended.
-pub struct AfterMmas;
+/// For a stage that MMAs read: it is released when all that were started so far have ended. In a pair,
+/// the leader releases it in both CTAs.
+pub struct AfterMmas<K>(PhantomData<K>);
 
-impl Release for AfterMmas {
+impl<K: Kernel> Release for AfterMmas<K> {
     fn arrive_if(empty: Barrier, chosen: bool) {
-        if chosen {
+        if chosen && peer::is_leader::<K>() {
             // SAFETY: a work tile's last commit releases P, and the softmax waits for that.
-            unsafe { tcgen05::commit(empty) };
+            unsafe { tcgen05::commit(Tmem::<K>::GROUP, empty) };
         }
     }
 }
@@ -82,16 +96,23 @@ pub struct Tmem<'a, K> {
 }
 
 impl<'a, K: Kernel> Tmem<'a, K> {
+    /// The CTAs that share its MMAs.
+    pub const GROUP: Group = Group::of(K::CONFIG.ctas());
+    const IS_PAIR: bool = K::CONFIG.ctas() > 1;
     const Q_TILES: u32 = K::CONFIG.q_tiles();
     /// Softmax warps for each tile of Q.
-    const TILE_WARPS: u32 = K::CONFIG.q_tile_rows / WARP_ROWS;
+    const TILE_WARPS: u32 = K::CONFIG.q_tile_rows / WARP_ROWS * K::CONFIG.ctas();
+    /// The columns of one stage of S and of P, and of one O.
+    const S_WIDTH: u32 = K::CONFIG.keys / K::CONFIG.ctas();
+    const P_WIDTH: u32 = if Self::IS_PAIR { 0 } else { K::CONFIG.keys / 2 };
+    const O_WIDTH: u32 = K::CONFIG.value_dim / K::CONFIG.slabs() / K::CONFIG.ctas();
     const P_AND_O_COLUMNS: u32 =
-        Self::Q_TILES * (K::CONFIG.keys / 2 + K::CONFIG.value_dim / K::CONFIG.slabs());
+        Self::Q_TILES * (Self::P_WIDTH + Self::O_WIDTH);
     /// Whether both stages of S lie in the same columns.
-    pub const SHARES_S: bool = 2 * K::CONFIG.keys + Self::P_AND_O_COLUMNS > COLUMNS;
+    pub const SHARES_S: bool = 2 * Self::S_WIDTH + Self::P_AND_O_COLUMNS > COLUMNS;
     const S_COLUMNS: u32 = {
-        assert!(K::CONFIG.keys + Self::P_AND_O_COLUMNS <= COLUMNS);
-        if Self::SHARES_S { K::CONFIG.keys } else { 2 * K::CONFIG.keys }
+        assert!(Self::S_WIDTH + Self::P_AND_O_COLUMNS <= COLUMNS);
+        if Self::SHARES_S { Self::S_WIDTH } else { 2 * Self::S_WIDTH }
     };
 
     /// Takes tensor memory and sets up its pipelines.
@@ -99,13 +120,23 @@ impl<'a, K: Kernel> Tmem<'a, K> {
     /// # Safety
     /// Every warp calls this once, and then the CTA synchronises. The softmax warps end with [`Self::free`].
     pub unsafe fn allocate(storage: SharedStorage<'a, K>, warp: u32) {
+        if Self::IS_PAIR {
+            if warp == OWNER {
+                // SAFETY: the cluster synchronises next.
+                unsafe { peer::init(storage) };
+            }
+            // No other barrier hears from the other CTA before they have met.
+            mbarrier::publish_init();
+            cluster::arrive();
+            cluster::wait();
+        }
         if warp == OWNER {
             let map = Self { storage, base: TmemAddress(0) };
             // SAFETY: the caller's promise.
             unsafe {
                 map.s_pipe().init(1, Self::TILE_WARPS);
                 map.p_pipe().init(Self::TILE_WARPS, 1);
-                tcgen05::allocate(storage.spare_words());
+                tcgen05::allocate(Self::GROUP, storage.spare_words());
             }
         }
         tcgen05::fence_before_sync();
@@ -119,8 +150,13 @@ impl<'a, K: Kernel> Tmem<'a, K> {
         tcgen05::fence_before_sync();
         cta::sync_warpgroups(K::CONFIG.consumer_groups);
         if warp == OWNER {
-            // SAFETY: the last MMAs have ended, since their O has been read.
-            unsafe { tcgen05::free(Self::new(storage).base) };
+            // SAFETY: the last MMAs have ended, since their O has been read, and a pair waits until both have read theirs.
+            unsafe {
+                if Self::IS_PAIR {
+                    peer::part(storage);
+                }
+                tcgen05::free(Self::GROUP, Self::new(storage).base);
+            }
         }
     }
 
@@ -145,7 +181,7 @@ impl<'a, K: Kernel> Tmem<'a, K> {
     pub fn s_pipe(self) -> Pipeline<TmemS> {
         // SAFETY: these barriers and columns are kept for it.
         unsafe {
-            Pipeline::new(self.storage.spare_barrier(0), 0, Self::S_COLUMNS - K::CONFIG.keys, 2)
+            Pipeline::new(self.storage.spare_barrier(0), 0, Self::S_COLUMNS - Self::S_WIDTH, 2)
         }
     }
 
@@ -156,7 +192,7 @@ impl<'a, K: Kernel> Tmem<'a, K> {
             Pipeline::new(
                 self.storage.spare_barrier(4),
                 Self::S_COLUMNS,
-                K::CONFIG.keys / 2,
+                Self::P_WIDTH,
                 Self::Q_TILES,
             )
         }
@@ -172,9 +208,23 @@ impl<'a, K: Kernel> Tmem<'a, K> {
         self.base.half(slab).column(stage.0 + step * P_STEP_COLUMNS)
     }
 
+    /// A pair's P, which starts the scratch.
+    ///
+    /// # Safety
+    /// It is used only while its stage is held, and as that allows.
+    pub unsafe fn shared_p(self, _: &TmemP) -> SharedTile<Probabilities<K>> {
+        // SAFETY: the caller's promise.
+        unsafe { SharedTile::at(self.storage.scratch()) }
+    }
+
+    /// What follows it.
+    pub fn exchange_buffers(self) -> u32 {
+        self.storage.scratch() + Probabilities::<K>::BYTES
+    }
+
     /// The O of a `tile` of Q, whose stage of P is held, from `column` on to the end of its slab.
     pub fn o(self, _: &TmemP, tile: u32, column: u32) -> TmemAddress {
-        let first = Self::S_COLUMNS + Self::Q_TILES * K::CONFIG.keys / 2;
+        let first = Self::S_COLUMNS + Self::Q_TILES * Self::P_WIDTH;
         self.base
             .half(column / SLAB_COLUMNS)
             .column(first + tile * K::CONFIG.value_dim + column % SLAB_COLUMNS)

@@ -24,7 +24,9 @@ const COMBINE_THREADS_PER_SM: u32 = 3 * AUXILIARY_THREADS;
 /// A call that uses `sms` of the multiprocessors.
 pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route) -> Result<Call> {
     let (config, work) = (route.config, Work::of(problem, route)?);
-    let (grid, blocks) = (Grid::choose(target, sms, work, config, problem.splits)?, work.blocks);
+    // To the grid, a pair of CTAs is one.
+    let grid = Grid::choose(target, sms / config.ctas(), work, config, problem.splits)?;
+    let blocks = work.blocks;
     let shared =
         SharedMemory::for_decode(target, config, blocks.rows, grid.cluster(), grid.is_exclusive);
     let access = Access::new(target, problem, config);
@@ -46,8 +48,8 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
     Ok(Call {
         kernel: route.kernel,
         launch: Launch {
-            blocks: grid.ctas(),
-            cluster: grid.cluster(),
+            blocks: grid.ctas() * config.ctas(),
+            cluster: grid.cluster() * config.ctas(),
             threads: config.threads,
             shared_bytes: shared.bytes,
             pdl: Pdl::Off,

@@ -101,7 +101,7 @@ impl<K: Kernel> TileLoad<'_, K> {
     fn by_tma<S: Shape>(&self, pipe: &mut Producer<SharedTile<S>>, policy: CachePolicy) {
         // Each lane asks for the page of one box before the wait, so the answers are in after it.
         let own_row = (warp::lane() * self.cache.box_keys).min(S::ROWS - 1);
-        let (page, token) = self.locate(self.key(own_row));
+        let (page, token) = self.locate(self.key(self.first_row + own_row));
         pipe.acquire().commit_tma(S::BYTES, |tile, full| {
             let (mut lane, mut row) = (0, 0);
             while row < S::ROWS {

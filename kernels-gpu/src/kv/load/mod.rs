@@ -48,6 +48,8 @@ pub struct TileLoad<'a, K> {
     first_column: u32,
     /// Where the slab starts in a row of the whole tile.
     first_byte: u32,
+    /// The first of the tile's rows that are loaded.
+    first_row: u32,
     /// Whether it is of a V that has to be turned round.
     is_transposed: bool,
     kernel: PhantomData<K>,
@@ -81,6 +83,7 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             last_map: maps.compressed,
             first_column,
             first_byte,
+            first_row: 0,
             is_transposed,
             kernel,
         }
@@ -100,6 +103,12 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
     /// One slab of it.
     pub fn slab(self, slab: u32) -> Self {
         Self { first_byte: slab_start(slab), ..self }
+    }
+
+    /// One half of its rows.
+    #[cfg(feature = "tcgen05")]
+    pub fn half(self, half: u32) -> Self {
+        Self { first_row: half * (K::CONFIG.keys / 2), ..self }
     }
 
     /// The bytes of a 16-bit row from the slab on.
@@ -182,6 +191,7 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             };
         }
         let source = |row| {
+            let row = self.first_row + row;
             self.addresses(match K::CONFIG.sparse {
                 true => [0, 1]
                     .map(|i| select_unpredictable(row < warp::LANES, early[0][i], early[1][i])),

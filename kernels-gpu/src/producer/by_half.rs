@@ -1,0 +1,84 @@
+//! The load warps of a CTA that shares its MMAs with another.
+//!
+//! Such an MMA takes half of its right operand from each CTA, cut along the columns of the result. So each holds
+//! half of K's keys, and one slab of V. Those differ even where V lies in K, and both are loaded.
+
+use fmha_abi::{LOAD_WARPS, WARPGROUP_WARPS};
+
+use super::interleaved;
+use super::storage::SharedStorage;
+use crate::arch::tma::CachePolicy;
+use crate::arch::{cluster, pdl, shared};
+use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::load::{self, TileLoad};
+use crate::pipeline::Producer;
+use crate::scheduler::{SCHEDULER_WARP, WorkReceiver};
+use crate::tile::{Shape, SharedTile};
+
+/// The warp that is left to the family. It reads the work tiles, and releases every stage of Q, K and V.
+pub const SPARE_WARP: u32 = 2;
+
+/// Sets up the pipelines.
+///
+/// # Safety
+/// Every warp calls this once, and then the CTA synchronises.
+pub unsafe fn init<K: Kernel>(storage: SharedStorage<K>, warp: u32) {
+    // SAFETY: one warp has each pipeline.
+    unsafe {
+        match warp {
+            0 => storage.work().init(1, LOAD_WARPS + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
+            1 => storage.q().init(1, 1),
+            2 => storage.k().init(1, 1),
+            5 => storage.v().init(1, 1),
+            _ => {}
+        }
+    }
+}
+
+/// Runs one of the other three warps of the first warpgroup.
+///
+/// # Safety
+/// Each calls this once, after [`init`].
+pub unsafe fn run<K: Kernel>(params: &Params, maps: TensorMaps, warp: u32) {
+    let (storage, rank) = (SharedStorage::<K>::new(params), cluster::rank_in_pair());
+    // SAFETY: each warp takes the ends that `init` counted it for.
+    unsafe {
+        match warp {
+            SCHEDULER_WARP => interleaved::schedule::<K>(params, maps),
+            0 => {
+                let pipe = storage.k().producer();
+                load_all::<K, _>(params, maps, storage.work_receiver(), pipe, |keys| keys.half(rank))
+            }
+            _ => {
+                let pipe = storage.v().producer();
+                load_all::<K, _>(params, maps, storage.work_receiver(), pipe, |keys| {
+                    if params.values_in_keys != 0 { keys } else { keys.values(maps) }.slab(rank)
+                })
+            }
+        }
+    }
+}
+
+/// Loads one `part` of every KV tile.
+fn load_all<K: Kernel, S: Shape>(
+    params: &Params,
+    maps: TensorMaps,
+    work_tiles: WorkReceiver,
+    mut pipe: Producer<SharedTile<S>>,
+    part: impl Fn(TileLoad<K>) -> TileLoad<K>,
+) {
+    load::prefetch_maps(params, maps);
+    let mut work_tiles = work_tiles.after_previous_kernel();
+    // What is read as K may be read again as V, a tile later.
+    let policy = match params.values_in_keys | params.persistent {
+        0 => CachePolicy::evict_first(),
+        _ => CachePolicy::evict_normal(),
+    };
+    while let (work, true) = work_tiles.receive() {
+        for n in 0..work.kv_tiles() {
+            part(work.load::<K>(params, maps, n)).start(&mut pipe, policy);
+        }
+    }
+    pdl::launch_dependents();
+    shared::wait_copies();
+}
