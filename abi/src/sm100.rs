@@ -34,6 +34,10 @@ macro_rules! sm100_kernels {
                 "mla_sm100" "_d576": Tcgen05Mla { dim: 576 };
                 "mla_sm100" "_d512_r128": Tcgen05MlaPair { dim: 512 };
                 "mla_sm100" "_d576_r128": Tcgen05MlaPair { dim: 576 };
+                "mla_sm100" "_d512_gather": Tcgen05Mla { dim: 512, gathers: true };
+                "mla_sm100" "_d576_gather": Tcgen05Mla { dim: 576, gathers: true };
+                "mla_sm100" "_d512_r128_gather": Tcgen05MlaPair { dim: 512, gathers: true };
+                "mla_sm100" "_d576_r128_gather": Tcgen05MlaPair { dim: 576, gathers: true };
                 "mla_sm100" "_d512_vt": Tcgen05Mla { dim: 512, v_transposed: true };
                 "combine_sm100" "": Combine {};
                 "combine_sm100" "_prefill": CombineQueue {};
@@ -75,16 +79,17 @@ family! {
 
 family! {
     /// Decode and prefill for heads past 256 columns.
-    Tcgen05Mla { dim: u32 = 0, v_transposed: bool = false }
-    |Self { dim, v_transposed }, element| {
-        Config { v_transposed, q_by_tma: true, ..Config::mla(Mma::Tcgen05, element, dim) }
+    Tcgen05Mla { dim: u32 = 0, v_transposed: bool = false, gathers: bool = false }
+    |Self { dim, v_transposed, gathers }, element| {
+        let config = Config { v_transposed, q_by_tma: true, ..Config::mla(Mma::Tcgen05, element, dim) };
+        with_gatherers_if(gathers, config)
     }
 }
 
 family! {
     /// The same for 128 rows, on a pair of CTAs.
-    Tcgen05MlaPair { dim: u32 = 0 }
-    |Self { dim }, element| Config {
+    Tcgen05MlaPair { dim: u32 = 0, gathers: bool = false }
+    |Self { dim, gathers }, element| with_gatherers_if(gathers, Config {
         rows: TMEM_ROWS,
         // All rows of an MMA would have to vote, in both CTAs.
         skips: false,
@@ -96,7 +101,13 @@ family! {
         min_stages: Stages { q: 1, k: 2, v: 2 },
         scratch_bytes: WARPGROUP_ROWS * PANEL_BYTES + PAIR_EXCHANGE_BYTES,
         ..Config::mla(Mma::Tcgen05, element, dim)
-    }
+    })
+}
+
+/// O takes no registers here, so a kernel that gathers keeps all its options.
+const fn with_gatherers_if(gathers: bool, config: Config) -> Config {
+    let Config { scores, skips, .. } = config;
+    if gathers { Config { scores, skips, ..config.with_gatherers() } } else { config }
 }
 
 family! {

@@ -5,7 +5,7 @@
 
 use fmha_abi::{LOAD_WARPS, WARPGROUP_WARPS};
 
-use super::interleaved;
+use super::{gather, interleaved};
 use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
 use crate::arch::{cluster, pdl, shared};
@@ -23,13 +23,17 @@ pub const SPARE_WARP: u32 = 2;
 /// # Safety
 /// Every warp calls this once, and then the CTA synchronises.
 pub unsafe fn init<K: Kernel>(storage: SharedStorage<K>, warp: u32) {
+    // One warp looks rows up in the place of the two that would load them.
+    let (load_warps, fillers) =
+        if K::CONFIG.gathers { (LOAD_WARPS - 1, WARPGROUP_WARPS) } else { (LOAD_WARPS, 1) };
     // SAFETY: one warp has each pipeline.
     unsafe {
         match warp {
-            0 => storage.work().init(1, LOAD_WARPS + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
+            0 => storage.work().init(1, load_warps + K::CONFIG.consumer_groups * WARPGROUP_WARPS),
             1 => storage.q().init(1, 1),
-            2 => storage.k().init(1, 1),
-            5 => storage.v().init(1, 1),
+            2 => storage.k().init(fillers, 1),
+            5 => storage.v().init(fillers, 1),
+            6 if K::CONFIG.gathers => gather::requests(storage).init(1, fillers),
             _ => {}
         }
     }
@@ -45,6 +49,11 @@ pub unsafe fn run<K: Kernel>(params: &Params, maps: TensorMaps, warp: u32) {
     unsafe {
         match warp {
             SCHEDULER_WARP => interleaved::schedule::<K>(params, maps),
+            0 if K::CONFIG.gathers => {
+                let requests = gather::requests(storage).producer();
+                gather::look_up::<K>(params, maps, storage.work_receiver(), requests)
+            }
+            _ if K::CONFIG.gathers => {}
             0 => {
                 let pipe = storage.k().producer();
                 load_all::<K, _>(params, maps, storage.work_receiver(), pipe, |keys| keys.half(rank))

@@ -10,14 +10,16 @@ use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::kv::tiles::{KvTile, QTile};
 use crate::producer::storage::SharedStorage;
-use crate::producer::{self, interleaved};
+use crate::producer::{self, gather, interleaved};
 use crate::scheduler::{WorkReceiver, WorkTile};
 
 const MMA_WARP: u32 = producer::WARPS + WARPGROUP_WARPS;
+/// A kernel that gathers has a fourth warpgroup for that.
+pub(super) const FIRST_GATHERER: u32 = 3 * WARPGROUP_WARPS;
 
-/// The three warpgroups start with 168 registers a thread, and the softmax needs more.
-const OTHER_REGISTERS: u32 = 128;
-const SOFTMAX_REGISTERS: u32 = 3 * 168 - 2 * OTHER_REGISTERS;
+/// The registers of a thread in each warpgroup. Three of those have 504 between them, and four have 512.
+const OTHER_REGISTERS: [u32; 2] = [128, 96];
+const SOFTMAX_REGISTERS: [u32; 2] = [504 - 2 * OTHER_REGISTERS[0], 512 - 3 * OTHER_REGISTERS[1]];
 
 /// The kernel for heads up to 256 columns.
 ///
@@ -32,7 +34,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     unsafe {
         let produce = |warp| interleaved::run::<K>(params, maps, warp);
         let pipes = |storage: SharedStorage<K>| -> Operands<K, KvTile<K>> { storage.kv().consumer() };
-        frame::<K, S, _>(params, false, produce, pipes, |mma, work, q, pipes| {
+        frame::<K, S, _>(params, false, (produce, || ()), pipes, |mma, work, q, pipes| {
             mma.qk_a_tile_ahead(work, [q], pipes)
         });
     }
@@ -49,8 +51,9 @@ pub unsafe fn run_mla<K: Kernel, const Q: usize, const S: usize, const O: usize>
     // SAFETY: as in `run`.
     unsafe {
         let produce = |warp| interleaved::run_by_slab::<K>(params, maps, warp);
+        let gather = || gather::run::<K>(params);
         let pipes = |storage: SharedStorage<K>| (storage.kv().consumer(), storage.kv().consumer());
-        frame::<K, S, _>(params, params.lazy_max != 0, produce, pipes, |mma, work, q, pipes| {
+        frame::<K, S, _>(params, params.lazy_max != 0, (produce, gather), pipes, |mma, work, q, pipes| {
             mma.one_tile_at_a_time(work, q, pipes)
         });
     }
@@ -61,7 +64,7 @@ pub unsafe fn run_mla<K: Kernel, const Q: usize, const S: usize, const O: usize>
 unsafe fn frame<K: Kernel, const S: usize, P>(
     params: &Params,
     is_lazy: bool,
-    produce: impl FnOnce(u32),
+    (produce, gather): (impl FnOnce(u32), impl FnOnce()),
     kv_pipes: impl FnOnce(SharedStorage<K>) -> P,
     multiply: impl Fn(&mut MmaWarp<K>, &WorkTile, Held<K, QTile<K>>, &mut P),
 ) {
@@ -72,17 +75,25 @@ unsafe fn frame<K: Kernel, const S: usize, P>(
         Tmem::allocate(storage, warp);
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
         if (producer::WARPS..MMA_WARP).contains(&warp) {
-            cta::claim_registers::<SOFTMAX_REGISTERS>();
+            match K::CONFIG.gathers {
+                false => cta::claim_registers::<{ SOFTMAX_REGISTERS[0] }>(),
+                true => cta::claim_registers::<{ SOFTMAX_REGISTERS[1] }>(),
+            }
             let softmax = SoftmaxWarp::new(Tmem::new(storage), warp);
             attend::<K, S>(params, storage.work_receiver(), softmax, combiner, is_lazy);
             return Tmem::free(storage, warp);
         }
-        cta::release_registers::<OTHER_REGISTERS>();
+        match K::CONFIG.gathers {
+            false => cta::release_registers::<{ OTHER_REGISTERS[0] }>(),
+            true => cta::release_registers::<{ OTHER_REGISTERS[1] }>(),
+        }
         if warp < producer::WARPS {
             produce(warp);
         } else if warp == MMA_WARP {
             let mut pipes = kv_pipes(storage);
             multiply_all::<K>(params, |mma, work, q| multiply(mma, work, q, &mut pipes));
+        } else if K::CONFIG.gathers && warp >= FIRST_GATHERER {
+            gather();
         }
     }
 }

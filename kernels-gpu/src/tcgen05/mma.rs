@@ -136,10 +136,11 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
                 slabs = (self.wait(work, n, &mut pipes.0), self.wait(work, n, &mut pipes.1));
             }
             let (p, is_kept) = self.wait_p();
-            self.start_pv(is_kept, &p, [0, 0], slabs.0.as_ref(), n > 0);
-            drop(slabs.0);
+            // The second slab may be the larger, and is the first that gatherers fill.
             self.start_pv(is_kept, &p, [0, 1], slabs.1.as_ref(), n > 0);
             drop(slabs.1);
+            self.start_pv(is_kept, &p, [0, 0], slabs.0.as_ref(), n > 0);
+            drop(slabs.0);
         }
     }
 

@@ -10,20 +10,25 @@
 //! ```
 //!
 //! Both run the scheduler, and find the same work tiles. One warpgroup schedules, loads and issues the MMAs, and two
-//! run the softmax.
+//! run the softmax. A fourth may [gather].
 
-use super::decode::{attend, multiply_all};
+use super::decode::{FIRST_GATHERER, attend, multiply_all};
 use super::softmax::SoftmaxWarp;
 use super::tmem::Tmem;
-use crate::arch::warp;
+use crate::arch::{cta, warp};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::producer::storage::SharedStorage;
-use crate::producer::{self, by_half};
+use crate::producer::{self, by_half, gather};
 use crate::tile::STEP;
 
 /// The steps in a softmax warp's half of a tile's keys.
 const S_STEPS: usize = 2;
+
+/// In a kernel that gathers, the four warpgroups start with 128 registers a thread.
+const PRODUCER_REGISTERS: u32 = 112;
+const GATHERER_REGISTERS: u32 = 96;
+const SOFTMAX_REGISTERS: u32 = (4 * 128 - PRODUCER_REGISTERS - GATHERER_REGISTERS) / 2;
 
 /// The kernel.
 ///
@@ -40,12 +45,22 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         by_half::init(storage, warp);
         Tmem::allocate(storage, warp);
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
-        if warp == by_half::SPARE_WARP {
+        if warp < producer::WARPS {
+            if K::CONFIG.gathers {
+                cta::release_registers::<PRODUCER_REGISTERS>();
+            }
+            if warp != by_half::SPARE_WARP {
+                return by_half::run::<K>(params, maps, warp);
+            }
             let mut pipes = (storage.k().consumer(), storage.v().consumer());
             multiply_all::<K>(params, |mma, work, q| mma.qk_a_tile_ahead(work, [q], &mut pipes));
-        } else if warp < producer::WARPS {
-            by_half::run::<K>(params, maps, warp);
+        } else if K::CONFIG.gathers && warp >= FIRST_GATHERER {
+            cta::release_registers::<GATHERER_REGISTERS>();
+            gather::run_by_half::<K>(params);
         } else {
+            if K::CONFIG.gathers {
+                cta::claim_registers::<SOFTMAX_REGISTERS>();
+            }
             let (softmax, is_lazy) = (SoftmaxWarp::new(Tmem::new(storage), warp), params.lazy_max != 0);
             attend::<K, S_STEPS>(params, storage.work_receiver(), softmax, combiner, is_lazy);
             Tmem::free(storage, warp);
