@@ -30,6 +30,12 @@ macro_rules! sm100_kernels {
                 "prefill_sm100" "_d64_full": Tcgen05Prefill { dim: 64, scores: Full };
                 "prefill_sm100" "_d128_full": Tcgen05Prefill { dim: 128, scores: Full };
                 "prefill_sm100" "_d256_full": Tcgen05Prefill { dim: 256, rows: 128, scores: Full };
+                "prefill_sm100" "_d64_widening": Tcgen05Widening { dim: 64 };
+                "prefill_sm100" "_d128_widening": Tcgen05Widening { dim: 128 };
+                "prefill_sm100" "_d256_widening": Tcgen05Widening { dim: 256, rows: 128, loaded_stages: 1 };
+                "prefill_sm100" "_d64_scaled": Tcgen05Widening { dim: 64, format: BlockScaled };
+                "prefill_sm100" "_d128_scaled": Tcgen05Widening { dim: 128, format: BlockScaled };
+                "prefill_sm100" "_d256_scaled": Tcgen05Widening { dim: 256, rows: 128, loaded_stages: 1, format: BlockScaled };
                 "mla_sm100" "_d512": Tcgen05Mla { dim: 512 };
                 "mla_sm100" "_d576": Tcgen05Mla { dim: 576 };
                 "mla_sm100" "_d512_r128": Tcgen05MlaPair { dim: 512 };
@@ -126,5 +132,13 @@ family! {
         // The softmax warps have no register for a stage's number.
         work_stages: 1,
         ..Config::prefill(Mma::Tcgen05, element, rows, TMEM_ROWS)
+    }
+}
+
+family! {
+    /// Prefill over an 8-bit cache. Its tiles are short, since a further warpgroup leaves the softmax fewer registers.
+    Tcgen05Widening { dim: u32 = 0, rows: u32 = 256, loaded_stages: u32 = 2, format: CacheFormat = CacheFormat::E4m3 }
+    |Self { dim, rows, loaded_stages, format }, element| {
+        Tcgen05Prefill { dim, rows, ..Tcgen05Prefill::DEFAULT }.config(element).with_wideners(format, loaded_stages)
     }
 }

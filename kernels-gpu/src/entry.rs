@@ -18,7 +18,7 @@ mod family {
     #[cfg(feature = "sm90")]
     pub use crate::mma_sync::{decode::run as MmaSyncDecode, mla::run as MmaSyncMla};
     #[cfg(feature = "tcgen05")]
-    pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, pair::run as Tcgen05MlaPair, prefill::run as Tcgen05Prefill};
+    pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, pair::run as Tcgen05MlaPair, prefill::run as Tcgen05Prefill, prefill::run_widening as Tcgen05Widening};
     #[cfg(feature = "wgmma")]
     pub use crate::wgmma::{decode::run as WgmmaDecode, fp8::run as WgmmaFp8, mla::run as WgmmaMla, prefill::run as WgmmaPrefill, widening::run as WgmmaWidening};
 }

@@ -1,5 +1,7 @@
 //! From K, V and Q in global memory to tiles in shared memory.
 
+#[cfg(feature = "tma")]
+pub mod f16_query;
 pub mod format;
 mod gather;
 pub mod load;

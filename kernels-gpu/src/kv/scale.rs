@@ -69,7 +69,6 @@ pub fn score_scale<K: Kernel>(params: &Params, rows: RowBlock) -> f32 {
 
 /// An e4m3 cache is multiplied in f16, which a row of bf16 queries may not fit. This gives the power of two that
 /// takes the row's `largest` magnitude to just under 2^15, and its inverse.
-#[cfg(feature = "mma_sync")]
 pub fn into_f16_range(largest: f32) -> [f32; 2] {
     const TOP_EXPONENT: u32 = 14;
     let exponent = (largest.to_bits() >> 23).max(TOP_EXPONENT + 1);

@@ -52,7 +52,7 @@ impl<T: Payload, R: Release> Consumer<T, R> {
         with(&unsafe { T::at(self.0.stage_address()) })
     }
 
-    /// Passes over `count` stages, 0 or 1.
+    /// Passes over `count` stages, at most one lap.
     ///
     /// # Safety
     /// Others release them in this warp's place, and it has seen the lap before end for each.

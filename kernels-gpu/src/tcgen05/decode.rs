@@ -1,5 +1,7 @@
 //! Decode and MLA: one warpgroup schedules and loads, one runs the softmax, and a warp of a third issues the MMAs.
 
+use core::convert::identity;
+
 use fmha_abi::WARPGROUP_WARPS;
 
 use super::mma::{Held, MmaWarp, Operands};
@@ -135,7 +137,7 @@ pub(super) fn attend<K: Kernel, const S: usize>(
     let mut work_tiles = work_tiles.after_previous_kernel();
     while let (work, true) = work_tiles.receive() {
         combiner.begin(&work);
-        let stats = work_tiles.validated(softmax.attend::<S>(params, &work, is_lazy));
+        let stats = work_tiles.validated(softmax.attend::<S>(params, &work, is_lazy, identity));
         softmax.for_each_part(&work, |column, o| combiner.add(&work, column, o, stats));
         combiner.finish(&work);
     }

@@ -152,7 +152,10 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
         pipe: &mut Operands<K, T>,
     ) -> Held<K, T> {
         let stage = pipe.wait();
-        fence_if_gathered::<K>(self.params, work.is_whole::<K>(self.params, n));
+        // Wideners fence what they write.
+        if !K::CONFIG.widens {
+            fence_if_gathered::<K>(self.params, work.is_whole::<K>(self.params, n));
+        }
         stage
     }
 

@@ -13,5 +13,6 @@ mod mma;
 pub mod pair;
 mod peer;
 pub mod prefill;
+mod query;
 mod softmax;
 mod tmem;

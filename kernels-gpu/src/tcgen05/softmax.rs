@@ -9,7 +9,7 @@ use super::tmem::{AfterTmemLoads, Tmem, TmemP, TmemS};
 use crate::arch::{cta, math, shared, tcgen05};
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::skip::Skipper;
-use crate::attention::softmax::{Rescale, RowStats, Softmax, to_operand};
+use crate::attention::softmax::{Rescale, RowStats, Scales, Softmax, to_operand};
 use crate::kernel::{Kernel, Params};
 use crate::pipeline::{Consumer, Empty, Producer};
 use crate::scheduler::WorkTile;
@@ -58,20 +58,27 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
         Self { tmem, tile, s_pipe, p_pipe, exchange: unsafe { Exchange::new(tmem.exchange_buffers()) } }
     }
 
+    /// The number of its tile of Q.
+    pub fn tile(&self) -> u32 {
+        self.tile
+    }
+
     /// This warp's row stats over a work tile. `S` is its part of a tile's steps. If it `is_lazy`, it keeps
-    /// a row max while it can, since rescaling takes O out of tensor memory and back.
+    /// a row max while it can, since rescaling takes O out of tensor memory and back. `for_q` makes the scales of
+    /// its rows fit what was done to their Q.
     pub fn attend<const S: usize>(
         &mut self,
         params: &Params,
         work: &WorkTile,
         is_lazy: bool,
+        for_q: impl FnOnce(Scales) -> Scales,
     ) -> [RowStats; 2] {
         // A warp's keys may start further along its lanes, or lie in other lanes.
         let step_in_lanes = ThreadLayout::<K>::key_split() * S as u32;
         let own_step = step_in_lanes + side::<K>() * S as u32;
         let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
         let (scales, mut skipper) =
-            (score_mod.pending_scales(), Skipper::new(work.thread_rows::<K>(params)));
+            (for_q(score_mod.pending_scales()), Skipper::new(work.thread_rows::<K>(params)));
         let slack = if is_lazy { HEADROOM_EXPONENT as f32 * LN_2 } else { 0.0 };
 
         for n in 0..work.kv_tiles() {

@@ -101,7 +101,7 @@ impl<'a, K: Kernel> Tmem<'a, K> {
     const IS_PAIR: bool = K::CONFIG.ctas() > 1;
     const Q_TILES: u32 = K::CONFIG.q_tiles();
     /// Softmax warps for each tile of Q.
-    const TILE_WARPS: u32 = K::CONFIG.q_tile_rows / WARP_ROWS * K::CONFIG.ctas();
+    pub const TILE_WARPS: u32 = K::CONFIG.q_tile_rows / WARP_ROWS * K::CONFIG.ctas();
     /// The columns of one stage of S and of P, and of one O.
     const S_WIDTH: u32 = K::CONFIG.keys / K::CONFIG.ctas();
     const P_WIDTH: u32 = if Self::IS_PAIR { 0 } else { K::CONFIG.keys / 2 };

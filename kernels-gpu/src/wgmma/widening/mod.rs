@@ -3,8 +3,6 @@
 //! One instruction turns a pair of e4m3 into f16, and bf16 would take four. So unless each token has a scale, the MMAs
 //! are in f16 whatever Q is.
 
-mod query;
-
 use fmha_abi::WARPGROUP_WARPS;
 
 use super::prefill::consumer::{self, Pipes};
@@ -12,6 +10,7 @@ use super::prefill::produce;
 use crate::arch::wgmma::Accumulator;
 use crate::arch::{cta, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::f16_query;
 use crate::producer::by_operand::{self, Readers};
 use crate::producer::storage::SharedStorage;
 use crate::producer::{self, widen};
@@ -50,7 +49,11 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             cta::claim_registers::<CONSUMER_REGISTERS>();
             let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
             let pipes = Pipes::new(storage, group);
-            consumer::run::<K, S, O, _>(params, pipes, group, |q| query::to_operand(q, group));
+            consumer::run::<K, S, O, _>(params, pipes, group, |q| {
+                let rescale = f16_query::to_operand(q);
+                cta::sync_own_warpgroup(group);
+                rescale
+            });
         } else {
             cta::release_registers::<WIDENER_REGISTERS>();
             widen::run::<K>(params, maps, warp);

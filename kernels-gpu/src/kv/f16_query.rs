@@ -1,33 +1,29 @@
 //! Turns bf16 queries into f16, where they lie.
 
-use fmha_abi::{PANEL_BYTES, WARPGROUP_ROWS};
+use fmha_abi::PANEL_BYTES;
 
 use crate::arch::element::{Bf16, Element, F16};
 use crate::arch::math::max_pairs;
-use crate::arch::{cta, math, shared};
+use crate::arch::{math, shared};
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::softmax::{Scales, UNSCALED};
 use crate::kernel::Kernel;
-use crate::kv::scale::into_f16_range;
-use crate::kv::tiles::{QTile, Queries};
+use super::scale::into_f16_range;
+use super::tiles::{QTile, Queries};
 use crate::tile::{self, Shape, VECTOR_BYTES, quad_reduce};
 
-/// Gets a tile ready for the MMAs. If they take f16 and it has not that type, each row is scaled into that range,
+/// Gets this warp's rows of a tile ready for the MMAs. If they take f16 and it has not that type, each row is scaled into that range,
 /// and the result undoes that in its rows' scales.
 ///
 /// # Safety
-/// Only consumer warpgroup number `group` reads the tile. Its warps call this together, and first.
-pub unsafe fn to_operand<K: Kernel>(
-    q: &QTile<K>,
-    group: u32,
-) -> impl FnOnce(Scales) -> Scales + use<K> {
+/// Each consumer warp that has rows of the tile calls this once, and no MMA reads it until all have.
+pub unsafe fn to_operand<K: Kernel>(q: &QTile<K>) -> impl FnOnce(Scales) -> Scales + use<K> {
     let factors = match K::CONFIG.element == K::CONFIG.operand() {
         true => UNSCALED,
         // SAFETY: the caller's promise.
         false => unsafe { [convert_row(q, 0), convert_row(q, 1)] },
     };
     shared::fence_async_proxy();
-    cta::sync_own_warpgroup(group);
     // A hidden key's product is -inf, which a scale of zero would turn into NaN.
     move |scales| [0, 1].map(|r| math::max(scales[r] * factors[r], f32::MIN_POSITIVE))
 }
@@ -37,7 +33,7 @@ pub unsafe fn to_operand<K: Kernel>(
 /// # Safety
 /// No other quad is using the row.
 unsafe fn convert_row<K: Kernel>(q: &QTile<K>, r: usize) -> f32 {
-    let row = ThreadLayout::<K>::row(r) % WARPGROUP_ROWS;
+    let row = ThreadLayout::<K>::row(r) % K::CONFIG.q_tile_rows;
     let own = q.swizzled(row, tile::quad_lane() * 2 * VECTOR_BYTES);
     let vectors = 0..2 * Queries::<K>::PANELS;
     let place = |nth: u32| (own ^ (nth % 2 * VECTOR_BYTES)) + q.offset(0, nth / 2 * PANEL_BYTES);
