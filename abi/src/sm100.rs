@@ -1,4 +1,6 @@
-//! Blackwell's kernels, and their families. A CTA takes all of tensor memory, so each has its own SM.
+//! Blackwell's kernels, and their families. A CTA on tcgen05 takes all of tensor memory, so each has its own SM.
+//!
+//! Decode over an 8-bit cache is Hopper's: tcgen05 cannot take an operand that was dequantised in registers.
 
 use crate::*;
 
@@ -23,6 +25,14 @@ macro_rules! sm100_kernels {
                 "decode_sm100" "_d256_r64_vt": Tcgen05Decode { dim: 256, rows: 64, v_transposed: true };
                 "decode_sm100" "_d128_r64_sparse": Tcgen05Decode { dim: 128, rows: 64, sparse: true };
                 "decode_sm100" "_d256_r64_sparse": Tcgen05Decode { dim: 256, rows: 64, sparse: true };
+                "decode_sm100" "_d64_r16_e4m3": MmaSyncDecode { dim: 64, format: E4m3 };
+                "decode_sm100" "_d128_r16_e4m3": MmaSyncDecode { dim: 128, format: E4m3 };
+                "decode_sm100" "_d256_r16_e4m3": MmaSyncDecode { dim: 256, format: E4m3 };
+                "decode_sm100" "_d64_r16_scaled": MmaSyncDecode { dim: 64, format: BlockScaled };
+                "decode_sm100" "_d128_r16_scaled": MmaSyncDecode { dim: 128, format: BlockScaled };
+                "decode_sm100" "_d256_r16_scaled": MmaSyncDecode { dim: 256, format: BlockScaled };
+                "decode_sm100" "_d512_r16_e4m3": MmaSyncMla { dim: 512 };
+                "decode_sm100" "_d576_r16_e4m3": MmaSyncMla { dim: 576 };
                 "prefill_sm100" "_d64": Tcgen05Prefill { dim: 64, keys: 128 };
                 "prefill_sm100" "_d128": Tcgen05Prefill { dim: 128, keys: 128 };
                 "prefill_sm100" "_d192v128": Tcgen05Prefill { dim: 192, value_dim: Some(128) };

@@ -15,7 +15,7 @@ mod family {
     pub use crate::mma_sync::decode::run as AmpereDecode;
     #[cfg(feature = "sm80")]
     pub use crate::mma_sync::prefill::run as AmperePrefill;
-    #[cfg(feature = "sm90")]
+    #[cfg(feature = "tma")]
     pub use crate::mma_sync::{decode::run as MmaSyncDecode, mla::run as MmaSyncMla};
     #[cfg(feature = "tcgen05")]
     pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, pair::run as Tcgen05MlaPair, prefill::run as Tcgen05Prefill, prefill::run_widening as Tcgen05Widening};

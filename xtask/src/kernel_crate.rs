@@ -55,7 +55,11 @@ pub const CHIP_BUILDS: &[ChipBuild] = &[
         architectures: &["sm_100f"],
         own_sources: &[
             "abi/src/sm100.rs",
+            "abi/src/sm90.rs",
+            "kernels-gpu/src/arch/mma_sync.rs",
             "kernels-gpu/src/arch/tcgen05.rs",
+            "kernels-gpu/src/mma_sync",
+            "kernels-gpu/src/mma_sync/mla.rs",
             "kernels-gpu/src/tcgen05",
         ],
     },

@@ -3,7 +3,7 @@
 pub mod decode;
 mod e4m3;
 mod half;
-#[cfg(feature = "sm90")]
+#[cfg(feature = "tma")]
 pub mod mla;
 #[cfg(feature = "sm80")]
 pub mod prefill;
