@@ -68,6 +68,8 @@ enum Need {
     Emulator,
     /// The kernels of Hopper, which alone has Sage and FP8 MMAs.
     Hopper,
+    /// Those of sm100, which alone has pairs of CTAs.
+    Blackwell,
     /// Those of Hopper or of sm100, which have clusters, PDL and Skip-Softmax.
     NotPortable,
     /// Either device, but a GPU to itself: a copy or a free on another thread fails a capture.
@@ -81,6 +83,7 @@ impl Check {
             Need::Gpu if is_emulated(device) => Some("needs a GPU"),
             Need::Emulator if !is_emulated(device) => Some("needs the emulator"),
             Need::Hopper if chip(device) != Chip::Sm90 => Some("needs Hopper"),
+            Need::Blackwell if chip(device) != Chip::Sm100 => Some("needs sm100"),
             Need::NotPortable if is_portable(device) => Some("needs Hopper or sm100"),
             _ => None,
         })

@@ -100,6 +100,46 @@ fn prefill_is_chosen_for_more_rows_than_a_warpgroup_has() {
 }
 
 #[test]
+fn blackwell_pairs_its_ctas_where_mla_has_more_rows_than_one_holds() {
+    let plan = |sms, problem: &Problem| {
+        let calls = choose(BLACKWELL, sms, problem).calls;
+        assert!(calls.iter().all(|it| it.launch.blocks.is_multiple_of(it.launch.cluster)));
+        let kind = |call: &Call| call.kernel.name.strip_prefix("mla_sm100_bf16_d512").unwrap();
+        calls.iter().map(|call| (kind(call), call.launch.cluster)).collect::<Vec<_>>()
+    };
+    let (one, pair) = (("", 1), ("_r128", 2));
+    let mla = |heads| problem(8, 1, heads, 512, 4096);
+    for (problem, kernels) in [
+        (mla(64), &[one][..]),
+        (mla(65), &[pair]),
+        (mla(128), &[pair]),
+        (mla(16).with_q_len(4), &[one]),
+        (mla(16).with_q_len(5), &[pair]),
+        (mla(16).with_q_len(4096), &[pair]),
+        (mla(16).with_q_len(4096).with_packed_queries(4200), &[one, pair]),
+        (mla(128).with_cache_dtype(DType::E4m3), &[("_r128_gather", 2)]),
+        (mla(128).with_indices(2048), &[("_r128_gather", 2)]),
+        // With lists, a row block has the heads of one token.
+        (mla(64).with_q_len(4096).with_indices(2048), &[("_gather", 1)]),
+        (mla(128).with_splits(Splits::BatchInvariant), &[one]),
+        (mla(128).with_skip_softmax(0.01), &[one]),
+    ] {
+        assert_eq!(plan(147, &problem), kernels, "{problem:?}");
+    }
+    assert_eq!(plan(1, &mla(128)), [one]);
+}
+
+#[test]
+fn blackwell_loads_an_e4m3_cache_as_it_is() {
+    let names = |problem: Problem| choose(BLACKWELL, 148, &problem.with_cache_dtype(DType::E4m3)).kernel_names();
+    let step = problem(8, 8, 4, 128, 4096);
+    assert_eq!(names(step.clone()), ["decode_sm100_bf16_d128_r16_e4m3"]);
+    assert_eq!(names(step.with_q_len(4096)), ["prefill_sm100_bf16_d128_widening"]);
+    assert_eq!(names(problem(8, 1, 16, 512, 4096)), ["decode_sm100_bf16_d512_r16_e4m3"]);
+    assert_eq!(names(problem(8, 1, 64, 512, 4096)), ["mla_sm100_bf16_d512_gather"]);
+}
+
+#[test]
 fn prefill_has_room_to_split_only_where_that_could_pay() {
     let splits = |problem: &Problem| {
         let calls = choose(HOPPER, 132, problem).calls;

@@ -34,6 +34,7 @@ mod merge;
 mod mixed;
 mod modes;
 mod numerics;
+mod pairs;
 mod prefill;
 mod prefill_numerics;
 mod prefill_random;
@@ -58,6 +59,7 @@ pub const GROUPS: &[&[crate::Check]] = &[
     bias_and_mask::CHECKS,
     mixed::CHECKS,
     wide::CHECKS,
+    pairs::CHECKS,
     lists::CHECKS,
     compressed::CHECKS,
     forms::CHECKS,

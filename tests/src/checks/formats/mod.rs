@@ -47,7 +47,7 @@ fn verify_alike(harness: &Harness, sample: &Sample, other: &Sample, seed: u64) -
 }
 
 /// A sample whose rows, and blocks of their columns, differ in size, so that a scale in the wrong place shows.
-fn uneven(case: &Case) -> Result<Sample> {
+pub(super) fn uneven(case: &Case) -> Result<Sample> {
     let mut sample = Sample::new(case)?;
     for part in [Part::K, Part::V] {
         let size = |[_, key, head]: [usize; 3], column: usize| (key + 2 * head + column / 64) % 5;
