@@ -1,9 +1,10 @@
 //! Faults in the use of tensor memory and tcgen05.
 
+use fmha::{Cache, DType, Problem, Splits};
 use fmha_emulator::Chip;
 
 use crate::edits::{Edit, remove, rewrite};
-use crate::harness::{SEEDS, Victim, WRONG_ANSWER, assert_caught, failures};
+use crate::harness::{SEEDS, Victim, WRONG_ANSWER, assert_caught, failures, failures_in};
 
 const VICTIMS: [Victim; 3] = [
     Victim { chip: Chip::Sm100, heads: 4, queries: 1 },
@@ -28,16 +29,16 @@ fn halve_stride(mma: &str) -> String {
     format!("{{ {prelude} {head}kind::f16{} }}", operands.join(","))
 }
 
-/// Jumps over the last wait before each load from tensor memory.
-fn skip_waits_before_loads() -> Edit {
-    Box::new(|ptx| {
+/// Jumps over the last wait before each `instruction`.
+fn skip_waits_before(instruction: &'static str) -> Edit {
+    Box::new(move |ptx| {
         let mut lines: Vec<_> = ptx.lines().collect();
         let mut wait = None;
         for at in 0..lines.len() {
             // A wait's second attempt, in its loop, has a label before it.
             if lines[at].trim_start().starts_with("mbarrier.try_wait") {
                 wait = Some(at);
-            } else if lines[at].contains("tcgen05.ld")
+            } else if lines[at].contains(instruction)
                 && let Some(wait) = wait.take()
             {
                 lines[wait] = "bra DONE;";
@@ -62,7 +63,7 @@ fn a_wrong_descriptor_stride() {
 /// Every seed gives a report. Where the load comes before the MMA, it is the MMA that is blamed.
 #[test]
 fn no_wait_for_a_commit() {
-    let reports = VICTIMS.map(|victim| failures(victim, skip_waits_before_loads())).concat();
+    let reports = VICTIMS.map(|victim| failures(victim, skip_waits_before("tcgen05.ld"))).concat();
     assert_eq!(reports.len(), VICTIMS.len() * SEEDS.count());
     assert!(reports.iter().all(|report| report.starts_with("kernel fault")), "{reports:#?}");
     assert!(
@@ -99,4 +100,27 @@ fn no_wait_for_a_store() {
 #[test]
 fn no_proxy_fence() {
     assert_caught_in_each(|| remove("fence.proxy.async"), "missing proxy fence");
+}
+
+/// What goes wrong in MLA on a pair of CTAs, over a whole tile and a partial one.
+fn failures_of_a_pair(edit: Edit) -> Vec<String> {
+    let problem = Problem::new(DType::Bf16, 72, 512, Cache::dense(70))
+        .with_kv_heads(1)
+        .with_splits(Splits::Fixed(1));
+    failures_in(Chip::Sm100, &problem, edit)
+}
+
+#[test]
+fn a_pair_that_is_out_of_step() {
+    assert_eq!(failures_of_a_pair(rewrite("cta_group::2", str::to_owned)), [""; 0]);
+    for (edit, words) in [
+        // The last wait before an MMA is for the other CTA.
+        (skip_waits_before("tcgen05.mma"), "missing "),
+        (remove("mbarrier.arrive.shared::cluster"), "deadlock"),
+        (remove("fence.proxy.async"), "missing proxy fence"),
+    ] {
+        let failures = failures_of_a_pair(edit);
+        assert_eq!(failures.len(), SEEDS.count(), "{words}");
+        assert!(failures.iter().any(|failure| failure.contains(words)), "{failures:#?}");
+    }
 }

@@ -33,17 +33,22 @@ pub fn failures(Victim { chip, heads, queries }: Victim, edit: Edit) -> Vec<Stri
         .with_kv_heads(1)
         .with_scale(0.5)
         .with_splits(if queries > 64 { Splits::BatchInvariant } else { Splits::Fixed(1) });
+    failures_in(chip, &problem, edit)
+}
+
+/// The same for any bf16 problem with no further tensors.
+pub fn failures_in(chip: Chip, problem: &Problem, edit: Edit) -> Vec<String> {
     let sizes = problem.sizes().unwrap();
     let noise = |length: usize, salt: usize| -> Vec<bf16> {
         (0..length).map(|at| bf16::from_f64(((at * at + salt) as f64).sin())).collect()
     };
     let inputs = [noise(sizes.q, 1), noise(sizes.k, 2), noise(sizes.v, 3)];
-    let exact = reference::attention(&problem, &Inputs::new(&inputs[0], &inputs[1], &inputs[2]));
+    let exact = reference::attention(problem, &Inputs::new(&inputs[0], &inputs[1], &inputs[2]));
     let exact = exact.unwrap().out;
 
     let spy = Arc::new(Spy::editing(Config { chip, ..Config::default() }, edit));
     let device = spy.device();
-    let (plan, stream) = (device.plan(&problem).unwrap(), device.stream().unwrap());
+    let (plan, stream) = (device.plan(problem).unwrap(), device.stream().unwrap());
     let [q, k, v] = inputs.each_ref().map(|input| device.upload(input).unwrap());
     let failure = |seed| {
         spy.emulator().set_seed(seed);
