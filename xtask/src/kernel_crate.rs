@@ -60,6 +60,7 @@ pub const CHIP_BUILDS: &[ChipBuild] = &[
             "kernels-gpu/src/arch/tcgen05.rs",
             "kernels-gpu/src/mma_sync",
             "kernels-gpu/src/mma_sync/mla.rs",
+            "kernels-gpu/src/producer/by_half.rs",
             "kernels-gpu/src/tcgen05",
         ],
     },

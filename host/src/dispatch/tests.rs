@@ -131,7 +131,9 @@ fn blackwell_pairs_its_ctas_where_mla_has_more_rows_than_one_holds() {
 
 #[test]
 fn blackwell_loads_an_e4m3_cache_as_it_is() {
-    let names = |problem: Problem| choose(BLACKWELL, 148, &problem.with_cache_dtype(DType::E4m3)).kernel_names();
+    let names = |problem: Problem| {
+        choose(BLACKWELL, 148, &problem.with_cache_dtype(DType::E4m3)).kernel_names()
+    };
     let step = problem(8, 8, 4, 128, 4096);
     assert_eq!(names(step.clone()), ["decode_sm100_bf16_d128_r16_e4m3"]);
     assert_eq!(names(step.with_q_len(4096)), ["prefill_sm100_bf16_d128_widening"]);

@@ -2,14 +2,14 @@
 
 use fmha_abi::PANEL_BYTES;
 
+use super::scale::into_f16_range;
+use super::tiles::{QTile, Queries};
 use crate::arch::element::{Bf16, Element, F16};
 use crate::arch::math::max_pairs;
 use crate::arch::{math, shared};
 use crate::attention::pack_gqa::ThreadLayout;
 use crate::attention::softmax::{Scales, UNSCALED};
 use crate::kernel::Kernel;
-use super::scale::into_f16_range;
-use super::tiles::{QTile, Queries};
 use crate::tile::{self, Shape, VECTOR_BYTES, quad_reduce};
 
 /// Gets this warp's rows of a tile ready for the MMAs. If they take f16 and it has not that type, each row is scaled into that range,

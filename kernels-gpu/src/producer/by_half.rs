@@ -1,17 +1,20 @@
-//! The load warps of a CTA that shares its MMAs with another.
+//! The loaders of a CTA that shares its MMAs with another.
 //!
 //! Such an MMA takes half of its right operand from each CTA, cut along the columns of the result. So each holds
 //! half of K's keys, and one slab of V. Those differ even where V lies in K, and both are loaded.
 
 use fmha_abi::{LOAD_WARPS, WARPGROUP_WARPS};
 
-use super::{gather, interleaved};
+use super::gather::{self, Request, Together};
+use super::interleaved;
 use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
-use crate::arch::{cluster, pdl, shared};
+use crate::arch::{cluster, pdl, shared, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
+use crate::kv::format::{Row, load_and_dequantise, with_format};
 use crate::kv::load::{self, TileLoad};
-use crate::pipeline::Producer;
+use crate::kv::tiles::slab_start;
+use crate::pipeline::{Empty, Full, Producer};
 use crate::scheduler::{SCHEDULER_WARP, WorkReceiver};
 use crate::tile::{Shape, SharedTile};
 
@@ -56,7 +59,9 @@ pub unsafe fn run<K: Kernel>(params: &Params, maps: TensorMaps, warp: u32) {
             _ if K::CONFIG.gathers => {}
             0 => {
                 let pipe = storage.k().producer();
-                load_all::<K, _>(params, maps, storage.work_receiver(), pipe, |keys| keys.half(rank))
+                load_all::<K, _>(params, maps, storage.work_receiver(), pipe, |keys| {
+                    keys.half(rank)
+                })
             }
             _ => {
                 let pipe = storage.v().producer();
@@ -90,4 +95,52 @@ fn load_all<K: Kernel, S: Shape>(
     }
     pdl::launch_dependents();
     shared::wait_copies();
+}
+
+/// Runs a warp of the warpgroup that [gathers](gather) both halves.
+///
+/// # Safety
+/// Each of its warps calls this once, after [`init`].
+pub unsafe fn run_gatherer<K: Kernel>(params: &Params) {
+    let (storage, rank) = (SharedStorage::<K>::new(params), cluster::rank_in_pair());
+    // SAFETY: the caller's promise.
+    let (mut requests, mut k, mut v) = unsafe {
+        (gather::requests(storage).consumer(), storage.k().producer(), storage.v().producer())
+    };
+    // Where V lies in K one request serves both, and otherwise theirs alternate.
+    let (serves_both, mut is_v) = (params.values_in_keys != 0, false);
+    pdl::wait();
+    loop {
+        let request: Full<Request> = requests.wait();
+        if !warp::any(request.row_bytes() != 0) {
+            return shared::wait_copies();
+        }
+        if !is_v {
+            fill::<K, _>(params, &request, [rank * K::CONFIG.keys / 2, 0], k.acquire());
+        }
+        if is_v | serves_both {
+            fill::<K, _>(params, &request, [0, slab_start(rank) / 2], v.acquire());
+        }
+        is_v = !(is_v | serves_both);
+    }
+}
+
+/// Fills this warp's rows of a `stage` with the part of a tile that starts at that row and column.
+fn fill<K: Kernel, S: Shape>(
+    params: &Params,
+    request: &Request,
+    [first_row, first_column]: [u32; 2],
+    mut stage: Empty<SharedTile<S>>,
+) {
+    let row = Row { bytes: request.row_bytes(), first_column, blocks: params.blocks };
+    let source = |row| request.addresses(first_row + row);
+    // SAFETY: the lookup warp sends only rows of the pool, and each warp writes what is its own.
+    unsafe {
+        with_format!(
+            params.cache_format,
+            [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
+            F => load_and_dequantise::<F, Together<K>, S>(&mut stage, row, source)
+        );
+    }
+    stage.commit_copies(K::CONFIG.gather);
 }

@@ -31,7 +31,7 @@ const LINE_BYTES: u32 = 128;
 
 /// The kernel as the warpgroup sees it. Its Q is still gathered by one warp.
 #[derive(Clone, Copy)]
-struct Together<K>(PhantomData<K>);
+pub(super) struct Together<K>(PhantomData<K>);
 
 impl<K: Kernel> Kernel for Together<K> {
     type Element = K::Element;
@@ -56,7 +56,14 @@ impl Request {
         self.0 + row * VECTOR_BYTES
     }
 
-    fn addresses(&self, row: u32) -> [u64; 2] {
+    /// The size of each row, or zero after the last tile.
+    #[cfg(feature = "tcgen05")]
+    pub(super) fn row_bytes(&self) -> u32 {
+        // SAFETY: the stage is held.
+        unsafe { shared::load(self.entry(ROWS)) }
+    }
+
+    pub(super) fn addresses(&self, row: u32) -> [u64; 2] {
         // SAFETY: the stage is held.
         let [a, b, c, d] = unsafe { shared::load_u32x4(self.entry(row)) }.map(u64::from);
         [b << 32 | a, d << 32 | c]
@@ -182,58 +189,6 @@ pub unsafe fn run<K: Kernel>(params: &Params) {
             F => fill::<F, K>(params, request, bytes, [low, high], &mut slabs)
         );
     }
-}
-
-/// [`run`] in a CTA that holds [half](super::by_half) of each tile of K and of V.
-///
-/// # Safety
-/// Each of its warps calls this once, and has been counted for the requests, for K and for V.
-#[cfg(feature = "tcgen05")]
-pub unsafe fn run_by_half<K: Kernel>(params: &Params) {
-    let (storage, rank) = (SharedStorage::<K>::new(params), crate::arch::cluster::rank_in_pair());
-    // SAFETY: the caller's promise.
-    let (mut requests, mut k, mut v) =
-        unsafe { (requests(storage).consumer(), storage.k().producer(), storage.v().producer()) };
-    // Where V lies in K one request serves both, and otherwise theirs alternate.
-    let (serves_both, mut is_v) = (params.values_in_keys != 0, false);
-    pdl::wait();
-    loop {
-        let request: Full<Request> = requests.wait();
-        // SAFETY: the stage is held.
-        let bytes = unsafe { shared::load(request.entry(ROWS)) };
-        if !warp::any(bytes != 0) {
-            return shared::wait_copies();
-        }
-        if !is_v {
-            fill_half::<K, _>(params, &request, bytes, [rank * ROWS / 2, 0], k.acquire());
-        }
-        if is_v | serves_both {
-            fill_half::<K, _>(params, &request, bytes, [0, slab_start(rank) / 2], v.acquire());
-        }
-        is_v = !(is_v | serves_both);
-    }
-}
-
-/// Fills this warp's rows of a `stage` with the part of a tile that starts at that row and column.
-#[cfg(feature = "tcgen05")]
-fn fill_half<K: Kernel, S: crate::tile::Shape>(
-    params: &Params,
-    request: &Request,
-    bytes: u32,
-    [first_row, first_column]: [u32; 2],
-    mut stage: Empty<crate::tile::SharedTile<S>>,
-) {
-    let row = Row { bytes, first_column, blocks: params.blocks };
-    let source = |row| request.addresses(first_row + row);
-    // SAFETY: as in `fill`.
-    unsafe {
-        with_format!(
-            params.cache_format,
-            [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
-            F => crate::kv::format::load_and_dequantise::<F, Together<K>, S>(&mut stage, row, source)
-        );
-    }
-    stage.commit_copies(K::CONFIG.gather);
 }
 
 /// Fills this warp's rows of the next tile. Its second slab is released first.

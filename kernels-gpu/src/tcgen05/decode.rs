@@ -35,7 +35,8 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     // room for a lazy row max.
     unsafe {
         let produce = |warp| interleaved::run::<K>(params, maps, warp);
-        let pipes = |storage: SharedStorage<K>| -> Operands<K, KvTile<K>> { storage.kv().consumer() };
+        let pipes =
+            |storage: SharedStorage<K>| -> Operands<K, KvTile<K>> { storage.kv().consumer() };
         frame::<K, S, _>(params, false, (produce, || ()), pipes, |mma, work, q, pipes| {
             mma.qk_a_tile_ahead(work, [q], pipes)
         });
@@ -55,9 +56,13 @@ pub unsafe fn run_mla<K: Kernel, const Q: usize, const S: usize, const O: usize>
         let produce = |warp| interleaved::run_by_slab::<K>(params, maps, warp);
         let gather = || gather::run::<K>(params);
         let pipes = |storage: SharedStorage<K>| (storage.kv().consumer(), storage.kv().consumer());
-        frame::<K, S, _>(params, params.lazy_max != 0, (produce, gather), pipes, |mma, work, q, pipes| {
-            mma.one_tile_at_a_time(work, q, pipes)
-        });
+        frame::<K, S, _>(
+            params,
+            params.lazy_max != 0,
+            (produce, gather),
+            pipes,
+            |mma, work, q, pipes| mma.one_tile_at_a_time(work, q, pipes),
+        );
     }
 }
 

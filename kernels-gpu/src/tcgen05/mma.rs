@@ -22,6 +22,9 @@ pub type Operands<K, T> = Consumer<T, AfterMmas<K>>;
 /// A stage of such a pipeline.
 pub type Held<K, T> = Full<T, AfterMmas<K>>;
 
+/// The pipeline of one slab of every tile.
+type Slabs<K, const SLAB: u32> = Operands<K, KvTile<K, SLAB>>;
+
 /// Where K and V come from.
 pub trait KvPipes<K: Kernel> {
     /// A stage of each.
@@ -121,7 +124,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
         &mut self,
         work: &WorkTile,
         q: Held<K, QTile<K>>,
-        pipes: &mut (Operands<K, KvTile<K, 0>>, Operands<K, KvTile<K, 1>>),
+        pipes: &mut (Slabs<K, 0>, Slabs<K, 1>),
     ) {
         let mut loans = q.lend(work.kv_tiles());
         while let Some((n, q)) = loans.next() {
@@ -145,12 +148,7 @@ impl<'a, K: Kernel> MmaWarp<'a, K> {
     }
 
     /// Waits for K or V of tile `n`.
-    fn wait<T: Payload>(
-        &self,
-        work: &WorkTile,
-        n: u32,
-        pipe: &mut Operands<K, T>,
-    ) -> Held<K, T> {
+    fn wait<T: Payload>(&self, work: &WorkTile, n: u32, pipe: &mut Operands<K, T>) -> Held<K, T> {
         let stage = pipe.wait();
         // Wideners fence what they write.
         if !K::CONFIG.widens {

@@ -10,7 +10,7 @@
 //! ```
 //!
 //! Both run the scheduler, and find the same work tiles. One warpgroup schedules, loads and issues the MMAs, and two
-//! run the softmax. A fourth may [gather].
+//! run the softmax. A fourth may [gather](producer::gather).
 
 use super::decode::{FIRST_GATHERER, attend, multiply_all};
 use super::softmax::SoftmaxWarp;
@@ -19,7 +19,7 @@ use crate::arch::{cta, warp};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params, TensorMaps};
 use crate::producer::storage::SharedStorage;
-use crate::producer::{self, by_half, gather};
+use crate::producer::{self, by_half};
 use crate::tile::STEP;
 
 /// The steps in a softmax warp's half of a tile's keys.
@@ -56,12 +56,13 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             multiply_all::<K>(params, |mma, work, q| mma.qk_a_tile_ahead(work, [q], &mut pipes));
         } else if K::CONFIG.gathers && warp >= FIRST_GATHERER {
             cta::release_registers::<GATHERER_REGISTERS>();
-            gather::run_by_half::<K>(params);
+            by_half::run_gatherer::<K>(params);
         } else {
             if K::CONFIG.gathers {
                 cta::claim_registers::<SOFTMAX_REGISTERS>();
             }
-            let (softmax, is_lazy) = (SoftmaxWarp::new(Tmem::new(storage), warp), params.lazy_max != 0);
+            let (softmax, is_lazy) =
+                (SoftmaxWarp::new(Tmem::new(storage), warp), params.lazy_max != 0);
             attend::<K, S_STEPS>(params, storage.work_receiver(), softmax, combiner, is_lazy);
             Tmem::free(storage, warp);
         }

@@ -69,7 +69,12 @@ impl<K: Kernel> Rendezvous<K> {
     /// # Safety
     /// Only the MMA warp calls this, and once. Both of a pair then [meet](Self::meet) before the same MMAs.
     pub unsafe fn new(storage: SharedStorage<K>) -> Self {
-        Self { barriers: storage.spare_barrier(FIRST_BARRIER), place: 0, phase: 0, kernel: PhantomData }
+        Self {
+            barriers: storage.spare_barrier(FIRST_BARRIER),
+            place: 0,
+            phase: 0,
+            kernel: PhantomData,
+        }
     }
 
     /// Says that this CTA is ready for the next MMAs. The leader returns once both are.

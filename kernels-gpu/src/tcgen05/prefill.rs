@@ -72,7 +72,12 @@ pub unsafe fn run_widening<K: Kernel, const Q: usize, const S: usize, const O: u
             if is_short_of_registers {
                 cta::release_registers::<64>();
             }
-            produce::<K>(params, maps, warp, (widen::loaded(storage, 0), widen::loaded(storage, 1)));
+            produce::<K>(
+                params,
+                maps,
+                warp,
+                (widen::loaded(storage, 0), widen::loaded(storage, 1)),
+            );
         } else if warp < producer::WARPS + K::CONFIG.q_tiles() * Tmem::<K>::TILE_WARPS {
             if is_short_of_registers {
                 cta::claim_registers::<88>();

@@ -55,7 +55,8 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
             tcgen05::wait_stores();
         }
         // SAFETY: a pair's scratch has room for that.
-        Self { tmem, tile, s_pipe, p_pipe, exchange: unsafe { Exchange::new(tmem.exchange_buffers()) } }
+        let exchange = unsafe { Exchange::new(tmem.exchange_buffers()) };
+        Self { tmem, tile, s_pipe, p_pipe, exchange }
     }
 
     /// The number of its tile of Q.

@@ -106,8 +106,7 @@ impl<'a, K: Kernel> Tmem<'a, K> {
     const S_WIDTH: u32 = K::CONFIG.keys / K::CONFIG.ctas();
     const P_WIDTH: u32 = if Self::IS_PAIR { 0 } else { K::CONFIG.keys / 2 };
     const O_WIDTH: u32 = K::CONFIG.value_dim / K::CONFIG.slabs() / K::CONFIG.ctas();
-    const P_AND_O_COLUMNS: u32 =
-        Self::Q_TILES * (Self::P_WIDTH + Self::O_WIDTH);
+    const P_AND_O_COLUMNS: u32 = Self::Q_TILES * (Self::P_WIDTH + Self::O_WIDTH);
     /// Whether both stages of S lie in the same columns.
     pub const SHARES_S: bool = 2 * Self::S_WIDTH + Self::P_AND_O_COLUMNS > COLUMNS;
     const S_COLUMNS: u32 = {

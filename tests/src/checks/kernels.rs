@@ -20,9 +20,9 @@ checks! { "kernels":
     each_e4m3_kernel_runs,
     each_general_kernel_runs,
     each_sage_kernel_runs: Hopper,
-    each_scaled_kernel_runs: Hopper,
+    each_scaled_kernel_runs: NotPortable,
     each_skipping_kernel_runs: Hopper,
-    each_widening_kernel_runs: Hopper,
+    each_widening_kernel_runs: NotPortable,
     widest_heads_with_sixteen_rows,
     none_uses_local_memory: Gpu,
     emulator_agrees_with_gpu: Gpu,
@@ -128,8 +128,11 @@ fn each_sparse_kernel_runs(harness: &Harness) -> Result<()> {
     expect_each_runs(harness, sparse_variants(), |name| name.ends_with("sparse"))
 }
 
+/// `pairs` has those for 128 rows.
 fn each_wide_kernel_runs(harness: &Harness) -> Result<()> {
-    expect_each_runs(harness, wide_variants(), |name| name.starts_with("mla"))
+    expect_each_runs(harness, wide_variants(), |name| {
+        name.starts_with("mla") && !name.contains("_r128")
+    })
 }
 
 fn skip_on_sm100(harness: &Harness) -> Result<()> {
@@ -138,7 +141,6 @@ fn skip_on_sm100(harness: &Harness) -> Result<()> {
 }
 
 fn each_e4m3_kernel_runs(harness: &Harness) -> Result<()> {
-    skip_on_sm100(harness)?;
     let on_fp8_cores = prompts(&[128, 256]).step_by(2).map(Case::in_e4m3);
     expect_each_runs(harness, e4m3_decode_variants().chain(on_fp8_cores), |name| {
         name.contains("_e4m3") && (name.starts_with("decode") || name.starts_with("prefill"))
@@ -160,6 +162,7 @@ fn each_sage_kernel_runs(harness: &Harness) -> Result<()> {
 fn each_scaled_kernel_runs(harness: &Harness) -> Result<()> {
     let case = Case { q_len: 3, kv_heads: 2, lengths: vec![301, 70], ..Case::default() };
     let cases = [64, 128, 256].into_iter().flat_map(|dim| in_each_type(case.clone().with_dim(dim)));
+    let cases = cases.chain(prompts(&[64, 128, 256]));
     let sample = |case: &Case| Sample::new(case)?.recode(Format::PerToken);
     expect_samples_reach_each(harness, cases, sample, |name| name.ends_with("scaled"))
 }

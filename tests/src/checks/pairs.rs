@@ -1,7 +1,9 @@
 //! Blackwell's MLA for more than 64 rows, whose CTAs work in pairs. Every case must be planned on such a kernel.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
-use fmha::{BiasType, DType, Device, HeadValues, Splits};
+use fmha::{BiasType, Chip, DType, Device, HeadValues, KernelInfo, Splits};
 
 use super::formats::uneven;
 use super::untrusted::expect_nan_in;
@@ -14,7 +16,7 @@ use crate::run::Run;
 use crate::sample::{Format, Sample};
 
 checks! { "pairs":
-    one_tile: Blackwell,
+    each_kernel_runs: Blackwell,
     each_kind_of_cache: Blackwell,
     each_width: Blackwell,
     rows_round_the_edge_of_a_cta: Blackwell,
@@ -62,12 +64,19 @@ fn decode_and_prefill(case: Case) -> [Case; 2] {
     ]
 }
 
-/// When this fails, look no further.
-fn one_tile(harness: &Harness) -> Result<()> {
+/// On one tile. When this fails, look no further.
+fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let in_keys = Case { lengths: vec![64], ..Case::mla(128) };
     let apart = Case { group: 128, lengths: vec![64], ..Case::of_dim(512) };
     let cases = [in_keys, apart].into_iter().flat_map(|it| [it.clone(), it.with_e4m3_cache()]);
-    verify_each(harness, cases.flat_map(|it| [it.clone(), Case { dtype: DType::F16, ..it }]))
+    let mut unused: BTreeSet<_> =
+        KernelInfo::of(Chip::Sm100).map(|it| it.name).filter(|it| it.contains("_r128")).collect();
+    for case in cases.flat_map(|it| [it.clone(), Case { dtype: DType::F16, ..it }]) {
+        unused.remove(harness.widest_device().plan(&case.problem())?.kernel_names()[0]);
+        verify_each(harness, [case])?;
+    }
+    ensure!(unused.is_empty(), "no case ran {unused:?}");
+    Ok(())
 }
 
 /// A page of 40 keys straddles the halves of a tile, and one of 128 holds four of them.
@@ -97,7 +106,8 @@ fn each_width(harness: &Harness) -> Result<()> {
 fn rows_round_the_edge_of_a_cta(harness: &Harness) -> Result<()> {
     let lengths = harness.sized(vec![97], vec![97, 1, 3000]);
     let shapes = [(65, 1), (127, 1), (129, 1), (16, 8), (67, 3), (128, 2)];
-    let even = shapes.map(|(heads, q_len)| Case { q_len, lengths: lengths.clone(), ..Case::mla(heads) });
+    let even =
+        shapes.map(|(heads, q_len)| Case { q_len, lengths: lengths.clone(), ..Case::mla(heads) });
     let packed = [
         Case::mla(3).with_packed(&[(1, 100), (43, 43), (0, 0), (21, 70), (22, 30)]),
         Case::mla(72).with_packed(&[(1, 130), (2, 2), (0, 9)]),
@@ -111,7 +121,12 @@ fn each_score_option(harness: &Harness) -> Result<()> {
     let bias = Some(Bias::new(BiasType::Output, BiasPattern::Holes));
     let cases = [
         Case { softcap: Some(5.0), sinks: Some(Sinks::Random(per_sequence)), ..plain.clone() },
-        Case { slopes: Some(per_sequence), scale: Some(-0.03), device_scale: true, ..plain.clone() },
+        Case {
+            slopes: Some(per_sequence),
+            scale: Some(-0.03),
+            device_scale: true,
+            ..plain.clone()
+        },
         Case { bias, mask: Some(Mask::new(MaskPattern::Hidden)), ..plain },
     ];
     verify_each(harness, cases.into_iter().flat_map(decode_and_prefill))
@@ -119,7 +134,8 @@ fn each_score_option(harness: &Harness) -> Result<()> {
 
 /// Two warps share each row. A score far above the rest overflows P unless both hear of it.
 fn a_row_max_in_either_half_of_a_tile(harness: &Harness) -> Result<()> {
-    let case = Case { splits: Splits::Fixed(1), scale: Some(100.0), lengths: vec![192], ..Case::mla(65) };
+    let case =
+        Case { splits: Splits::Fixed(1), scale: Some(100.0), lengths: vec![192], ..Case::mla(65) };
     let each = [5, 40, 70, 190].map(|key| Scores::OneAboveRest { key });
     let cases = each.map(|scores| Case { scores, ..case.clone() }).into_iter();
     verify_each(harness, cases.flat_map(|it| [it.clone(), Case { dtype: DType::F16, ..it }]))
@@ -132,7 +148,8 @@ fn each_way_to_split(harness: &Harness) -> Result<()> {
     for splits in [Splits::Balanced, Splits::Fixed(3), Splits::Fixed(128)] {
         let case = Case { splits, ..case.clone() };
         verify_each(harness, [case.clone(), case.clone().with_packed(&[(1, 300), (2, 70)])])?;
-        verify_on(harness.widest_device(), &Sample::new(&case)?).with_context(|| describe(&case))?;
+        verify_on(harness.widest_device(), &Sample::new(&case)?)
+            .with_context(|| describe(&case))?;
     }
     Ok(())
 }
@@ -173,7 +190,9 @@ fn many_work_tiles_in_a_row(harness: &Harness) -> Result<()> {
     let lengths = [270, 0, 1, 0, 0, 64, 65];
     let lengths: Vec<_> = lengths.into_iter().cycle().take(harness.sized(7, 300)).collect();
     let prompt = Case { q_len: 17, splits: Splits::Fixed(1), ..Case::of_dim(512) };
-    for case in [Case::mla(65), prompt].into_iter().flat_map(|it| [it.clone(), it.with_e4m3_cache()]) {
+    for case in
+        [Case::mla(65), prompt].into_iter().flat_map(|it| [it.clone(), it.with_e4m3_cache()])
+    {
         let case = Case { lengths: lengths.clone(), ..case };
         verify_on(with_two_sms(|| harness.narrow_device()), &Sample::new(&case)?)
             .with_context(|| describe(&case))?;
