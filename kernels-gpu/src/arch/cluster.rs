@@ -43,6 +43,18 @@ impl Peer {
     pub unsafe fn arrive(self, barrier: Barrier) {
         asm!("mbarrier.arrive.shared::cluster.b64 _, [{}];", in(reg32) self.map(barrier.address()));
     }
+
+    /// The same, once for the whole warp. A predicate keeps that together.
+    ///
+    /// # Safety
+    /// Likewise.
+    #[cfg(feature = "tcgen05")]
+    pub unsafe fn arrive_once(self, barrier: Barrier) {
+        asm!(
+            "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p mbarrier.arrive.shared::cluster.b64 _, [{}]; }}",
+            in(reg32) u32::from(super::warp::elect()), in(reg32) self.map(barrier.address()),
+        );
+    }
 }
 
 /// Starts storing four floats in a peer, and tells its barrier `landed` of the bytes.

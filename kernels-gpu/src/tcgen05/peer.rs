@@ -42,18 +42,8 @@ pub unsafe fn init<K: Kernel>(storage: SharedStorage<K>) {
 pub unsafe fn part<K: Kernel>(storage: SharedStorage<K>) {
     let barrier = storage.spare_barrier(FIRST_BARRIER + MOST_AHEAD);
     // SAFETY: the other waits for this arrival, below.
-    unsafe { arrive(Peer(cluster::rank_in_pair() ^ 1), barrier) };
+    unsafe { Peer(cluster::rank_in_pair() ^ 1).arrive_once(barrier) };
     barrier.wait(0);
-    warp::sync();
-}
-
-/// # Safety
-/// As for [`Peer::arrive`].
-unsafe fn arrive(peer: Peer, barrier: Barrier) {
-    if warp::elect() {
-        // SAFETY: the caller's promise.
-        unsafe { peer.arrive(barrier) };
-    }
     warp::sync();
 }
 
@@ -89,7 +79,7 @@ impl<K: Kernel> Rendezvous<K> {
             warp::sync();
         } else {
             // SAFETY: the leader waits for it, as above.
-            unsafe { arrive(Peer(0), barrier) };
+            unsafe { Peer(0).arrive_once(barrier) };
         }
         self.place += 1;
         if self.place == MOST_AHEAD {
