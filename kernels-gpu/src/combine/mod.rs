@@ -38,6 +38,8 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     const LAYOUT: Layout = Layout { dim: K::CONFIG.value_dim };
     const GROUPS: u32 = K::CONFIG.consumer_groups;
     const KEY_SPLITS: u32 = K::CONFIG.key_splits();
+    /// The CTAs of a pair hold different rows, and so have nothing to send each other.
+    const IS_PAIR: bool = K::CONFIG.ctas() > 1;
 
     /// Every `warp` calls this, and it returns when all barriers set up so far can be used. Only the
     /// scheduler warp goes on at once, and catches up before its first message.
@@ -45,11 +47,11 @@ impl<'a, K: Kernel> Combiner<'a, K> {
         let (place, warp_partials) = (GridPlace::new::<K>(params), storage.warp_partials());
         let cluster = ClusterReduction::new(storage, Self::LAYOUT, place);
         mbarrier::publish_init();
-        if place.splits_keys() {
+        if !Self::IS_PAIR && place.ranks() > 1 {
             arch::cluster::arrive();
         }
         cta::sync_but_for(SCHEDULER_WARP, warp, K::CONFIG.threads);
-        if place.splits_keys() && warp > SCHEDULER_WARP {
+        if !Self::IS_PAIR && place.ranks() > 1 && warp > SCHEDULER_WARP {
             arch::cluster::wait();
         }
         Self { params, place, warp_partials, cluster, kernel: PhantomData }
@@ -57,7 +59,7 @@ impl<'a, K: Kernel> Combiner<'a, K> {
 
     /// Gets ready for the other CTAs' parts of a work tile.
     pub fn begin(&self, work: &WorkTile) {
-        if self.place.splits_keys() {
+        if !Self::IS_PAIR && self.place.ranks() > 1 {
             self.cluster.open(work.rows().count());
         }
     }
@@ -93,7 +95,7 @@ impl<'a, K: Kernel> Combiner<'a, K> {
         cta::sync_warpgroups(Self::GROUPS);
         if Self::KEY_SPLITS > 1 {
             self.combine_warps(work);
-            if self.place.splits_keys() {
+            if self.place.ranks() > 1 {
                 self.combine_cluster(work);
             }
         }
@@ -127,13 +129,13 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     }
 
     fn combine_warps(&self, work: &WorkTile) {
-        if self.place.splits_keys() {
+        if self.place.ranks() > 1 {
             self.cluster.wait_all_open();
         }
         for (row, vector) in Self::tasks::<1>(work.rows().count()) {
             let read = |key_split| self.warp_row(row, key_split).read::<1>(vector);
             let combined = Partial::combine::<4>(Self::KEY_SPLITS, read);
-            if self.place.splits_keys() {
+            if self.place.ranks() > 1 {
                 self.cluster.send(row, vector, &combined);
             } else {
                 self.deliver(work, row, vector, &combined);
@@ -156,8 +158,13 @@ impl<'a, K: Kernel> Combiner<'a, K> {
     fn combine_splits<const N: usize, const BATCH: usize>(&self, work: &WorkTile) {
         let (params, place, split) = (self.params, self.place, work.split());
         let (partials, count) = (Partials::of_stream_k(&params.stream_k, split), split.count());
-        for (nth, first) in Self::tasks::<N>(place.own_rows(work.rows().count())) {
-            let row = place.own_row(nth);
+        let start = place.rank() * K::CONFIG.q_tile_rows;
+        let own_rows = match Self::IS_PAIR {
+            true => work.rows().count().saturating_sub(start).min(K::CONFIG.q_tile_rows),
+            false => place.own_rows(work.rows().count()),
+        };
+        for (nth, first) in Self::tasks::<N>(own_rows) {
+            let row = if Self::IS_PAIR { start + nth } else { place.own_row(nth) };
             // SAFETY: the row is one of the work tile's.
             let whole = unsafe {
                 workspace::combine::<N, BATCH>(params, Self::LAYOUT, partials, count, row, first)

@@ -261,7 +261,10 @@ impl<K: Kernel, const HELD: usize> Iterator for StreamK<'_, K, HELD> {
                 return Some(WorkTile {
                     rows,
                     keys,
-                    tiles: place.part_of(tiles.start.min(end)..end),
+                    tiles: match const { K::CONFIG.ctas() } {
+                        1 => place.part_of(tiles.start.min(end)..end),
+                        _ => [tiles.start.min(end), end],
+                    },
                     split,
                     list: TileList::NONE,
                 });
