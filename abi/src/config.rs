@@ -414,7 +414,7 @@ impl Config {
     /// The tiles that stream-K counts on either side of a row block. A wide head takes that long to begin one, and to
     /// end it.
     pub const fn margin_in_tiles(self) -> u32 {
-        if self.slabs() > 1 { 2 } else { 0 }
+        if self.slabs() > 1 || self.ctas() > 1 { 2 } else { 0 }
     }
 
     /// How many runs of columns a KV tile is cut into.

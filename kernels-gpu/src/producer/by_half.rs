@@ -3,7 +3,9 @@
 //! Such an MMA takes half of its right operand from each CTA, cut along the columns of the result. So each holds
 //! half of K's keys, and one slab of V. Those differ even where V lies in K, and both are loaded.
 
-use fmha_abi::{LOAD_WARPS, WARPGROUP_WARPS};
+use core::marker::PhantomData;
+
+use fmha_abi::{LOAD_WARPS, WARP_ROWS, WARPGROUP_WARPS};
 
 use super::gather::{self, Request, Together};
 use super::interleaved;
@@ -11,10 +13,10 @@ use super::storage::SharedStorage;
 use crate::arch::tma::CachePolicy;
 use crate::arch::{cluster, pdl, shared, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::format::{Row, load_and_dequantise, with_format};
+use crate::kv::format::{CacheFormat, Row, Streamed, with_format};
 use crate::kv::load::{self, TileLoad};
-use crate::kv::tiles::slab_start;
-use crate::pipeline::{Empty, Full, Producer};
+use crate::kv::tiles::{KTile, Keys, VTile, Values, slab_start};
+use crate::pipeline::{Full, Producer};
 use crate::scheduler::{SCHEDULER_WARP, WorkReceiver};
 use crate::tile::{Shape, SharedTile};
 
@@ -112,35 +114,107 @@ pub unsafe fn run_gatherer<K: Kernel>(params: &Params) {
     pdl::wait();
     loop {
         let request: Full<Request> = requests.wait();
-        if !warp::any(request.row_bytes() != 0) {
+        if !warp::any(request.row(params, 0).bytes != 0) {
             return shared::wait_copies();
         }
-        if !is_v {
-            fill::<K, _>(params, &request, [rank * K::CONFIG.keys / 2, 0], k.acquire());
-        }
-        if is_v | serves_both {
-            fill::<K, _>(params, &request, [0, slab_start(rank) / 2], v.acquire());
-        }
-        is_v = !(is_v | serves_both);
-    }
-}
-
-/// Fills this warp's rows of a `stage` with the part of a tile that starts at that row and column.
-fn fill<K: Kernel, S: Shape>(
-    params: &Params,
-    request: &Request,
-    [first_row, first_column]: [u32; 2],
-    mut stage: Empty<SharedTile<S>>,
-) {
-    let row = Row { bytes: request.row_bytes(), first_column, blocks: params.blocks };
-    let source = |row| request.addresses(first_row + row);
-    // SAFETY: the lookup warp sends only rows of the pool, and each warp writes what is its own.
-    unsafe {
+        let (has_k, has_v) = (!is_v, is_v | serves_both);
         with_format!(
             params.cache_format,
             [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
-            F => load_and_dequantise::<F, Together<K>, S>(&mut stage, row, source)
+            F => {
+                if has_k {
+                    fill_k::<F, K>(params, &request, rank, &mut k);
+                }
+                if has_v {
+                    fill_v::<F, K>(params, &request, rank, &mut v);
+                }
+            }
         );
+        is_v = !has_v;
     }
+}
+
+/// One slab of a CTA's half of K, which is how two warps share 16 of its rows.
+struct HalfSlab<K, const SLAB: u32>(PhantomData<K>);
+
+impl<K: Kernel, const SLAB: u32> Shape for HalfSlab<K, SLAB> {
+    const ROWS: u32 = Keys::<K, 0>::ROWS;
+    const ROW_BYTES: u32 =
+        if SLAB == 0 { slab_start(1) } else { Keys::<K, 0>::ROW_BYTES - slab_start(1) };
+}
+
+/// Fills this warp's part of the next half of K.
+fn fill_k<F: CacheFormat, K: Kernel>(
+    params: &Params,
+    request: &Request,
+    rank: u32,
+    pipe: &mut Producer<KTile<K>>,
+) {
+    let (own, first_key) = (warp::index() % WARPGROUP_WARPS, rank * Keys::<K, 0>::ROWS);
+    let (first_row, row) = (own % 2 * WARP_ROWS, |slab| request.row(params, slab));
+    // SAFETY: the four warps have different parts.
+    unsafe {
+        match own / 2 {
+            _ if !F::HAS_8_BITS => copy::<F, K, _>(request, first_key, row(0), pipe),
+            0 => {
+                stream::<F, K, HalfSlab<K, 0>, _>(request, first_key, row(0), [first_row, 0], pipe)
+            }
+            _ => {
+                let corner = [first_row, slab_start(1)];
+                stream::<F, K, HalfSlab<K, 1>, _>(request, first_key, row(1), corner, pipe)
+            }
+        }
+    }
+}
+
+/// Fills this warp's rows of the next slab of V.
+fn fill_v<F: CacheFormat, K: Kernel>(
+    params: &Params,
+    request: &Request,
+    rank: u32,
+    pipe: &mut Producer<VTile<K>>,
+) {
+    let (first_row, row) = (warp::index() % WARPGROUP_WARPS * WARP_ROWS, request.row(params, rank));
+    match F::HAS_8_BITS {
+        // SAFETY: the four warps have different rows.
+        true => unsafe { stream::<F, K, Values<K>, _>(request, 0, row, [first_row, 0], pipe) },
+        false => copy::<F, K, _>(request, 0, row, pipe),
+    }
+}
+
+/// Copies this warp's share of the next stage, whose 16-bit rows are the request's from `first_key` on.
+fn copy<F: CacheFormat, K: Kernel, S: Shape>(
+    request: &Request,
+    first_key: u32,
+    row: Row,
+    pipe: &mut Producer<SharedTile<S>>,
+) {
+    let (source, mut stage) =
+        (|nth| request.addresses((first_key + nth) % K::CONFIG.keys), pipe.acquire());
+    // SAFETY: the lookup warp sends only rows of the pool.
+    unsafe { F::load::<Together<K>, S>(&mut stage, row, source) };
     stage.commit_copies(K::CONFIG.gather);
+}
+
+/// The same for 8-bit rows. Its share is 16 of them, as wide as a `P`, whose corner is at that row and byte.
+///
+/// # Safety
+/// The share lies in the stage, and no other warp has any of it.
+unsafe fn stream<F: CacheFormat, K: Kernel, P: Shape, S: Shape>(
+    request: &Request,
+    first_key: u32,
+    row: Row,
+    [first_row, first_byte]: [u32; 2],
+    pipe: &mut Producer<SharedTile<S>>,
+) {
+    const { assert!(P::ROWS == S::ROWS) };
+    let source = |nth| request.addresses(first_key + first_row + nth);
+    // SAFETY: the caller's promise, and the lookup warp sends only rows of the pool.
+    unsafe {
+        let mut rows = Streamed::<F, _>::start(row, P::PANELS, source);
+        let stage = pipe.acquire();
+        let mut part = SharedTile::<P>::at(stage.address() + stage.offset(0, first_byte));
+        rows.store::<K::Element, P>(&mut part, first_row);
+        stage.commit_copies(K::CONFIG.gather);
+    }
 }

@@ -56,11 +56,12 @@ impl Request {
         self.0 + row * VECTOR_BYTES
     }
 
-    /// The size of each row, or zero after the last tile.
+    /// What a tile has of each row from a `slab` on. Its size is zero after the last tile.
     #[cfg(feature = "tcgen05")]
-    pub(super) fn row_bytes(&self) -> u32 {
+    pub(super) fn row(&self, params: &Params, slab: u32) -> Row {
         // SAFETY: the stage is held.
-        unsafe { shared::load(self.entry(ROWS)) }
+        let bytes = unsafe { shared::load(self.entry(ROWS)) };
+        Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks }
     }
 
     pub(super) fn addresses(&self, row: u32) -> [u64; 2] {

@@ -26,8 +26,8 @@ use crate::tile::STEP;
 const S_STEPS: usize = 2;
 
 /// In a kernel that gathers, the four warpgroups start with 128 registers a thread.
-const PRODUCER_REGISTERS: u32 = 112;
-const GATHERER_REGISTERS: u32 = 96;
+const PRODUCER_REGISTERS: u32 = 120;
+const GATHERER_REGISTERS: u32 = 104;
 const SOFTMAX_REGISTERS: u32 = (4 * 128 - PRODUCER_REGISTERS - GATHERER_REGISTERS) / 2;
 
 /// The kernel.

@@ -33,7 +33,7 @@ pub struct Streamed<F, S> {
 }
 
 impl<F: CacheFormat, S: Fn(u32) -> [u64; 2]> Streamed<F, S> {
-    /// Starts on so many `panels` of the rows that `source` gives for the numbers below 16.
+    /// Starts on so many `panels` of the rows that `source` gives for the numbers below 16. The `row` starts at a pair.
     ///
     /// # Safety
     /// As for [`CacheFormat::load`].
@@ -57,7 +57,7 @@ impl<F: CacheFormat, S: Fn(u32) -> [u64; 2]> Streamed<F, S> {
                 self.next_pair();
             }
             self.left -= 1;
-            let column = self.left * PANEL_COLUMNS;
+            let column = self.row.first_column + self.left * PANEL_COLUMNS;
             let place = |nth: u32| own + tile.offset(nth * PERIOD_ROWS, in_tile * PANEL_BYTES);
             if let Panel::Half { offset } = F::panel(self.row, column) {
                 for nth in 0..2 {
@@ -90,11 +90,12 @@ impl<F: CacheFormat, S: Fn(u32) -> [u64; 2]> Streamed<F, S> {
 
     /// Starts loading this lane's pieces of a `pair`. Those that do not exist, or have 16 bits, are zeros.
     fn load(&self, pair: u32) -> [Pieces; 2] {
-        let columns = [0, 1].map(|nth| (2 * pair + nth) * PANEL_COLUMNS);
+        let start = self.row.first_column;
+        let columns = [0, 1].map(|nth| start + (2 * pair + nth) * PANEL_COLUMNS);
         [0, 1].map(|nth| {
             let [row, side] = self.source(nth);
             let piece = |column: u32| {
-                let has_bytes = column < self.panels * PANEL_COLUMNS
+                let has_bytes = column < start + self.panels * PANEL_COLUMNS
                     && matches!(F::panel(self.row, column), Panel::Bytes { .. });
                 let from = row + u64::from(self.own_column()) + u64::from(column);
                 // SAFETY: a live piece is in its row.
