@@ -13,6 +13,11 @@ unsafe extern "unadjusted" {
     pub safe fn wait();
 }
 
+/// This CTA's rank, where clusters are pairs.
+pub fn rank_in_pair() -> u32 {
+    super::cta::index() % 2
+}
+
 /// A CTA of this cluster, by its rank.
 #[derive(Clone, Copy)]
 pub struct Peer(pub u32);
@@ -37,6 +42,18 @@ impl Peer {
     /// The peer has set its barrier up, and waits on it before it ends.
     pub unsafe fn arrive(self, barrier: Barrier) {
         asm!("mbarrier.arrive.shared::cluster.b64 _, [{}];", in(reg32) self.map(barrier.address()));
+    }
+
+    /// The same, once for the whole warp. A predicate keeps that together.
+    ///
+    /// # Safety
+    /// Likewise.
+    #[cfg(feature = "tcgen05")]
+    pub unsafe fn arrive_once(self, barrier: Barrier) {
+        asm!(
+            "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p mbarrier.arrive.shared::cluster.b64 _, [{}]; }}",
+            in(reg32) u32::from(super::warp::elect()), in(reg32) self.map(barrier.address()),
+        );
     }
 }
 

@@ -34,7 +34,7 @@ const LINE_BYTES: u32 = 128;
 
 /// The kernel as the warpgroup sees it. Its Q is still gathered by one warp.
 #[derive(Clone, Copy)]
-struct Together<K>(PhantomData<K>);
+pub(super) struct Together<K>(PhantomData<K>);
 
 impl<K: Kernel> Kernel for Together<K> {
     type Element = K::Element;
@@ -59,7 +59,15 @@ impl Request {
         self.0 + row * VECTOR_BYTES
     }
 
-    fn addresses(&self, row: u32) -> [u64; 2] {
+    /// What a tile has of each row from a `slab` on. Its size is zero after the last tile.
+    #[cfg(feature = "tcgen05")]
+    pub(super) fn row(&self, params: &Params, slab: u32) -> Row {
+        // SAFETY: the stage is held.
+        let bytes = unsafe { shared::load(self.entry(ROWS)) };
+        Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks }
+    }
+
+    pub(super) fn addresses(&self, row: u32) -> [u64; 2] {
         // SAFETY: the stage is held.
         let [a, b, c, d] = unsafe { shared::load_u32x4(self.entry(row)) }.map(u64::from);
         [b << 32 | a, d << 32 | c]
@@ -183,6 +191,7 @@ unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
     let (mut requests, mut firsts, mut seconds) = unsafe {
         (requests(storage).consumer(), storage.kv::<0>().producer(), storage.kv::<1>().producer())
     };
+    let all_panels = Keys::<K, 0>::PANELS + Keys::<K, 1>::PANELS;
     loop {
         let request: Full<Request> = requests.wait();
         // SAFETY: the stage is held.
@@ -190,7 +199,7 @@ unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
         let row = |slab| Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks };
         // SAFETY: the lookup warp sends only rows of the pool.
         let streamed = F::HAS_8_BITS.then(|| unsafe {
-            Streamed::<F>::start(row(0), |row| request.addresses(first_row + row))
+            Streamed::<F>::start(row(0), all_panels, |row| request.addresses(first_row + row))
         });
         if !warp::any(bytes != 0) {
             return;
@@ -210,7 +219,7 @@ unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
             let gap = second.address() - first.address() - panels * stride;
             let place = |panel| own + panel * stride + if panel < panels { 0 } else { gap };
             // SAFETY: both slabs are held, and each warp has rows of its own.
-            unsafe { rows.store::<K::Element>(panels + Keys::<K, 1>::PANELS, place) };
+            unsafe { rows.store::<K::Element>(place) };
             first
         } else {
             let source = |row| request.addresses(row % ROWS);

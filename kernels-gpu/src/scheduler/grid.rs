@@ -16,10 +16,12 @@ pub struct GridPlace {
 }
 
 impl GridPlace {
-    /// This CTA's. Only a kernel whose warps split the keys has clusters: more rows are too slow to send.
+    /// This CTA's. Only a kernel whose warps split the keys has clusters that split them too: more
+    /// rows are too slow to send. A pair of CTAs is a cluster that splits the rows.
     pub fn new<K: Kernel>(params: &Params) -> Self {
         let has_clusters = IS_HOPPER_OR_LATER && K::CONFIG.key_splits() > 1;
-        let rank_bits = if has_clusters { params.stream_k.cluster_log2 } else { 0 };
+        let pair_bits = const { K::CONFIG.ctas().ilog2() };
+        let rank_bits = if has_clusters { params.stream_k.cluster_log2 } else { pair_bits };
         let (cohort, member) = params.stream_k.cohort_size.div_rem(cta::index() >> rank_bits);
         Self { cohort, member, rank: cta::index() & ((1 << rank_bits) - 1), rank_bits }
     }

@@ -8,7 +8,11 @@
 //! ```
 
 pub mod decode;
+mod exchange;
 mod mma;
+pub mod pair;
+mod peer;
 pub mod prefill;
+mod query;
 mod softmax;
 mod tmem;

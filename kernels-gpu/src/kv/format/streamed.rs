@@ -19,6 +19,8 @@ type Pair = [[[u32; 4]; 2]; 2];
 /// A warp's rows on their way.
 pub struct Streamed<F> {
     row: Row,
+    /// The panel after their last, counted from the start of a whole row.
+    end: u32,
     /// Where this lane's first piece of each of its two rows lies, and the columns from there on.
     sources: [(u64, u32); 2],
     /// For each, the word that has the scales of one pair. A quad so holds those of all that a row can have.
@@ -32,11 +34,11 @@ fn own_column() -> u32 {
 }
 
 impl<F: CacheFormat> Streamed<F> {
-    /// Starts on the rows that `source` gives for the numbers below 16.
+    /// Starts on so many `panels` of the rows that `source` gives for the numbers below 16. The first begins a pair.
     ///
     /// # Safety
     /// As for [`CacheFormat::load`].
-    pub unsafe fn start(row: Row, source: impl Fn(u32) -> [u64; 2]) -> Self {
+    pub unsafe fn start(row: Row, panels: u32, source: impl Fn(u32) -> [u64; 2]) -> Self {
         let lane = warp::lane();
         let sources = [0, PERIOD_ROWS].map(|first| source(first + lane / PIECE_LANES));
         let own = |[address, _]: [u64; 2]| {
@@ -45,12 +47,13 @@ impl<F: CacheFormat> Streamed<F> {
         };
         let mut rows = Self {
             row,
+            end: row.first_column / PANEL_COLUMNS + panels,
             sources: sources.map(own),
             words: [0; 2],
             next: [[[0; 4]; 2]; 2],
             format: PhantomData,
         };
-        rows.next = rows.load(0);
+        rows.next = rows.load(row.first_column / PANEL_COLUMNS);
         let column = lane % PIECE_LANES * 2 * PANEL_COLUMNS;
         let offset = match F::panel(row, column) {
             Panel::Bytes { scale_offset } => scale_offset,
@@ -64,15 +67,19 @@ impl<F: CacheFormat> Streamed<F> {
         rows
     }
 
-    /// Fills so many `panels`. `place(panel)` is the first place of this lane's upper piece there. Those that have
+    /// Stores them. `place(nth)` is the first place of this lane's upper piece in their `nth` panel. Those that have
     /// 16 bits already come by `cp.async`.
     ///
     /// # Safety
     /// No one else is using the warp's rows of those panels.
-    pub unsafe fn store<E: Element>(mut self, panels: u32, place: impl Fn(u32) -> u32) {
-        let place = |panel, nth: usize| place(panel) + nth as u32 * PERIOD_ROWS * PANEL_BYTES;
-        let mut end = math::opaque(panels);
-        while let Panel::Half { offset } = F::panel(self.row, (end - 1) * PANEL_COLUMNS) {
+    pub unsafe fn store<E: Element>(mut self, place: impl Fn(u32) -> u32) {
+        let start = self.row.first_column / PANEL_COLUMNS;
+        let place =
+            |panel: u32, nth: usize| place(panel - start) + nth as u32 * PERIOD_ROWS * PANEL_BYTES;
+        let mut end = math::opaque(self.end);
+        while end > start
+            && let Panel::Half { offset } = F::panel(self.row, (end - 1) * PANEL_COLUMNS)
+        {
             math::keep_rolled();
             end -= 1;
             for (nth, (piece, room)) in self.sources.into_iter().enumerate() {
@@ -82,7 +89,7 @@ impl<F: CacheFormat> Streamed<F> {
                 unsafe { gather::copy_piece(place(end, nth), from, is_live) };
             }
         }
-        let mut first = 0;
+        let mut first = start;
         while first < end {
             math::keep_rolled();
             let (due, row) = (self.next, self.row);
@@ -123,19 +130,14 @@ impl<F: CacheFormat> Streamed<F> {
 
     /// Starts loading the pair from the panel `first` on. What does not exist, or has 16 bits, is zeros.
     fn load(&self, first: u32) -> Pair {
-        let start = first * PANEL_COLUMNS;
-        [0, PANEL_COLUMNS].map(|further| {
+        [first, first + 1].map(|panel| {
+            let column = panel * PANEL_COLUMNS;
             let has_bytes =
-                matches!(F::panel(self.row, first * PANEL_COLUMNS + further), Panel::Bytes { .. });
+                (panel < self.end) & matches!(F::panel(self.row, column), Panel::Bytes { .. });
             self.sources.map(|(piece, room)| {
-                let is_live = has_bytes & (start + further < room);
+                let (is_live, from) = (has_bytes & (column < room), piece + u64::from(column));
                 // SAFETY: a live piece is in its row.
-                unsafe {
-                    global::load_u32x4_cached_if(
-                        is_live,
-                        piece + u64::from(start) + u64::from(further),
-                    )
-                }
+                unsafe { global::load_u32x4_cached_if(is_live, from) }
             })
         })
     }
