@@ -51,6 +51,19 @@ impl<const STEPS: usize> Weights<STEPS> for Packed<STEPS> {
     }
 }
 
+/// Borrowed so, P can still be read. It must have been [pinned](Weights::pin).
+impl<const STEPS: usize> Weights<STEPS> for &Packed<STEPS> {
+    unsafe fn multiply<K: Kernel, const PLAIN_V: u32>(
+        &self,
+        o: &mut impl Accumulator,
+        step: usize,
+        v: Descriptor,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { (**self).multiply::<K, PLAIN_V>(o, step, v) }
+    }
+}
+
 /// A warpgroup's way to the tensor cores. All its warps make each call together.
 ///
 /// MMAs end in the order of their start, and a wait says how many may still be running. This counts them,

@@ -5,7 +5,7 @@ use core::array;
 use fmha_abi::{AppendParams, Blocks, PANEL_BYTES, PIECE_COLUMNS};
 
 use super::e4m3::widen_in_place;
-use super::{CacheFormat, E4m3, NewPiece, PANEL_COLUMNS, Panel, Row};
+use super::{CacheFormat, E4m3, NewPiece, PANEL_COLUMNS, Row};
 use crate::arch::element::{Element, F16};
 use crate::arch::{e4m3, global, math, shared, warp};
 use crate::kernel::Kernel;
@@ -41,7 +41,7 @@ impl CacheFormat for BlockScaled {
     /// A piece's bytes go to its first place. The word that has a panel's scale waits in the row's second.
     unsafe fn load<K: Kernel, S: Shape>(
         tile: &mut SharedTile<S>,
-        row @ Row { bytes: columns, first_column, .. }: Row,
+        Row { bytes: columns, first_column, blocks }: Row,
         source: impl Fn(u32) -> [u64; 2],
     ) {
         gather::for_each_batch::<K, S>(|first_row, rows| {
@@ -63,30 +63,28 @@ impl CacheFormat for BlockScaled {
                     (place, own_rows[nth], (own_rows[nth] != 0) & (own_column < room))
                 };
                 let pieces = (0..(rows / PERIOD_ROWS) as usize).map(piece);
-                match Self::panel(row, first_column + column) {
-                    Panel::Half { offset } => {
-                        for (place, row, is_live) in pieces {
-                            let from = row + u64::from(offset + 2 * own_column);
-                            // SAFETY: a live piece is in its row, and the place lies in the tile.
-                            unsafe { gather::copy_piece(place, from, is_live) };
-                        }
+                let start = first_column + column;
+                if let Some(past) = start.checked_sub(blocks.quantised_columns) {
+                    let byte = u64::from(blocks.rest_offset + 2 * (past + own_column));
+                    for (place, row, is_live) in pieces {
+                        // SAFETY: a live piece is in its row, and the place lies in the tile.
+                        unsafe { gather::copy_piece(place, row + byte, is_live) };
                     }
-                    Panel::Bytes { scale_offset } => {
-                        for (place, row, is_live) in pieces {
-                            let from = row + u64::from(first_column + column + own_column);
-                            // SAFETY: likewise.
-                            unsafe {
-                                shared::copy_async(place, from, VECTOR_BYTES * u32::from(is_live))
-                            };
-                        }
-                        let (to, from) = (
-                            scale_place(tile, lane) + offset,
-                            side + u64::from(scale_offset.unwrap_or(0)),
-                        );
-                        let live = 4 * u32::from((own_row != 0) & (room != 0));
-                        // SAFETY: likewise, and each live panel has a scale.
-                        unsafe { shared::copy_word_async_if(lane < rows, to, from, live) };
+                } else {
+                    for (place, row, is_live) in pieces {
+                        let from = row + u64::from(start + own_column);
+                        // SAFETY: likewise.
+                        unsafe {
+                            shared::copy_async(place, from, VECTOR_BYTES * u32::from(is_live))
+                        };
                     }
+                    let word = side + u64::from(scale_offset(blocks, start) & !3);
+                    let (to, live) =
+                        (scale_place(tile, lane) + offset, (own_row != 0) & (room != 0));
+                    // SAFETY: likewise, and each live panel has a scale.
+                    unsafe {
+                        shared::copy_word_async_if(lane < rows, to, word, 4 * u32::from(live))
+                    };
                 }
                 (column, offset) = (column + PANEL_COLUMNS, offset + S::PANEL_STRIDE);
             }
@@ -110,11 +108,14 @@ impl CacheFormat for BlockScaled {
         unsafe { widen_in_place::<S, _, 1>(tile, first_row, panels, widener) };
     }
 
-    fn panel(Row { blocks, .. }: Row, column: u32) -> Panel {
-        match column.checked_sub(blocks.quantised_columns) {
-            Some(past) => Panel::Half { offset: blocks.rest_offset + 2 * past },
-            None => Panel::Bytes { scale_offset: Some(scale_offset(blocks, column) & !3) },
-        }
+    #[cfg(feature = "tma")]
+    fn quantised_columns(row: Row) -> u32 {
+        row.blocks.quantised_columns
+    }
+
+    #[cfg(feature = "tma")]
+    fn scale_word(row: Row, column: u32) -> Option<u32> {
+        Some(scale_offset(row.blocks, column) & !3)
     }
 
     fn widener<E: Element>(

@@ -45,12 +45,20 @@ pub trait CacheFormat {
     /// The warp's lanes call this together and once, and no one else is using those rows.
     unsafe fn dequantise<K: Kernel, S: Shape>(_tile: &SharedTile<S>, _first_row: u32, _: Row) {}
 
-    /// In an 8-bit format, how the panel from a `column` on is stored.
-    fn panel(_: Row, _column: u32) -> Panel {
-        Panel::Bytes { scale_offset: None }
+    /// In an 8-bit format, the first columns of a row, which have a byte each. They are whole panels, and any others
+    /// lie at the [`rest_offset`](Blocks::rest_offset).
+    #[cfg(feature = "tma")]
+    fn quantised_columns(_: Row) -> u32 {
+        u32::MAX
     }
 
-    /// What makes two pairs of four of that panel's bytes, given the word that has its scale.
+    /// How far into a row of the side tensor the word lies that has the scale of such a `column`, if it has one.
+    #[cfg(feature = "tma")]
+    fn scale_word(_: Row, _column: u32) -> Option<u32> {
+        None
+    }
+
+    /// What makes two pairs of four bytes in the panel from a `column` on, given the word that has its scale.
     fn widener<E: Element>(_: Row, _column: u32, _word: u32) -> impl Fn(u32) -> [u32; 2] {
         E::from_e4m3
     }
@@ -80,14 +88,6 @@ pub unsafe fn load_and_dequantise<F: CacheFormat, K: Kernel, S: Shape>(
             gather::for_each_period::<K, S>(|first| F::dequantise::<K, S>(tile, first, row));
         }
     }
-}
-
-/// How 64 columns of a row are stored, in an 8-bit format.
-pub enum Panel {
-    /// A byte for each column, at its own place. A scale may lie in a word so far into the side tensor's row.
-    Bytes { scale_offset: Option<u32> },
-    /// Two, from this offset in the row on.
-    Half { offset: u32 },
 }
 
 /// Columns in a panel of a 16-bit tile.

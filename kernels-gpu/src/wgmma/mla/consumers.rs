@@ -85,13 +85,17 @@ impl<K: Kernel> Leader<K> {
                 p = s.pack::<K::Element>();
                 rescale.apply(&mut o);
             }
-            self.relay.acquire().send_p(&p, rescale, is_kept);
             let v = v_in_k.unwrap_or_else(|| {
                 // SAFETY: the other slab of V is the follower's alone.
                 unsafe { self.other.skip(1) };
                 wait_slab(params, work, n, &mut self.own)
             });
-            add_pv(is_kept, &mut o, p, v);
+            // The follower's PV would only wait for this one, so it gets P afterwards.
+            p.pin();
+            let (mut mma, mut weights) = (Mma::default(), &p);
+            let pv = mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut weights, &*v);
+            self.relay.acquire().send_p(&p, rescale, is_kept);
+            mma.wait(pv);
         }
         drop(loans);
         skipper.report(params, work.rows(), work.kv_tiles());
