@@ -176,14 +176,19 @@ fn prefetch(params: &Params, addresses: [[u64; 2]; 2], row_bytes: u32) {
 pub unsafe fn run<K: Kernel>(params: &Params) {
     pdl::wait();
     // SAFETY: the caller's promise.
-    with_format!(
-        params.cache_format,
-        [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
-        F => unsafe { serve::<F, K>(params) }
-    )
+    unsafe {
+        with_format!(
+            params.cache_format,
+            [Half, TwoParts if K::CONFIG.takes_two_parts(), BlockScaled, E4m3],
+            F => serve::<F, K>(params)
+        )
+    }
 }
 
 /// [`run`] for one format. A tile's second slab is released first.
+///
+/// # Safety
+/// The same.
 unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
     let (storage, first_row) =
         (SharedStorage::<K>::new(params), warp::index() % WARPGROUP_WARPS * WARP_ROWS);

@@ -91,7 +91,7 @@ pub unsafe fn load_and_dequantise<F: CacheFormat, K: Kernel, S: Shape>(
 }
 
 /// Columns in a panel of a 16-bit tile.
-pub const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
+const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
 
 /// What a tile has of each row.
 #[derive(Clone, Copy)]
