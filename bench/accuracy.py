@@ -62,6 +62,15 @@ def generated() -> Iterator[tuple[str, Tensors]]:
         yield f"{kind}-d{dim}-{keys // 1024}k", {"q": q.bfloat16(), "k": k, "v": v}
 
 
+def with_outliers() -> Tensors:
+    """Normal values, but four channels of Q are near 150 and the same four of K near 400."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, tokens, 2, 128) for tokens in (GENERATED_QUERIES, 1024, 1024))
+    q[..., :4] += 150
+    k[..., :4] += 400
+    return {"q": q.bfloat16(), "k": k.bfloat16(), "v": v.bfloat16()}
+
+
 def last_tokens(tensors: Tensors, queries: int | None, keys: int | None) -> Tensors:
     """The last queries and keys. There are no more queries than keys, so that each sees some."""
     keys = min(keys or tensors["k"].shape[1], tensors["k"].shape[1])
@@ -101,7 +110,7 @@ def argument_parser() -> argparse.ArgumentParser:
     """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="what activations.py wrote")
-    parser.add_argument("--generated", action="store_true", help="also try FP8 on normal values")
+    parser.add_argument("--generated", action="store_true", help="also try input of no model")
     parser.add_argument("--fa3", action="store_true", help="also measure FlashAttention-3's FP8")
     parser.add_argument("--fmha", default="fmha", metavar="FILE", help="the binary (default: fmha)")
     parser.add_argument("--device", default="cuda", help="as for `fmha run` (default: cuda)")
@@ -134,6 +143,8 @@ def main() -> None:
     if args.generated:
         in_fp8 = [mode for mode in modes if mode.e4m3 == "qkv"]
         inputs += [(name, "generated", tensors, in_fp8) for name, tensors in generated()]
+        in_sage = [mode for mode in modes if mode.name in ("bf16", "sage")]
+        inputs.append(("outliers", "outliers", with_outliers(), in_sage))
 
     # Most of a run's time goes to starting its process.
     with ThreadPoolExecutor(JOBS) as pool:

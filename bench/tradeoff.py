@@ -96,7 +96,7 @@ def fp8_table(errors: list[Figures]) -> str:
     """Our FP8 kernel's own error beside FA3's, on each input."""
     lines = {(line["input"], line["mode"]): line for line in errors}
     rows = []
-    for name in dict.fromkeys(name for name, _ in lines):
+    for name in dict.fromkeys(name for name, mode in lines if mode == "fp8"):
         found = (lines.get((name, mode), {}).get(key) for key, mode in KERNEL_ERRORS)
         rows.append([name, *("-" if x is None else f"{x:.2%}" for x in found)])
     return markdown_table([["input", "fmha RMS", "FA3 RMS", "fmha largest", "FA3 largest"], *rows])

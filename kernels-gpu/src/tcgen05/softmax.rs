@@ -80,7 +80,8 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
         let (score_mod, mut softmax) = (work.score_mod::<K>(params), Softmax::<K>::START);
         let (scales, mut skipper) =
             (for_q(score_mod.pending_scales()), Skipper::new(work.thread_rows::<K>(params)));
-        let slack = if is_lazy { HEADROOM_EXPONENT as f32 * LN_2 } else { 0.0 };
+        let slack_if = |is_lazy| if is_lazy { HEADROOM_EXPONENT as f32 * LN_2 } else { 0.0 };
+        let slack = slack_if(is_lazy);
 
         for n in 0..work.kv_tiles() {
             let first_key = work.first_key::<K>(params, n) + own_step * STEP;
@@ -93,6 +94,9 @@ impl<'a, K: Kernel> SoftmaxWarp<'a, K> {
                 continue;
             }
             let tile_max = self.exchange.join(s.max(scales), math::max);
+            // Beside the longest tiles of prefill there is no register to keep it in.
+            let is_tight = K::CONFIG.is_prefill() && K::CONFIG.keys == 128 && !K::CONFIG.widens;
+            let slack = if is_tight { slack_if(math::opaque(is_lazy.into()) != 0) } else { slack };
             let (p, rescale) = softmax.step_under(tile_max, &s, scales, slack);
             let p = to_operand::<K, S>(&p);
 

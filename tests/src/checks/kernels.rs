@@ -105,7 +105,9 @@ fn widening_variants() -> impl Iterator<Item = Case> {
 
 fn skipping_variants() -> impl Iterator<Item = Case> {
     let (scores, skip_softmax) = (Scores::Falling, Some(0.01));
-    prompts(&[64, 128, 256]).map(move |case| Case {
+    // Decode has whole laps of tiles, and a shorter one.
+    let and_decode = |case: Case| [Case { q_len: 2, lengths: vec![900, 70], ..case.clone() }, case];
+    prompts(&[64, 128, 256]).flat_map(and_decode).map(move |case| Case {
         scores,
         skip_softmax,
         scale: Some(0.5),

@@ -3,7 +3,7 @@
 //! One instruction turns a pair of e4m3 into f16, and bf16 would take four. So unless each token has a scale, the MMAs
 //! are in f16 whatever Q is.
 
-use fmha_abi::WARPGROUP_WARPS;
+use fmha_abi::{Chip, ChipSpec, SharedLayout, WARPGROUP_WARPS};
 
 use super::prefill::consumer::{self, Pipes};
 use super::prefill::produce;
@@ -48,7 +48,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         } else if warp < producer::WARPS + consumers {
             cta::claim_registers::<CONSUMER_REGISTERS>();
             let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
-            let pipes = Pipes::new(storage, group);
+            let pipes = Pipes::new(SharedStorage::new(&with_known_stages::<K>(params)), group);
             consumer::run::<K, S, O, _>(params, pipes, group, |q| {
                 let rescale = f16_query::to_operand(q);
                 cta::sync_own_warpgroup(group);
@@ -58,5 +58,22 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             cta::release_registers::<WIDENER_REGISTERS>();
             widen::run::<K>(params, maps, warp);
         }
+    }
+}
+
+/// Where shared memory has no room for more than the fewest stages, the host has chosen those. The consumers then
+/// need no registers for their numbers.
+fn with_known_stages<K: Kernel>(params: &Params) -> Params {
+    let (config, least) = (K::CONFIG, K::CONFIG.min_stages);
+    let room =
+        ChipSpec::of(Chip::Sm90).shared_bytes - config.shared_bytes(least) - config.scratch_bytes;
+    let is_full = room < config.q_bytes().min(config.k_bytes());
+    let stages = if is_full { least } else { params.shared.stages };
+    // SAFETY: they are the same parameters.
+    unsafe {
+        Params::new(fmha_abi::Params {
+            shared: SharedLayout { stages, ..params.shared },
+            ..**params
+        })
     }
 }
