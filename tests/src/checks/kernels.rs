@@ -49,7 +49,7 @@ fn variants() -> impl Iterator<Item = Case> {
     cases.flat_map(Case::narrow_and_wide)
 }
 
-fn in_each_type(case: Case) -> [Case; 2] {
+pub(super) fn in_each_type(case: Case) -> [Case; 2] {
     [DType::Bf16, DType::F16].map(|dtype| Case { dtype, ..case.clone() })
 }
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use fmha::{BiasType, Chip, DType, Device, HeadValues, KernelInfo, Splits};
+use fmha::{BiasType, Chip, Device, HeadValues, KernelInfo, Splits};
 
 use super::formats::uneven;
+use super::kernels::in_each_type;
 use super::untrusted::expect_nan_in;
 use crate::case::{
     Bias, BiasPattern, Case, ListPattern, Lists, Mask, MaskPattern, Pool, Rules, Scores, Sinks,
@@ -64,14 +65,19 @@ fn decode_and_prefill(case: Case) -> [Case; 2] {
     ]
 }
 
+/// The case, which TMA may load, and the same over a cache that must be gathered.
+fn and_over_e4m3(case: Case) -> [Case; 2] {
+    [case.clone(), case.with_e4m3_cache()]
+}
+
 /// On one tile. When this fails, look no further.
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let in_keys = Case { lengths: vec![64], ..Case::mla(128) };
     let apart = Case { group: 128, lengths: vec![64], ..Case::of_dim(512) };
-    let cases = [in_keys, apart].into_iter().flat_map(|it| [it.clone(), it.with_e4m3_cache()]);
+    let cases = [in_keys, apart].into_iter().flat_map(and_over_e4m3);
     let mut unused: BTreeSet<_> =
         KernelInfo::of(Chip::Sm100).map(|it| it.name).filter(|it| it.contains("_r128")).collect();
-    for case in cases.flat_map(|it| [it.clone(), Case { dtype: DType::F16, ..it }]) {
+    for case in cases.flat_map(in_each_type) {
         unused.remove(harness.widest_device().plan(&case.problem())?.kernel_names()[0]);
         verify_each(harness, [case])?;
     }
@@ -97,7 +103,7 @@ fn each_width(harness: &Harness) -> Result<()> {
         let apart = Case { head_dim, value_dim, ..case.clone() };
         let in_keys = case.clone().with_values_in_keys(head_dim, value_dim);
         let cases = [apart, in_keys].into_iter();
-        verify_each(harness, cases.flat_map(|it| [it.clone(), it.with_e4m3_cache()]))?;
+        verify_each(harness, cases.flat_map(and_over_e4m3))?;
     }
     Ok(())
 }
@@ -138,7 +144,7 @@ fn a_row_max_in_either_half_of_a_tile(harness: &Harness) -> Result<()> {
         Case { splits: Splits::Fixed(1), scale: Some(100.0), lengths: vec![192], ..Case::mla(65) };
     let each = [5, 40, 70, 190].map(|key| Scores::OneAboveRest { key });
     let cases = each.map(|scores| Case { scores, ..case.clone() }).into_iter();
-    verify_each(harness, cases.flat_map(|it| [it.clone(), Case { dtype: DType::F16, ..it }]))
+    verify_each(harness, cases.flat_map(in_each_type))
 }
 
 /// Each CTA combines its own rows, unless there are so many splits that a second kernel does.
@@ -165,7 +171,7 @@ fn lists_and_the_pool(harness: &Harness) -> Result<()> {
         Case::deepseek_v4(66, 2, None),
         Case { pool: Some(Pool::new(2)), ..Case::deepseek_v4(66, 2, None) },
     ];
-    verify_each(harness, cases.into_iter().flat_map(|it| [it.clone(), it.with_e4m3_cache()]))
+    verify_each(harness, cases.into_iter().flat_map(and_over_e4m3))
 }
 
 fn each_format(harness: &Harness) -> Result<()> {
@@ -190,9 +196,7 @@ fn many_work_tiles_in_a_row(harness: &Harness) -> Result<()> {
     let lengths = [270, 0, 1, 0, 0, 64, 65];
     let lengths: Vec<_> = lengths.into_iter().cycle().take(harness.sized(7, 300)).collect();
     let prompt = Case { q_len: 17, splits: Splits::Fixed(1), ..Case::of_dim(512) };
-    for case in
-        [Case::mla(65), prompt].into_iter().flat_map(|it| [it.clone(), it.with_e4m3_cache()])
-    {
+    for case in [Case::mla(65), prompt].into_iter().flat_map(and_over_e4m3) {
         let case = Case { lengths: lengths.clone(), ..case };
         verify_on(with_two_sms(|| harness.narrow_device()), &Sample::new(&case)?)
             .with_context(|| describe(&case))?;
