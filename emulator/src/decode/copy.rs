@@ -1,7 +1,7 @@
 //! Asynchronous copies: TMA and `cp.async`.
 
 use super::{Decoder, Result, not_emulated};
-use crate::program::{AsyncCopy, Operation, Space, Synchronize, TensorCopy};
+use crate::program::{AsyncCopy, Operation, PeerCopy, Space, Synchronize, TensorCopy};
 use crate::syntax::Operand;
 
 impl Decoder<'_, '_> {
@@ -10,7 +10,8 @@ impl Decoder<'_, '_> {
         self.skip_cache_policy()?;
         match self.modifiers.take_any(&["bulk", "mbarrier", "wait_all"]) {
             Some("bulk") if self.modifiers.take("prefetch") => self.bulk_prefetch(),
-            Some("bulk") => self.tensor_copy(),
+            Some("bulk") if self.modifiers.take("tensor") => self.tensor_copy(),
+            Some("bulk") => self.peer_copy(),
             Some("mbarrier") => {
                 self.modifiers.require(&["arrive", "b64"])?;
                 let increment = !self.modifiers.take("noinc");
@@ -35,13 +36,27 @@ impl Decoder<'_, '_> {
     }
 
     fn tensor_copy(&mut self) -> Result<Operation> {
-        self.modifiers.require(&["tensor", "mbarrier::complete_tx::bytes"])?;
+        self.modifiers.require(&["mbarrier::complete_tx::bytes"])?;
         let rank = self.tensor_rank()?;
         let space = self.shared_from_global()?;
         let destination = self.address(space)?;
         let (map, coordinates) = self.tensor_address(Space::Generic, rank)?;
         let mbarrier = self.address(space)?;
         Ok(Operation::TensorCopy(Box::new(TensorCopy { destination, map, coordinates, mbarrier })))
+    }
+
+    fn peer_copy(&mut self) -> Result<Operation> {
+        self.modifiers.require(&["mbarrier::complete_tx::bytes"])?;
+        let (Space::Cluster, Space::Shared) = (self.modifiers.space(), self.modifiers.space())
+        else {
+            return not_emulated();
+        };
+        Ok(Operation::PeerCopy(Box::new(PeerCopy {
+            destination: self.address(Space::Cluster)?,
+            source: self.address(Space::Shared)?,
+            bytes: self.source::<u32>()?,
+            mbarrier: self.address(Space::Cluster)?,
+        })))
     }
 
     fn tensor_rank(&mut self) -> Result<usize> {

@@ -74,6 +74,7 @@ impl Cluster<'_> {
                 }
                 Operation::Atomic(atomic) => self.atomic(site, atomic)?,
                 Operation::TensorCopy(copy) => self.issue_boxes(site, copy)?,
+                Operation::PeerCopy(copy) => self.copy_to_peer(site, copy)?,
                 &Operation::TensorPrefetch { map, rank } => {
                     for lane in lanes_of(enabled) {
                         self.tensor(site.lane(lane), map, rank)?;

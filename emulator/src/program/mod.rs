@@ -98,6 +98,7 @@ pub enum Operation {
     AsyncStore(Box<Transfer>, Address),
     Atomic(Box<Atomic>),
     TensorCopy(Box<TensorCopy>),
+    PeerCopy(Box<PeerCopy>),
     TensorPrefetch {
         map: Address,
         rank: usize,
@@ -284,6 +285,14 @@ pub enum MbarrierAction {
         bytes: Row,
         count: Row,
     },
+}
+
+/// A bulk copy into the shared memory of another block.
+pub struct PeerCopy {
+    pub destination: Address,
+    pub source: Address,
+    pub bytes: Row,
+    pub mbarrier: Address,
 }
 
 /// A TMA load of one box.

@@ -163,6 +163,26 @@ fn an_async_store_tells_the_peers_mbarrier() {
 }
 
 #[test]
+fn a_bulk_copy_sends_fenced_bytes_to_the_peer() {
+    let copy = |fence: &str, to: &str, bytes: u32| {
+        Snippet::new(format!(
+            "{PEER} mbarrier.init.shared.b64 [%shared], 1; st.shared.b32 [%shared+36], %block; {fence} {BOTH_BLOCKS}
+             mbarrier.arrive.expect_tx.shared::cluster.b64 _, [{to}], {bytes};
+             cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [{to}+48], [%shared+16], {bytes}, [{to}];
+             {} ld.shared.b32 %result, [%shared+68]; {BOTH_BLOCKS}",
+            wait("%shared", 0)
+        ))
+        .threads(1)
+        .cluster(2)
+    };
+    let fence = "fence.proxy.async.shared::cta;";
+    copy(fence, "%r0", 32).assert_gives(|block| 1 - block);
+    copy("", "%r0", 32).assert_faults("missing proxy fence");
+    copy(fence, "%r0", 24).assert_faults("not a multiple of 16");
+    copy(fence, "%shared", 32).assert_faults("another block");
+}
+
+#[test]
 fn a_register_keeps_its_value_from_one_round_of_a_loop_to_the_next() {
     // `%r1` is named only inside the loop, with short-lived registers on either side of it.
     let count = |carry| {
