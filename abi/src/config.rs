@@ -210,6 +210,8 @@ pub struct Config {
     pub widens: bool,
     /// Whether its last warpgroup gathers and dequantises each tile, and none comes by TMA.
     pub gathers: bool,
+    /// Whether its two consumer warpgroups take turns at the tiles' scores. V must then lie in K.
+    pub alternates: bool,
     /// Whether the MMAs take 8-bit operands.
     pub has_8_bit_mma: bool,
     /// P is `2^p_exponent` at a row's max. The factor cancels, and keeps small probabilities from
@@ -220,6 +222,8 @@ pub struct Config {
     pub threads: u32,
     /// CTAs that fit on an SM.
     pub ctas_per_sm: u32,
+    /// Whether a cluster of two CTAs shares each row block, and the loading of its tiles. Each has half of the rows.
+    pub is_pair: bool,
     /// Warpgroups that hold O.
     pub consumer_groups: u32,
     /// Which rows their warps hold.
@@ -272,10 +276,12 @@ impl Config {
             format: Some(CacheFormat::Half),
             widens: false,
             gathers: false,
+            alternates: false,
             has_8_bit_mma: false,
             p_exponent: element.eager_p_exponent(),
             threads: 2 * 128,
             ctas_per_sm: 1,
+            is_pair: false,
             consumer_groups: 1,
             warp_layout: if rows == WARP_ROWS {
                 WarpLayout::SplitKeys
@@ -317,12 +323,10 @@ impl Config {
         }
     }
 
-    /// The same with one more warpgroup, which [gathers](Self::gathers). Only plain scores leave it the registers.
+    /// The same with one more warpgroup, which [gathers](Self::gathers).
     pub(crate) const fn with_gatherers(self) -> Self {
         Self {
             gathers: true,
-            scores: Scores::Plain,
-            skips: false,
             threads: self.threads + 128,
             gather: Gather { fences: true, ..self.gather },
             scratch_bytes: self.scratch_bytes + GATHER_BYTES,
@@ -376,9 +380,19 @@ impl Config {
         }
     }
 
-    /// The CTAs that share a row block: one, or a pair that also shares its MMAs.
+    /// The CTAs that share a row block.
     pub const fn ctas(self) -> u32 {
-        if matches!(self.warp_layout, WarpLayout::TmemPair) { 2 } else { 1 }
+        if self.is_pair { 2 } else { 1 }
+    }
+
+    /// The CTAs among which each KV tile is divided. A pair that does not share its MMAs has it whole in both.
+    pub const fn tile_holders(self) -> u32 {
+        if matches!(self.loaders, Loaders::ByHalf) { 2 } else { 1 }
+    }
+
+    /// Whether each CTA of a pair dequantises one slab for both. Sending a slab takes longer than loading 16-bit rows.
+    pub const fn shares_dequantising(self) -> bool {
+        self.is_pair && self.slabs() > 1
     }
 
     /// The type of the operands of its 16-bit MMAs.
@@ -414,7 +428,7 @@ impl Config {
     /// The tiles that stream-K counts on either side of a row block. A wide head takes that long to begin one, and to
     /// end it.
     pub const fn margin_in_tiles(self) -> u32 {
-        if self.slabs() > 1 || self.ctas() > 1 { 2 } else { 0 }
+        if self.slabs() > 1 || self.is_pair { 2 } else { 0 }
     }
 
     /// How many runs of columns a KV tile is cut into.
@@ -459,12 +473,12 @@ impl Config {
 
     /// The size of a K tile.
     pub const fn k_bytes(self) -> u32 {
-        self.keys / self.ctas() * self.kv_row_bytes(self.head_dim)
+        self.keys / self.tile_holders() * self.kv_row_bytes(self.head_dim)
     }
 
     /// The size of a V tile.
     pub const fn v_bytes(self) -> u32 {
-        self.keys * self.kv_row_bytes(self.value_dim / self.ctas())
+        self.keys * self.kv_row_bytes(self.value_dim / self.tile_holders())
     }
 
     /// The size of a row of bias in shared memory: whole periods of the swizzle.

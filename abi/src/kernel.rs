@@ -1,8 +1,8 @@
 //! What describes a kernel, and the macros that read a chip's list of them.
 
 use crate::{
-    AUXILIARY_THREADS, Chip, Config, Element, LIST_TILES_THREADS, QUANTISE_THREADS,
-    QUEUE_COMBINE_THREADS,
+    AUXILIARY_THREADS, COMBINE_CTAS_PER_SM, Chip, Config, Element, LIST_TILES_THREADS,
+    QUANTISE_THREADS, QUEUE_COMBINE_THREADS,
 };
 
 /// What a kernel does.
@@ -59,6 +59,7 @@ impl KernelSpec {
                 (QUANTISE_THREADS, ctas_per_sm, QUANTISE_THREADS / 32 * dim * 4)
             }
             Job::ListTiles => (LIST_TILES_THREADS, 1, LIST_TILES_THREADS / 32 * 4),
+            Job::Combine(_) => (AUXILIARY_THREADS, COMBINE_CTAS_PER_SM, 0),
             Job::CombineQueue(_) => (QUEUE_COMBINE_THREADS, 1, 0),
             _ => (AUXILIARY_THREADS, 1, 0),
         };

@@ -98,32 +98,30 @@ family! {
     Tcgen05Mla { dim: u32 = 0, v_transposed: bool = false, gathers: bool = false }
     |Self { dim, v_transposed, gathers }, element| {
         let config = Config { v_transposed, q_by_tma: true, ..Config::mla(Mma::Tcgen05, element, dim) };
-        with_gatherers_if(gathers, config)
+        if gathers { config.with_gatherers() } else { config }
     }
 }
 
 family! {
     /// The same for 128 rows, on a pair of CTAs.
     Tcgen05MlaPair { dim: u32 = 0, gathers: bool = false }
-    |Self { dim, gathers }, element| with_gatherers_if(gathers, Config {
-        rows: TMEM_ROWS,
-        // All rows of an MMA would have to vote, in both CTAs.
-        skips: false,
-        reads_v_in_k: false,
-        consumer_groups: 2,
-        warp_layout: WarpLayout::TmemPair,
-        loaders: Loaders::ByHalf,
-        q_by_tma: true,
-        min_stages: Stages { q: 1, k: 2, v: 2 },
-        scratch_bytes: WARPGROUP_ROWS * PANEL_BYTES + PAIR_EXCHANGE_BYTES,
-        ..Config::mla(Mma::Tcgen05, element, dim)
-    })
-}
-
-/// O takes no registers here, so a kernel that gathers keeps all its options.
-const fn with_gatherers_if(gathers: bool, config: Config) -> Config {
-    let Config { scores, skips, .. } = config;
-    if gathers { Config { scores, skips, ..config.with_gatherers() } } else { config }
+    |Self { dim, gathers }, element| {
+        let config = Config {
+            rows: TMEM_ROWS,
+            is_pair: true,
+            // All rows of an MMA would have to vote, in both CTAs.
+            skips: false,
+            reads_v_in_k: false,
+            consumer_groups: 2,
+            warp_layout: WarpLayout::TmemPair,
+            loaders: Loaders::ByHalf,
+            q_by_tma: true,
+            min_stages: Stages { q: 1, k: 2, v: 2 },
+            scratch_bytes: WARPGROUP_ROWS * PANEL_BYTES + PAIR_EXCHANGE_BYTES,
+            ..Config::mla(Mma::Tcgen05, element, dim)
+        };
+        if gathers { config.with_gatherers() } else { config }
+    }
 }
 
 family! {

@@ -76,6 +76,10 @@ macro_rules! sm90_kernels {
                 "mla_sm90" "_d576": WgmmaMla { dim: 576 };
                 "mla_sm90" "_d512_gather": WgmmaMla { dim: 512, gathers: true };
                 "mla_sm90" "_d576_gather": WgmmaMla { dim: 576, gathers: true };
+                "mla_sm90" "_d512_r128_gather": WgmmaMla { dim: 512, rows: 128, gathers: true };
+                "mla_sm90" "_d576_r128_gather": WgmmaMla { dim: 576, rows: 128, gathers: true };
+                "mla_sm90" "_d512_plain": WgmmaSeesaw { dim: 512 };
+                "mla_sm90" "_d576_plain": WgmmaSeesaw { dim: 576 };
                 "mla_sm90" "_d512_vt": WgmmaMla { dim: 512, v_transposed: true };
                 "combine_sm90" "": Combine {};
                 "combine_sm90" "_prefill": CombineQueue {};
@@ -109,6 +113,7 @@ family! {
         // most of the registers that two CTAs would get.
         let (with_long_tiles, with_two_ctas) = match format {
             CacheFormat::E4m3 => (128, 64),
+            CacheFormat::BlockScaled => (128, 128),
             _ => (64, 128),
         };
         let dense = Config {
@@ -156,10 +161,12 @@ family! {
 }
 
 family! {
-    /// Decode and prefill for heads past 256 columns.
-    WgmmaMla { dim: u32 = 0, v_transposed: bool = false, gathers: bool = false }
-    |Self { dim, v_transposed, gathers }, element| {
+    /// Decode and prefill for heads past 256 columns. With 128 rows, two CTAs share the gathering.
+    WgmmaMla { dim: u32 = 0, rows: u32 = WARPGROUP_ROWS, v_transposed: bool = false, gathers: bool = false }
+    |Self { dim, rows, v_transposed, gathers }, element| {
         let general = Config {
+            rows,
+            is_pair: rows > WARPGROUP_ROWS,
             v_transposed,
             consumer_groups: 2,
             warp_layout: WarpLayout::SplitSlabs,
@@ -168,7 +175,20 @@ family! {
             scratch_bytes: WARPGROUP_ROWS * (64 * 2 + 4),
             ..Config::mla(Mma::Wgmma, element, dim)
         };
-        if gathers { general.with_gatherers() } else { general }
+        // Only plain scores leave a fourth warpgroup its registers.
+        if gathers { Config { scores: Scores::Plain, skips: false, ..general.with_gatherers() } } else { general }
+    }
+}
+
+family! {
+    /// The same for plain scores over a 16-bit cache whose values lie in its keys.
+    WgmmaSeesaw { dim: u32 = 0 }
+    |Self { dim }, element| Config {
+        alternates: true,
+        sparse: false,
+        scores: Scores::Plain,
+        skips: false,
+        ..WgmmaMla { dim, ..WgmmaMla::DEFAULT }.config(element)
     }
 }
 

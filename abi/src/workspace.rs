@@ -16,9 +16,15 @@ pub const fn partial_row_bytes(dim: u32) -> u32 {
     dim * 4 + 16
 }
 
-/// The same in the workspace, where a store that fills only part of a 32-byte sector is slow.
+/// Whether stream-K keeps such rows in the workspace as the persistent scheduler does: divided by their sum, and in the
+/// output's type. In f32, a row block of a wide head would take as long to write and read back as three tiles.
+pub const fn is_kept_normalised(dim: u32) -> bool {
+    dim > crate::SLAB_COLUMNS
+}
+
+/// The size of a partial row there, where a store that fills only part of a 32-byte sector is slow.
 pub const fn workspace_row_bytes(dim: u32) -> u32 {
-    partial_row_bytes(dim).next_multiple_of(32)
+    partial_row_bytes(if is_kept_normalised(dim) { dim / 2 } else { dim }).next_multiple_of(32)
 }
 
 /// Under the persistent scheduler, a partial row has 16-bit values, for an even number of steps of 16 columns.
@@ -42,3 +48,6 @@ pub const MAX_WAVES: u32 = 8;
 
 /// Threads in a CTA of the kernel that combines its splits.
 pub const QUEUE_COMBINE_THREADS: u32 = 512;
+
+/// CTAs of the kernel that combines stream-K's splits that fit on an SM.
+pub const COMBINE_CTAS_PER_SM: u32 = 7;

@@ -31,6 +31,8 @@
     ("prefill_sm90_sage_full", include_bytes!("prefill_sm90_sage_full.lz")),
     ("mla_sm90", include_bytes!("mla_sm90.lz")),
     ("mla_sm90_gather", include_bytes!("mla_sm90_gather.lz")),
+    ("mla_sm90_r128_gather", include_bytes!("mla_sm90_r128_gather.lz")),
+    ("mla_sm90_plain", include_bytes!("mla_sm90_plain.lz")),
     ("mla_sm90_vt", include_bytes!("mla_sm90_vt.lz")),
     ("auxiliary_sm90", include_bytes!("auxiliary_sm90.lz")),
     ("prefill_sm90_e4m3", include_bytes!("prefill_sm90_e4m3.lz")),

@@ -20,7 +20,7 @@ mod family {
     #[cfg(feature = "tcgen05")]
     pub use crate::tcgen05::{decode::run as Tcgen05Decode, decode::run_mla as Tcgen05Mla, pair::run as Tcgen05MlaPair, prefill::run as Tcgen05Prefill, prefill::run_widening as Tcgen05Widening};
     #[cfg(feature = "wgmma")]
-    pub use crate::wgmma::{decode::run as WgmmaDecode, fp8::run as WgmmaFp8, mla::run as WgmmaMla, prefill::run as WgmmaPrefill, widening::run as WgmmaWidening};
+    pub use crate::wgmma::{decode::run as WgmmaDecode, fp8::run as WgmmaFp8, mla::run as WgmmaMla, mla::run_seesaw as WgmmaSeesaw, prefill::run as WgmmaPrefill, widening::run as WgmmaWidening};
 }
 
 /// Whether `name`, which ends in a comma, is among those that `build-ptx` asks for. Other kernels are left empty.
@@ -54,8 +54,8 @@ macro_rules! export {
 
 macro_rules! entry {
     ($name:tt $element:ident Combine {}) => {
-        export!($name, (params: fmha_abi::Params, dim: u32, vectors: u32), {
-            crate::combine::kernel::run::<$element>(&Params::new(params), dim, vectors)
+        export!($name, (params: fmha_abi::Params, dim: u32, vectors: u32, ways_log2: u32), {
+            crate::combine::kernel::run::<$element>(&Params::new(params), dim, vectors, ways_log2)
         });
     };
     ($name:tt $element:ident CombineQueue {}) => {

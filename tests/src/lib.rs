@@ -68,7 +68,7 @@ enum Need {
     Emulator,
     /// The kernels of Hopper, which alone has Sage and FP8 MMAs.
     Hopper,
-    /// Those of sm100, which alone has pairs of CTAs.
+    /// Those of sm100, whose pairs of CTAs alone have score modifiers.
     Blackwell,
     /// Those of Hopper or of sm100, which have clusters, PDL and Skip-Softmax.
     NotPortable,

@@ -47,6 +47,7 @@ pub const CHIP_BUILDS: &[ChipBuild] = &[
             "kernels-gpu/src/auxiliary/quantise",
             "kernels-gpu/src/mma_sync",
             "kernels-gpu/src/mma_sync/mla.rs",
+            "kernels-gpu/src/producer/by_pair.rs",
             "kernels-gpu/src/wgmma",
         ],
     },

@@ -181,7 +181,7 @@ impl CacheAccess {
         let row_bytes = dim * problem.format.element_bytes();
         let is_dequantised = problem.format.is_8_bit() && config.format.is_none();
         // A box crosses neither a page nor a tile, of which a pair's CTAs each load half.
-        let tile_keys = config.keys / config.ctas();
+        let tile_keys = config.keys / config.tile_holders();
         let box_keys = match cache {
             _ if is_listed || is_dequantised || config.gathers => 1,
             Cache::Slots { .. } => 1,

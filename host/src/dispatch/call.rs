@@ -63,9 +63,11 @@ impl Call {
         for (Helper { launch, task, .. }, kernel) in helpers() {
             match task {
                 Task::ListTiles(_) => {}
-                Task::Combine { dim, vectors } => {
-                    run(kernel, launch, &[params, bytes_of(dim), bytes_of(vectors)])?
-                }
+                Task::Combine { dim, vectors, ways_log2 } => run(
+                    kernel,
+                    launch,
+                    &[params, bytes_of(dim), bytes_of(vectors), bytes_of(ways_log2)],
+                )?,
                 Task::CombineQueue { dim } => run(kernel, launch, &[params, bytes_of(dim)])?,
             }
         }

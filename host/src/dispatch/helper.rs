@@ -12,8 +12,9 @@ pub(super) struct Helper {
 pub(super) enum Task {
     /// Before prefill: lists the tiles that the mask shows, behind the workspace's header.
     ListTiles(ListTilesParams),
-    /// After stream-K: combines partial rows `dim` wide, so many `vectors` to a thread.
-    Combine { dim: u32, vectors: u32 },
+    /// After stream-K: combines partial rows `dim` wide, so many `vectors` to a thread, with their splits in
+    /// `2^ways_log2` parts.
+    Combine { dim: u32, vectors: u32, ways_log2: u32 },
     /// After prefill: likewise.
     CombineQueue { dim: u32 },
 }

@@ -72,7 +72,7 @@ pub(super) fn choose(target: Target<'_>, problem: &Checked) -> Result<Vec<Route>
     let (short, many_rows) = (kernels.decode(group)?, kernels.decode(rows.max(WARPGROUP_ROWS))?);
     // An even batch's drafts fill a pair of CTAs, even where one token's heads do not.
     let is_even = problem.shape.packed_queries.is_none();
-    let short = if is_even && many_rows.config.ctas() > 1 { many_rows } else { short };
+    let short = if is_even && many_rows.config.is_pair { many_rows } else { short };
     let pays = |&route: &Route| persistent_pays(target, problem, route, many_rows);
     let long = kernels.persistent(many_rows).filter(pays).unwrap_or(many_rows);
     // Sequences with up to so many queries take the short route.
@@ -127,7 +127,7 @@ impl<'a> Candidates<'a> {
             Job::Attend(config)
                 if serves(config, problem)
                     && SharedMemory::fits(target, *config)
-                    && (config.ctas() == 1 || suits_a_pair(target, problem)) =>
+                    && (!config.is_pair || suits_a_pair(target, problem)) =>
             {
                 let scheduler =
                     if config.is_prefill() { Scheduler::Persistent } else { Scheduler::StreamK };
@@ -195,7 +195,7 @@ impl<'a> Candidates<'a> {
     fn persistent(&self, decode: Route) -> Option<Route> {
         let sparse = (self.all())
             .filter(|it| it.config.sparse && it.config.head_dim == decode.config.head_dim)
-            .min_by_key(|it| (!it.config.gathers, it.config.ctas() != decode.config.ctas()));
+            .min_by_key(|it| (!it.config.gathers, it.config.is_pair != decode.config.is_pair));
         let route = self
             .prefill()
             .or(sparse.map(|route| Route { scheduler: Scheduler::Persistent, ..route }));
@@ -229,11 +229,13 @@ fn serves(config: &Config, problem: &Checked) -> bool {
         Some(_) => config.skips,
         None => !config.skips || config.scores == Scores::Full,
     };
+    let is_8_bit = problem.format.is_8_bit();
     has_types
         && has_scores
         && has_skipping
         && config.sage == problem.is_sage()
-        && (!config.gathers || problem.has_lists() || problem.format.is_8_bit())
+        && (!config.gathers || is_8_bit || (problem.has_lists() && !config.shares_dequantising()))
+        && (!config.alternates || (problem.values_in_keys() && !is_8_bit))
         && (config.transposes_v || config.v_transposed == problem.strides.v_rows().is_none())
         && (config.sparse || (problem.indices.is_none() && problem.compressed.is_none()))
 }

@@ -130,16 +130,22 @@ fn blackwell_pairs_its_ctas_where_mla_has_more_rows_than_one_holds() {
 }
 
 #[test]
-fn hopper_gathers_with_a_warpgroup_where_tma_cannot_load_and_scores_are_plain() {
-    let mla = |heads| problem(8, 1, heads, 512, 4096);
+fn hopper_has_wide_kernels_of_its_own_for_plain_scores() {
+    let apart = |heads| problem(8, 1, heads, 512, 4096);
+    let mla = |heads| apart(heads).with_values_in_keys();
     let in_e4m3 = |heads| mla(heads).with_cache_dtype(DType::E4m3);
     for (problem, kernel) in [
-        (mla(128), "mla_sm90_bf16_d512"),
+        (apart(128), "mla_sm90_bf16_d512"),
+        (mla(128), "mla_sm90_bf16_d512_plain"),
+        (mla(128).with_softcap(30.0), "mla_sm90_bf16_d512"),
         (mla(128).with_indices(2048), "mla_sm90_bf16_d512_gather"),
         (mla(128).with_indices(2048).with_q_len(4096), "mla_sm90_bf16_d512_gather"),
         (mla(128).with_indices(2048).with_softcap(30.0), "mla_sm90_bf16_d512"),
         (in_e4m3(16), "decode_sm90_bf16_d512_r16_e4m3"),
         (in_e4m3(17), "mla_sm90_bf16_d512_gather"),
+        (in_e4m3(65), "mla_sm90_bf16_d512_r128_gather"),
+        (in_e4m3(128).with_indices(2048), "mla_sm90_bf16_d512_r128_gather"),
+        (in_e4m3(64).with_indices(2048).with_q_len(2), "mla_sm90_bf16_d512_gather"),
     ] {
         assert_eq!(choose(HOPPER, 132, &problem).kernel_names(), [kernel], "{problem:?}");
     }

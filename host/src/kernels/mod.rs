@@ -36,11 +36,14 @@ pub(crate) fn summary(kernel: &KernelSpec) -> String {
                 (false, true) => "prefill",
                 (false, false) => "decode",
             };
+            let has_one_width = v_transposed || config.alternates || config.shares_dequantising();
             let details = [
                 (v_transposed, ", transposed V"),
                 (config.transposes_v, ", V either way round"),
                 (config.sparse && !v_transposed, ", lists and a compressed pool"),
-                (config.format.is_none() && !v_transposed, ", 16-bit or e4m3 input"),
+                (config.format.is_none() && !has_one_width, ", 16-bit or e4m3 input"),
+                (config.alternates, ", values in keys"),
+                (config.shares_dequantising(), ", an 8-bit cache"),
                 (
                     config.format == Some(CacheFormat::E4m3) && !config.has_8_bit_mma,
                     ", an e4m3 cache",
@@ -92,6 +95,26 @@ mod tests {
         "@p bra WAIT",
         "trap",
     ];
+
+    /// A claim of fewer registers than a thread has, or a release of more, is an illegal instruction. Neither ptxas
+    /// nor the emulator says so.
+    #[test]
+    fn each_change_of_registers_goes_the_way_that_it_says() {
+        const REGISTERS_OF_AN_SM: u32 = 65536;
+        let mut changes = 0;
+        for kernel in [Chip::Sm90, Chip::Sm100].into_iter().flat_map(of) {
+            let start = REGISTERS_OF_AN_SM / (kernel.threads * kernel.ctas_per_sm) / 8 * 8;
+            for text in ptx(kernel).split("setmaxnreg.").skip(1) {
+                let mut words = text.split(|it: char| it == ';' || it.is_whitespace());
+                let count: u32 = words.find_map(|word| word.parse().ok()).unwrap();
+                let is_legal =
+                    if text.starts_with("inc") { count >= start } else { count <= start };
+                assert!(is_legal, "{}: {} from {start} to {count}", kernel.name, &text[..3]);
+                changes += 1;
+            }
+        }
+        assert!(changes > 0);
+    }
 
     /// A fault in a kernel that no GPU has run must not hang the first one that does.
     #[test]

@@ -44,15 +44,41 @@ impl Peer {
         asm!("mbarrier.arrive.shared::cluster.b64 _, [{}];", in(reg32) self.map(barrier.address()));
     }
 
-    /// The same, once for the whole warp. A predicate keeps that together.
+    /// The same, once for the whole warp if it is `chosen`. A predicate keeps that together.
     ///
     /// # Safety
     /// Likewise.
-    #[cfg(feature = "tcgen05")]
-    pub unsafe fn arrive_once(self, barrier: Barrier) {
+    #[cfg(feature = "tma")]
+    pub unsafe fn arrive_once_if(self, chosen: bool, barrier: Barrier) {
         asm!(
             "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p mbarrier.arrive.shared::cluster.b64 _, [{}]; }}",
-            in(reg32) u32::from(super::warp::elect()), in(reg32) self.map(barrier.address()),
+            in(reg32) u32::from(super::warp::elect() & chosen), in(reg32) self.map(barrier.address()),
+        );
+    }
+
+    /// Makes the warp's one arrival, and holds the phase open until copies have delivered `bytes`.
+    ///
+    /// # Safety
+    /// Likewise.
+    #[cfg(feature = "wgmma")]
+    pub unsafe fn arrive_expecting(self, barrier: Barrier, bytes: u32) {
+        asm!(
+            "{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.expect_tx.shared::cluster.b64 _, [{}], {}; }}",
+            in(reg32) self.map(barrier.address()), in(reg32) bytes,
+        );
+    }
+
+    /// Has TMA copy the `bytes` at `own` to their counterpart, and tell the counterpart of `landed`. The warp calls
+    /// this together, with the same arguments, and one lane acts.
+    ///
+    /// # Safety
+    /// The bytes have been fenced for TMA. No one writes them, or uses their counterpart, until they have landed.
+    #[cfg(feature = "wgmma")]
+    pub unsafe fn copy(self, own: u32, bytes: u32, landed: Barrier) {
+        asm!(
+            "{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p \
+             cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}]; }}",
+            in(reg32) self.map(own), in(reg32) own, in(reg32) bytes, in(reg32) self.map(landed.address()),
         );
     }
 }

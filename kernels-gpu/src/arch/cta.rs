@@ -20,9 +20,9 @@ unsafe extern "unadjusted" {
     #[link_name = "llvm.nvvm.barrier.cta.red.or.aligned.all"]
     safe fn barrier_all_or(id: u32, vote: bool) -> bool;
     #[link_name = "llvm.nvvm.setmaxnreg.dec.sync.aligned.u32"]
-    safe fn setmaxnreg_dec(registers: u32);
+    pub(crate) safe fn setmaxnreg_dec(registers: u32);
     #[link_name = "llvm.nvvm.setmaxnreg.inc.sync.aligned.u32"]
-    safe fn setmaxnreg_inc(registers: u32);
+    pub(crate) safe fn setmaxnreg_inc(registers: u32);
 }
 
 /// This thread's index in its CTA.
@@ -124,19 +124,25 @@ pub fn give_turn(group: u32) {
     barrier_arrive(TURN_BARRIERS + group, 2 * WARPGROUP);
 }
 
-/// Gives this warpgroup's registers, past `KEEP` a thread, back to the CTA, on a chip that can.
-pub fn release_registers<const KEEP: u32>() {
-    if super::IS_HOPPER_OR_LATER {
-        setmaxnreg_dec(KEEP);
-    }
+/// Gives this warpgroup's registers, past so many a thread, back to the CTA, on a chip that can. It is a macro so
+/// that the number, which must be a constant, can follow from a kernel's config.
+macro_rules! release_registers {
+    ($keep:expr) => {
+        if $crate::arch::IS_HOPPER_OR_LATER {
+            $crate::arch::cta::setmaxnreg_dec(const { $keep })
+        }
+    };
 }
 
-/// Waits until this warpgroup can have `TOTAL` registers a thread.
-pub fn claim_registers<const TOTAL: u32>() {
-    if super::IS_HOPPER_OR_LATER {
-        setmaxnreg_inc(TOTAL);
-    }
+/// Waits until this warpgroup can have so many registers a thread.
+macro_rules! claim_registers {
+    ($total:expr) => {
+        if $crate::arch::IS_HOPPER_OR_LATER {
+            $crate::arch::cta::setmaxnreg_inc(const { $total })
+        }
+    };
 }
+pub(crate) use {claim_registers, release_registers};
 
 /// Ends the kernel with an error.
 pub fn trap() -> ! {

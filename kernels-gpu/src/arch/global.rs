@@ -44,6 +44,13 @@ pub unsafe fn load_once(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// Likewise 8 bytes.
+pub unsafe fn load_pair_once(address: u64) -> [u32; 2] {
+    let (a, b);
+    asm!("ld.global.cs.v2.b32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg64) address);
+    [a, b]
+}
+
 /// Loads two floats from L2, where other CTAs' stores land.
 pub unsafe fn load_f32x2(address: u64) -> [f32; 2] {
     let (a, b);

@@ -88,6 +88,11 @@ pub fn write_part<E: Element, const STEPS: usize>(
     }
 }
 
+/// [`normaliser`] for some `values` of a row.
+pub fn part_normaliser<E: Element>(values: &[f32], factor: f32) -> f32 {
+    without_overshoot::<E>(factor, largest_magnitude(0.0, values), HALF_ROUNDING)
+}
+
 fn largest_magnitude(least: f32, values: &[f32]) -> f32 {
     values.iter().fold(least, |top, &value| math::max_magnitude(top, value))
 }

@@ -234,6 +234,7 @@ impl<K: Kernel> ThreadLayout<K> {
         let warp = thread / warp::LANES - K::CONFIG.producer_warps();
         let place = match K::CONFIG.warp_layout {
             WarpLayout::Stacked => warp,
+            WarpLayout::SplitSlabs if K::CONFIG.is_pair => cluster::rank_in_pair() * 4 + warp % 4,
             WarpLayout::SplitSlabs => warp % (K::CONFIG.rows / WARP_ROWS),
             WarpLayout::SplitKeys | WarpLayout::SplitColumns => 0,
             WarpLayout::TmemQuarters => warp / 8 * 8 + warp % 4 * 2 + warp / 4 % 2,

@@ -133,21 +133,12 @@ impl<K: Kernel> Softmax<K> {
         s: &Fragment<N>,
         scales: Scales,
     ) -> (Fragment<N>, Rescale) {
-        self.step_with_slack(s, scales, 0.0)
+        self.step_under(s.max(scales), s, scales, 0.0)
     }
 
-    /// [`Self::step`], but the row max stays while no score is more than `slack` above it. That spares
-    /// rescaling O, and keeps no second copy of S.
-    pub fn step_with_slack<const N: usize>(
-        &mut self,
-        s: &Fragment<N>,
-        scales: Scales,
-        slack: f32,
-    ) -> (Fragment<N>, Rescale) {
-        self.step_under(s.max(scales), s, scales, slack)
-    }
-
-    /// The same where `s` is a part of a tile, and a row's quad has its largest score among their `tile_max`.
+    /// The same where `s` may be a part of a tile, and a row's quad has its largest score among their `tile_max`.
+    /// The row max stays while no score is more than `slack` above it. That spares rescaling O, and keeps no
+    /// second copy of S.
     pub fn step_under<const N: usize>(
         &mut self,
         tile_max: [f32; 2],
@@ -291,6 +282,19 @@ impl<K: Kernel> Softmax<K> {
         })
     }
 
+    /// The max of each row.
+    #[cfg(feature = "wgmma")]
+    pub fn maxima(&self) -> [f32; 2] {
+        self.0.map(|row| row.max)
+    }
+
+    /// Takes over the `maxima` of a softmax that has gone on from this one's.
+    #[cfg(feature = "wgmma")]
+    pub fn follow(&mut self, maxima: [f32; 2]) -> Rescale {
+        let is_raised = warp::any((maxima[0] > self.0[0].max) | (maxima[1] > self.0[1].max));
+        if is_raised { Rescale(Some(self.rebase(maxima))) } else { Rescale(None) }
+    }
+
     /// Makes both rows NaN unless the input `is_valid`.
     pub fn or_nan(self, is_valid: bool) -> Self {
         Self(self.0.map(|stats| stats.or_nan(is_valid)), PhantomData)
@@ -305,7 +309,7 @@ impl<K: Kernel> Softmax<K> {
     }
 
     /// A [`Self::step`] that also packs P and rescales `o`.
-    fn rescaling_step<const N: usize, const O: usize>(
+    pub fn rescaling_step<const N: usize, const O: usize>(
         &mut self,
         s: &Fragment<N>,
         scales: Scales,

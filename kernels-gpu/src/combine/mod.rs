@@ -12,6 +12,8 @@ mod workspace;
 
 use core::marker::PhantomData;
 
+use fmha_abi::is_kept_normalised;
+
 pub use self::cluster::CombineStorage;
 use self::cluster::{ClusterReduction, SharedRow};
 use self::partial::{Layout, Partial};
@@ -35,11 +37,12 @@ pub struct Combiner<'a, K> {
 }
 
 impl<'a, K: Kernel> Combiner<'a, K> {
-    const LAYOUT: Layout = Layout { dim: K::CONFIG.value_dim };
+    const LAYOUT: Layout =
+        Layout { dim: K::CONFIG.value_dim, is_normalised: is_kept_normalised(K::CONFIG.value_dim) };
     const GROUPS: u32 = K::CONFIG.consumer_groups;
     const KEY_SPLITS: u32 = K::CONFIG.key_splits();
-    /// The CTAs of a pair hold different rows, and so have nothing to send each other.
-    const IS_PAIR: bool = K::CONFIG.ctas() > 1;
+    /// The CTAs of a pair hold different rows, and so have no results to send each other.
+    const IS_PAIR: bool = K::CONFIG.is_pair;
 
     /// Every `warp` calls this, and it returns when all barriers set up so far can be used. Only the
     /// scheduler warp goes on at once, and catches up before its first message.
@@ -167,7 +170,13 @@ impl<'a, K: Kernel> Combiner<'a, K> {
             let row = if Self::IS_PAIR { start + nth } else { place.own_row(nth) };
             // SAFETY: the row is one of the work tile's.
             let whole = unsafe {
-                workspace::combine::<N, BATCH>(params, Self::LAYOUT, partials, count, row, first)
+                workspace::combine::<K::Element, N, BATCH>(
+                    params,
+                    Self::LAYOUT,
+                    |nth| partials.get(nth),
+                    count,
+                    [row, first],
+                )
             };
             whole.write_output::<K::Element>(params, work.rows().get(params, row), first);
         }
@@ -179,7 +188,8 @@ impl<'a, K: Kernel> Combiner<'a, K> {
         if Self::KEY_SPLITS == 1 || split.count() > 1 {
             let own = Partials::of_stream_k(&params.stream_k, split).get(split.index());
             // SAFETY: the row is one of the work tile's.
-            unsafe { WorkspaceRow::new(params, Self::LAYOUT, own, row) }.write(first, partial);
+            unsafe { WorkspaceRow::new(params, Self::LAYOUT, own, row) }
+                .write::<K::Element, N>(first, partial);
         } else {
             partial.write_output::<K::Element>(params, work.rows().get(params, row), first);
         }

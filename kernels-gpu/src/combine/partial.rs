@@ -5,6 +5,7 @@ use core::hint::select_unpredictable;
 
 use crate::arch::element::Element;
 use crate::arch::math::{fma, max};
+use crate::arch::warp;
 use crate::attention::epilogue;
 use crate::attention::pack_gqa::Row;
 use crate::attention::softmax::RowStats;
@@ -17,6 +18,8 @@ use crate::tile::{Fragment, QUAD, VECTOR_BYTES};
 pub(super) struct Layout {
     /// Columns in a row.
     pub dim: u32,
+    /// Whether the workspace has it [in 16 bits](fmha_abi::is_kept_normalised).
+    pub is_normalised: bool,
 }
 
 impl Layout {
@@ -61,9 +64,24 @@ impl<const N: usize> Partial<N> {
         epilogue::write_part::<E, N>(params, row, first, &self.o, self.stats);
     }
 
+    /// Its O over its sum, rounded.
+    pub fn normalised<E: Element>(&self) -> [[u32; 2]; N] {
+        let factor = epilogue::part_normaliser::<E>(self.o.as_flattened(), self.stats.inverse());
+        self.o
+            .map(|[a, b, c, d]| [E::pack(a * factor, b * factor), E::pack(c * factor, d * factor)])
+    }
+
     /// Combines `count` parts, which `read` fetches by their number, `BATCH` at a time.
     pub fn combine<const BATCH: usize>(count: u32, read: impl Fn(u32) -> Self) -> Self {
         Self::add_up::<BATCH>(count, read, |_| 1.0)
+    }
+
+    /// Combines it with that of the lane at this `distance`. The whole warp calls this together.
+    pub fn with_partner(self, distance: u32) -> Self {
+        let fetch = |value| warp::from_partner(value, distance);
+        let stats = RowStats { max: fetch(self.stats.max), sum: fetch(self.stats.sum) };
+        let both = [self, Self { o: self.o.map(|vector| vector.map(fetch)), stats }];
+        Self::combine::<2>(2, |index| both[index as usize])
     }
 
     /// The same for parts whose O has been divided by their sum.

@@ -5,10 +5,12 @@ use core::array;
 use fmha_abi::{StreamK, workspace_row_bytes};
 
 use super::partial::{Layout, Partial};
+use crate::arch::element::Element;
 use crate::arch::{cta, global, warp};
 use crate::attention::softmax::RowStats;
 use crate::kernel::Params;
 use crate::scheduler::{GridPlace, Split};
+use crate::tile::{QUAD, VECTOR_BYTES};
 
 /// Which partial results in the workspace belong to the splits of one row block.
 #[derive(Clone, Copy)]
@@ -37,7 +39,7 @@ impl Partials {
     }
 }
 
-/// One row of one partial result.
+/// One row of one partial result. If it is normalised, each 16 bytes hold a lane's vectors of two steps.
 #[derive(Clone, Copy)]
 pub(super) struct WorkspaceRow {
     layout: Layout,
@@ -48,7 +50,8 @@ impl WorkspaceRow {
     /// A row of partial result number `partial`.
     ///
     /// # Safety
-    /// The workspace has that result and that row, and every vector that is asked for lies in the row.
+    /// The workspace has that result and that row, and every vector that is asked for lies in the row. Any number
+    /// of them but one is even, and starts at an even step.
     pub unsafe fn new(params: &Params, layout: Layout, partial: u32, row: u32) -> Self {
         let row = partial * params.block_rows.get() + row;
         let offset = u64::from(row) * u64::from(workspace_row_bytes(layout.dim));
@@ -56,11 +59,19 @@ impl WorkspaceRow {
     }
 
     /// Stores the vectors from `first` on. The stats go with vector 0.
-    pub fn write<const N: usize>(self, first: u32, partial: &Partial<N>) {
+    pub fn write<E: Element, const N: usize>(self, first: u32, partial: &Partial<N>) {
         // SAFETY: the host sized the workspace for every partial, and a split writes only its own.
         unsafe {
-            for step in 0..N {
-                global::store_f32x4(self.vector(first, step), partial.o[step]);
+            if self.layout.is_normalised {
+                let halves = partial.normalised::<E>();
+                assert!(N.is_multiple_of(2));
+                for (step, &[[a, b], [c, d]]) in (0..).step_by(2).zip(halves.as_chunks().0) {
+                    global::store_u32x4_if(true, self.half_vector(first, step), [a, b, c, d]);
+                }
+            } else {
+                for step in 0..N {
+                    global::store_f32x4(self.vector(first, step), partial.o[step]);
+                }
             }
             let stats = [partial.stats.max, partial.stats.sum].map(f32::to_bits);
             global::store_u32x2_if(first == 0, self.stats(), stats);
@@ -76,32 +87,61 @@ impl WorkspaceRow {
         }
     }
 
+    fn read_normalised<E: Element, const N: usize>(self, first: u32) -> Partial<N> {
+        let mut halves = [[0; 2]; N];
+        // SAFETY: likewise.
+        let [max, sum] = unsafe {
+            if N == 1 {
+                halves[0] = global::load_pair_once(self.half_vector(first, 0));
+            }
+            for (step, two) in (0..).step_by(2).zip(halves.as_chunks_mut().0) {
+                let [a, b, c, d] = global::load_once(self.half_vector(first, step));
+                *two = [[a, b], [c, d]];
+            }
+            global::load_pair_once(self.stats()).map(f32::from_bits)
+        };
+        let o = halves.map(|pairs| pairs.map(E::unpack)).map(|[[a, b], [c, d]]| [a, b, c, d]);
+        Partial { o, stats: RowStats { max, sum } }
+    }
+
     fn vector(self, first: u32, step: usize) -> u64 {
         let [start, more] = self.layout.vector(first, step).map(u64::from);
         self.address + start + more
     }
 
+    /// Likewise where it is normalised, for an even `step`.
+    fn half_vector(self, first: u32, step: usize) -> u64 {
+        let (first_step, lane) = (first / QUAD, first % QUAD);
+        self.vector(first_step / 2 * QUAD + lane, step / 2)
+            + u64::from(first_step % 2 * VECTOR_BYTES / 2)
+    }
+
     fn stats(self) -> u64 {
-        self.address + u64::from(self.layout.stats())
+        self.address
+            + u64::from(self.layout.stats() / if self.layout.is_normalised { 2 } else { 1 })
     }
 }
 
-/// Combines the vectors from `first` on of a `row` over `count` splits, `BATCH` splits at a time.
+/// Combines the vectors from `first` on of a `row` over `count` splits, `BATCH` at a time. `partial(nth)` is
+/// the number of each one's partial result.
 ///
 /// # Safety
 /// As for [`WorkspaceRow::new`].
-pub(super) unsafe fn combine<const N: usize, const BATCH: usize>(
+pub(super) unsafe fn combine<E: Element, const N: usize, const BATCH: usize>(
     params: &Params,
     layout: Layout,
-    partials: Partials,
+    partial: impl Fn(u32) -> u32,
     count: u32,
-    row: u32,
-    first: u32,
+    [row, first]: [u32; 2],
 ) -> Partial<N> {
     // SAFETY: the caller's promise.
-    let read =
-        |index| unsafe { WorkspaceRow::new(params, layout, partials.get(index), row) }.read(first);
-    Partial::combine::<BATCH>(count, read)
+    let row = |nth| unsafe { WorkspaceRow::new(params, layout, partial(nth), row) };
+    match layout.is_normalised {
+        true => Partial::combine_normalised::<BATCH>(count, |nth| {
+            row(nth).read_normalised::<E, N>(first)
+        }),
+        false => Partial::combine::<BATCH>(count, |nth| row(nth).read(first)),
+    }
 }
 
 /// Publishes what `groups` warpgroups wrote before their last barrier, and tells whether all other splits

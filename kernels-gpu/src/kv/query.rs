@@ -24,8 +24,8 @@ pub fn load<K: Kernel>(
     pipe: &mut Producer<QTile<K>>,
 ) {
     let mut stage = pipe.acquire();
-    let is_pair = K::CONFIG.ctas() > 1;
-    let first = if is_pair { cluster::rank_in_pair() * K::CONFIG.q_tile_rows } else { first };
+    let first =
+        if K::CONFIG.is_pair { cluster::rank_in_pair() * K::CONFIG.q_tile_rows } else { first };
     // TMA gives zeros for the rows past the tensor's last token.
     let ends_with_tensor =
         (!K::CONFIG.sparse | (params.row_blocks == 1)) & (params.queries.offsets == 0);

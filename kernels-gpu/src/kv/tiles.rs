@@ -25,6 +25,16 @@ pub struct Values<K>(PhantomData<K>);
 /// The shape of a [`KvTile`]. V is filled with zeros to the width of K, so that one code loads both.
 pub struct KeysOrValues<K, const SLAB: u32>(PhantomData<K>);
 
+/// The shape of a wide head's P, where its MMA reads it from shared memory.
+#[cfg(feature = "tma")]
+pub struct Probabilities;
+
+#[cfg(feature = "tma")]
+impl Shape for Probabilities {
+    const ROWS: u32 = fmha_abi::WARPGROUP_ROWS;
+    const ROW_BYTES: u32 = fmha_abi::PANEL_BYTES;
+}
+
 /// The bytes of a row that come before a `slab`.
 pub const fn slab_start(slab: u32) -> u32 {
     slab * SLAB_COLUMNS * 2
@@ -36,7 +46,7 @@ impl<K: Kernel> Shape for Queries<K> {
 }
 
 impl<K: Kernel, const SLAB: u32> Shape for Keys<K, SLAB> {
-    const ROWS: u32 = K::CONFIG.keys / K::CONFIG.ctas();
+    const ROWS: u32 = K::CONFIG.keys / K::CONFIG.tile_holders();
     const ROW_BYTES: u32 = match SLAB + 1 < K::CONFIG.slabs() {
         true => slab_start(1),
         false => K::CONFIG.kv_row_bytes(K::CONFIG.head_dim).saturating_sub(slab_start(SLAB)),
@@ -44,7 +54,7 @@ impl<K: Kernel, const SLAB: u32> Shape for Keys<K, SLAB> {
 }
 
 impl<K: Kernel> Values<K> {
-    const COLUMNS: u32 = K::CONFIG.value_dim / K::CONFIG.slabs() / K::CONFIG.ctas();
+    const COLUMNS: u32 = K::CONFIG.value_dim / K::CONFIG.slabs() / K::CONFIG.tile_holders();
 }
 
 impl<K: Kernel> Shape for Values<K> {

@@ -5,6 +5,7 @@
 
 use super::e4m3::E4m3Mma;
 use super::half::HalfMma;
+use super::value_scales::ValueScales;
 use super::{AfterLoads, OwnKeys, WarpMma, skipping};
 use crate::arch::warp;
 use crate::attention::pack_gqa::ThreadLayout;
@@ -45,6 +46,7 @@ fn attend<K: Kernel, M: WarpMma<K>, const S: usize, const O: usize>(
     let lane = || if K::CONFIG.sparse && O > 8 { warp::lane() } else { lane };
     let mut skipper = Skipper::new(work.thread_rows::<K>(params));
     let (mut softmax, mut o) = (Softmax::<K>::START, Fragment::ZERO);
+    let mut value_scales = ValueScales::START;
     // Scales come straight from global memory, so they are asked for a tile ahead.
     let keys_in = |n| keys_of_k_and_v::<K>(params, maps, work, n, own_keys);
     let mut next_keys = keys_in(0);
@@ -63,12 +65,15 @@ fn attend<K: Kernel, M: WarpMma<K>, const S: usize, const O: usize>(
             drop(wait_for_v());
             continue;
         }
-        let (p, rescale) = softmax.step(&s, UNSCALED);
+        let step = softmax.step(&s, UNSCALED);
+        let (p, rescale) =
+            if K::CONFIG.scales_tokens() { value_scales.weigh(step, of_v) } else { step };
         rescale.apply(&mut o);
         M::pv(&mut o, &p, wait_for_v().as_ref(), lane(), of_v);
     }
     drop(mma);
     skipper.report(params, work.rows(), work.kv_tiles());
+    let o = if K::CONFIG.scales_tokens() { value_scales.finish(o) } else { o };
     (M::in_order(o), softmax.finish())
 }
 

@@ -1,6 +1,6 @@
 //! The MMAs over an e4m3 cache, which is dequantised in registers.
 //!
-//! The MMAs are in the format's [type](fmha_abi::CacheFormat::operand), which may be f16 whatever Q is.
+//! QK is in the format's [type](fmha_abi::CacheFormat::operand), which may be f16 whatever Q is, and PV is in f16.
 //! A lane loads four neighbouring columns where the tensor cores expect two pairs that lie apart. For K
 //! it is enough that Q has the same order. For V, O is put right at the end.
 
@@ -15,9 +15,8 @@ use crate::arch::math::{keep_rolled, max, opaque};
 use crate::arch::mma_sync::mma;
 use crate::arch::{e4m3, shared, warp};
 use crate::attention::pack_gqa::ThreadLayout;
-use crate::attention::softmax::to_operand;
 use crate::kernel::Kernel;
-use crate::kv::format::BlockScaled;
+use crate::kv::format::widen_token;
 use crate::kv::scale::into_f16_range;
 use crate::kv::tiles::{KTile, QTile, Queries, VTile};
 use crate::pipeline::Full;
@@ -38,14 +37,6 @@ fn pack<K: Kernel>(low: f32, high: f32) -> u32 {
         F16::pack(low, high)
     } else {
         K::Element::pack(low, high)
-    }
-}
-
-/// Four bytes as two pairs. In a kernel that scales tokens, the halves of each have these `scales`.
-fn widen<K: Kernel>(bytes: u32, scales: [f32; 2]) -> [u32; 2] {
-    match K::CONFIG.scales_tokens() {
-        true => BlockScaled::widen::<K::Element>(bytes, scales),
-        false => e4m3::to_f16(bytes),
     }
 }
 
@@ -103,7 +94,7 @@ impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
 
     fn qk<const S: usize>(&self, k: &KTile<K>, lane: u32, keys: OwnKeys) -> Fragment<S> {
         let scales: [_; S] = from_fn(|step| {
-            [0, 8].map(|half| [scale_of::<K>(keys, step as u32 * STEP + half + lane / QUAD); 2])
+            [0, 8].map(|half| scale_of::<K>(keys, step as u32 * STEP + half + lane / QUAD))
         });
         // Two accumulators halve the longest chains of MMAs. A warp that also holds O lacks the registers.
         let (has_two, mut s) =
@@ -114,8 +105,8 @@ impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
                 let words = ldmatrix(k, lane, corner, Order::AcrossFirst, false);
                 for side in 0..2 {
                     let ([a, b], [c, d]) = (
-                        widen::<K>(words[side], scales[step][0]),
-                        widen::<K>(words[side + 2], scales[step][1]),
+                        widen_token::<K>(words[side], scales[step][0]),
+                        widen_token::<K>(words[side + 2], scales[step][1]),
                     );
                     let s = &mut s[if has_two { side } else { 0 }].0[step];
                     mma(K::CONFIG.operand(), s, self.q.0[2 * pair + side], [a, b, c, d]);
@@ -134,12 +125,9 @@ impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
         keys: OwnKeys,
     ) {
         // A word arrives as two keys by two columns, and each column needs its keys together.
-        let by_column = |word, scales| widen::<K>(e4m3::permute(word, 0, 0x3120), scales);
-        let p = to_operand::<K, S>(p);
+        let by_column = |word| e4m3::to_f16(e4m3::permute(word, 0, 0x3120));
+        let p = p.pack::<F16>();
         for depth in 0..S {
-            let own_pair = depth as u32 * STEP + lane % QUAD * 2;
-            let [upper, lower] =
-                [[0, 1], [8, 9]].map(|pair| pair.map(|key| scale_of::<K>(keys, own_pair + key)));
             for pair in 0..O / 2 {
                 let byte = ThreadLayout::<K>::first_column() + pair as u32 * STEP_BYTES;
                 let values = ldmatrix(
@@ -150,11 +138,9 @@ impl<K: Kernel, const Q: usize> WarpMma<K> for E4m3Mma<Q> {
                     true,
                 );
                 for side in 0..2 {
-                    let ([a, c], [b, d]) = (
-                        by_column(values[2 * side], upper),
-                        by_column(values[2 * side + 1], lower),
-                    );
-                    mma(K::CONFIG.operand(), &mut o.0[2 * pair + side], p.0[depth], [a, b, c, d]);
+                    let ([a, c], [b, d]) =
+                        (by_column(values[2 * side]), by_column(values[2 * side + 1]));
+                    mma(F16::KIND, &mut o.0[2 * pair + side], p.0[depth], [a, b, c, d]);
                 }
             }
         }

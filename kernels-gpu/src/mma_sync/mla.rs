@@ -56,7 +56,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
 
         if warp < producer::WARPS {
-            cta::release_registers::<PRODUCER_REGISTERS>();
+            cta::release_registers!(PRODUCER_REGISTERS);
             interleaved::run::<K>(params, maps, warp);
         } else if warp < producer::WARPS + WARPGROUP_WARPS {
             pv::<K, E4m3Mma<Q>>(
@@ -67,7 +67,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
                 combiner,
             );
         } else {
-            cta::claim_registers::<QK_REGISTERS>();
+            cta::claim_registers!(QK_REGISTERS);
             let step = warp % WARPGROUP_WARPS;
             qk::<K, E4m3Mma<Q>>(
                 params,

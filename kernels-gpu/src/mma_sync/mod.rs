@@ -8,6 +8,7 @@ pub mod mla;
 #[cfg(feature = "sm80")]
 pub mod prefill;
 mod skipping;
+mod value_scales;
 
 use core::marker::PhantomData;
 

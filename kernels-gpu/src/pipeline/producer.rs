@@ -62,6 +62,12 @@ impl<T> Empty<T> {
         start(&mut self.payload, self.full);
     }
 
+    /// The barrier on which it is handed over.
+    #[cfg(feature = "wgmma")]
+    pub fn full_barrier(&self) -> Barrier {
+        self.full
+    }
+
     /// Hands it over in another way, in which `arrive` has the warp's one arrival made on the full barrier.
     #[cfg(feature = "tcgen05")]
     pub fn commit_by(self, arrive: impl FnOnce(Barrier)) {

@@ -5,7 +5,7 @@
 
 use core::marker::PhantomData;
 
-use fmha_abi::{LOAD_WARPS, WARP_ROWS, WARPGROUP_WARPS};
+use fmha_abi::{WARP_ROWS, WARPGROUP_WARPS};
 
 use super::gather::{self, Request, Together};
 use super::interleaved;
@@ -29,9 +29,7 @@ pub const SPARE_WARP: u32 = 2;
 /// # Safety
 /// Every warp calls this once, and then the CTA synchronises.
 pub unsafe fn init<K: Kernel>(storage: SharedStorage<K>, warp: u32) {
-    // One warp looks rows up in the place of the two that would load them.
-    let (load_warps, fillers) =
-        if K::CONFIG.gathers { (LOAD_WARPS - 1, WARPGROUP_WARPS) } else { (LOAD_WARPS, 1) };
+    let [load_warps, fillers] = interleaved::loading_warps::<K>();
     // SAFETY: one warp has each pipeline.
     unsafe {
         match warp {

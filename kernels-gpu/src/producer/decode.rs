@@ -1,6 +1,6 @@
 //! The frame of a decode kernel that has one consumer warpgroup, with O in its registers.
 
-use fmha_abi::WARPGROUP_WARPS;
+use fmha_abi::{Config, WARPGROUP_WARPS};
 
 use super::storage::SharedStorage;
 use super::{WARPS, interleaved};
@@ -15,8 +15,9 @@ use crate::scheduler::WorkTile;
 use crate::tile::Fragment;
 
 /// With two CTAs on an SM, the warpgroups share 256 registers for each pair of threads.
-const PRODUCER_REGISTERS: u32 = 88;
-const CONSUMER_REGISTERS: u32 = 256 - PRODUCER_REGISTERS;
+const fn producer_registers(config: Config) -> u32 {
+    if config.scales_tokens() { 80 } else { 88 }
+}
 
 /// A consumer's ends of the pipelines.
 pub struct Pipes<K, R> {
@@ -42,13 +43,13 @@ pub unsafe fn run<K: Kernel, R: Release, const O: usize>(
 
     if warp < WARPS {
         if K::CONFIG.ctas_per_sm > 1 {
-            cta::release_registers::<PRODUCER_REGISTERS>();
+            cta::release_registers!(producer_registers(K::CONFIG));
         }
         // SAFETY: this is one of its warps.
         return unsafe { interleaved::run::<K>(params, maps, warp) };
     }
     if K::CONFIG.ctas_per_sm > 1 {
-        cta::claim_registers::<CONSUMER_REGISTERS>();
+        cta::claim_registers!(256 - producer_registers(K::CONFIG));
     }
     // SAFETY: this is one of the four warps that were counted.
     let (mut pipes, work_tiles) = unsafe {

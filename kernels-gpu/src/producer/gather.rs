@@ -60,11 +60,16 @@ impl Request {
     }
 
     /// What a tile has of each row from a `slab` on. Its size is zero after the last tile.
-    #[cfg(feature = "tcgen05")]
     pub(super) fn row(&self, params: &Params, slab: u32) -> Row {
         // SAFETY: the stage is held.
         let bytes = unsafe { shared::load(self.entry(ROWS)) };
         Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks }
+    }
+
+    /// A bit for each row that has a key.
+    pub(super) fn present(&self) -> [f32; 2] {
+        // SAFETY: the stage is held.
+        unsafe { shared::load_f32x2(self.entry(ROWS) + 8) }
     }
 
     pub(super) fn addresses(&self, row: u32) -> [u64; 2] {
@@ -83,7 +88,7 @@ impl Empty<Request> {
                 let words = [row, row >> 32, side, side >> 32].map(|it| it as u32);
                 shared::store_u32x4(self.entry(first + warp::lane()), words);
             }
-            shared::store_u32x4(self.entry(ROWS), [row_bytes, low, high, 0]);
+            shared::store_u32x4(self.entry(ROWS), [row_bytes, 0, low, high]);
         }
         self.commit();
     }
@@ -101,12 +106,24 @@ pub fn requests<K: Kernel>(storage: SharedStorage<K>) -> Pipeline<Request> {
     unsafe { Pipeline::new(storage.spare_barrier(8), own_scratch(storage), 0, 1) }
 }
 
-fn bits_place<K: Kernel>(params: &Params, slab: &KvTile<K, 1>) -> u32 {
+fn bits_place<K: Kernel, const SLAB: u32>(params: &Params, slab: &KvTile<K, SLAB>) -> u32 {
     let storage = SharedStorage::<K>::new(params);
-    own_scratch(storage) + Request::BYTES + 8 * storage.kv::<1>().number_of(slab.address())
+    own_scratch(storage) + Request::BYTES + 8 * storage.kv::<SLAB>().number_of(slab.address())
 }
 
-/// [`WorkTile::bias_and_mask`] for the tile that has this `slab` of K. In a kernel that gathers, it spares
+/// Has the first gathering warp leave the bits of the rows that are `present` beside either `slab` of their tile.
+pub(super) fn leave_present<K: Kernel, const SLAB: u32>(
+    params: &Params,
+    slab: &Empty<KvTile<K, SLAB>>,
+    present: [f32; 2],
+) {
+    if warp::index().is_multiple_of(WARPGROUP_WARPS) {
+        // SAFETY: they go with the slab, which is held.
+        unsafe { shared::store_f32x2(bits_place(params, slab), present) };
+    }
+}
+
+/// [`WorkTile::bias_and_mask`] for the tile that has this `slab` of K, once both have come. In a kernel that gathers, it spares
 /// the consumers a second reading of the list.
 pub fn inputs_of<'a, K: Kernel>(
     params: &'a Params,
@@ -199,23 +216,16 @@ unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
     let all_panels = Keys::<K, 0>::PANELS + Keys::<K, 1>::PANELS;
     loop {
         let request: Full<Request> = requests.wait();
-        // SAFETY: the stage is held.
-        let [bytes, low, high, _] = unsafe { shared::load_u32x4(request.entry(ROWS)) };
-        let row = |slab| Row { bytes, first_column: slab_start(slab) / 2, blocks: params.blocks };
+        let (row, present) = (request.row(params, 0), request.present());
         // SAFETY: the lookup warp sends only rows of the pool.
         let streamed = F::HAS_8_BITS.then(|| unsafe {
-            Streamed::<F>::start(row(0), all_panels, |row| request.addresses(first_row + row))
+            Streamed::<F>::start(row, all_panels, |row| request.addresses(first_row + row))
         });
-        if !warp::any(bytes != 0) {
+        if !warp::any(row.bytes != 0) {
             return;
         }
         let mut second = seconds.acquire();
-        if first_row == 0 {
-            // SAFETY: they go with the slab, which is held.
-            unsafe {
-                shared::store_f32x2(bits_place(params, &second), [low, high].map(f32::from_bits))
-            };
-        }
+        leave_present(params, &second, present);
         let first = if let Some(rows) = streamed {
             drop(request);
             let (first, panels, stride) =
@@ -229,10 +239,10 @@ unsafe fn serve<F: CacheFormat, K: Kernel>(params: &Params) {
         } else {
             let source = |row| request.addresses(row % ROWS);
             // SAFETY: as for `streamed`.
-            unsafe { F::load::<Together<K>, _>(&mut second, row(1), source) };
+            unsafe { F::load::<Together<K>, _>(&mut second, request.row(params, 1), source) };
             let mut first = firsts.acquire();
             // SAFETY: likewise.
-            unsafe { F::load::<Together<K>, _>(&mut first, row(0), source) };
+            unsafe { F::load::<Together<K>, _>(&mut first, row, source) };
             warp::sync();
             drop(request);
             first

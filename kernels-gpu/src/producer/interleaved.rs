@@ -23,8 +23,14 @@ use crate::kv::{load, query};
 use crate::pipeline::Producer;
 use crate::scheduler::{SCHEDULER_WARP, StreamK, Validator, WorkReceiver, WorkSender, WorkTile};
 
+/// The load warps that read work tiles, and the warps that fill a stage of K or V.
+pub(super) fn loading_warps<K: Kernel>() -> [u32; 2] {
+    // One warp looks rows up in the place of the two that would load them.
+    if K::CONFIG.gathers { [LOAD_WARPS - 1, WARPGROUP_WARPS] } else { [LOAD_WARPS, 1] }
+}
+
 /// Sets up the pipelines, for so many warps beside the producers that read work tiles, and for so many
-/// that release a stage.
+/// that release a stage. Both sides of a seesaw release Q, and both CTAs of a pair a slab.
 ///
 /// # Safety
 /// Every warp calls this once, and then the CTA synchronises.
@@ -34,16 +40,16 @@ pub unsafe fn init<K: Kernel>(
     work_readers: u32,
     readers: u32,
 ) {
-    // One warp looks rows up in the place of the two that would load them.
-    let (load_warps, fillers) =
-        if K::CONFIG.gathers { (LOAD_WARPS - 1, WARPGROUP_WARPS) } else { (LOAD_WARPS, 1) };
+    let [load_warps, fillers] = loading_warps::<K>();
+    let q_readers = if K::CONFIG.alternates { 2 * readers } else { readers };
+    let kv_readers = K::CONFIG.ctas() * readers;
     // SAFETY: one warp has each pipeline.
     unsafe {
         match warp {
             0 => storage.work().init(1, load_warps + work_readers),
-            1 => storage.q().init(1, readers),
-            2 => storage.kv::<0>().init(fillers, readers),
-            5 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(fillers, readers),
+            1 => storage.q().init(1, q_readers),
+            2 => storage.kv::<0>().init(fillers, kv_readers),
+            5 if K::CONFIG.slabs() > 1 => storage.kv::<1>().init(fillers, kv_readers),
             #[cfg(feature = "tma")]
             6 if K::CONFIG.gathers => gather::requests(storage).init(1, fillers),
             _ => {}

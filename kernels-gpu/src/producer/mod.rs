@@ -12,6 +12,8 @@
 #[cfg(feature = "tcgen05")]
 pub mod by_half;
 pub mod by_operand;
+#[cfg(feature = "wgmma")]
+pub mod by_pair;
 #[cfg(feature = "sm80")]
 pub mod cooperative;
 #[cfg(any(feature = "mma_sync", feature = "wgmma"))]

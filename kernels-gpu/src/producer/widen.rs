@@ -14,9 +14,9 @@ use core::marker::PhantomData;
 use fmha_abi::{PANEL_BYTES, Tensor, WARPGROUP_WARPS};
 
 use super::storage::SharedStorage;
-use crate::arch::{e4m3, math, shared, warp};
+use crate::arch::{math, shared, warp};
 use crate::kernel::{Kernel, Params, TensorMaps};
-use crate::kv::format::BlockScaled;
+use crate::kv::format::widen_token;
 use crate::pipeline::{Consumer, Pipeline, Producer};
 use crate::scheduler::WorkReceiver;
 use crate::tile::{Shape, SharedTile, VECTOR_BYTES};
@@ -125,14 +125,12 @@ fn widen_rows<K: Kernel, S: Shape>(
         unsafe { shared::load_u32x4(own + from.offset(row, byte / 2 - within)) }
     };
     let widener = |first_row: u32| {
-        let scale = K::CONFIG.scales_tokens().then(|| {
-            let held = select_unpredictable(first_row < warp::LANES, scales[0], scales[1]);
-            warp::f32_from_lane(held, (first_row + lane % 8) % warp::LANES)
-        });
-        move |bytes| match scale {
-            Some(scale) => BlockScaled::widen::<K::Element>(bytes, [scale; 2]),
-            None => e4m3::to_f16(bytes),
-        }
+        let held = select_unpredictable(first_row < warp::LANES, scales[0], scales[1]);
+        let scale = match K::CONFIG.scales_tokens() {
+            true => warp::f32_from_lane(held, (first_row + lane % 8) % warp::LANES),
+            false => 1.0,
+        };
+        move |bytes| widen_token::<K>(bytes, scale)
     };
     let mut vectors: [_; IN_FLIGHT] = array::from_fn(|nth| load(0, nth));
     let mut first_row = 0;

@@ -95,7 +95,7 @@ impl<'a, K: Kernel> Persistent<'a, K> {
     /// The number of this CTA's next work tile. Where all CTAs start together, the first needs no counter.
     fn take(&mut self) -> u32 {
         // Both CTAs of a pair must get the same, so pairs take theirs in a fixed order.
-        if K::CONFIG.ctas() > 1 {
+        if K::CONFIG.is_pair {
             self.waves += 1;
             return ((self.waves - 1) * cta::count() + cta::index()) / K::CONFIG.ctas();
         }

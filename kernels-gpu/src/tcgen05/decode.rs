@@ -82,18 +82,12 @@ unsafe fn frame<K: Kernel, const S: usize, P>(
         Tmem::allocate(storage, warp);
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
         if (producer::WARPS..MMA_WARP).contains(&warp) {
-            match K::CONFIG.gathers {
-                false => cta::claim_registers::<{ SOFTMAX_REGISTERS[0] }>(),
-                true => cta::claim_registers::<{ SOFTMAX_REGISTERS[1] }>(),
-            }
+            cta::claim_registers!(SOFTMAX_REGISTERS[K::CONFIG.gathers as usize]);
             let softmax = SoftmaxWarp::new(Tmem::new(storage), warp);
             attend::<K, S>(params, storage.work_receiver(), softmax, combiner, is_lazy);
             return Tmem::free(storage, warp);
         }
-        match K::CONFIG.gathers {
-            false => cta::release_registers::<{ OTHER_REGISTERS[0] }>(),
-            true => cta::release_registers::<{ OTHER_REGISTERS[1] }>(),
-        }
+        cta::release_registers!(OTHER_REGISTERS[K::CONFIG.gathers as usize]);
         if warp < producer::WARPS {
             produce(warp);
         } else if warp == MMA_WARP {

@@ -14,7 +14,7 @@ const BUFFER_BYTES: u32 = PAIR_EXCHANGE_BYTES / 2;
 
 /// Which half of S and of O this warp has, or zero in a kernel where it has both.
 pub fn side<K: Kernel>() -> u32 {
-    if K::CONFIG.ctas() > 1 { warp::index() / 2 % 2 } else { 0 }
+    if K::CONFIG.is_pair { warp::index() / 2 % 2 } else { 0 }
 }
 
 /// A softmax warp's end.
@@ -35,7 +35,7 @@ impl<K: Kernel> Exchange<K> {
     /// Joins this thread's value for each row with that of its counterpart, if it has one. The warpgroup calls
     /// this together.
     pub fn join(&mut self, own: [f32; 2], with: impl Fn(f32, f32) -> f32) -> [f32; 2] {
-        if K::CONFIG.ctas() == 1 {
+        if !K::CONFIG.is_pair {
             return own;
         }
         let thread = cta::thread() - producer::WARPS * warp::LANES;

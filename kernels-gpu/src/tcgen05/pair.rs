@@ -47,7 +47,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         let combiner = Combiner::<K>::new(params, storage.combine(), warp);
         if warp < producer::WARPS {
             if K::CONFIG.gathers {
-                cta::release_registers::<PRODUCER_REGISTERS>();
+                cta::release_registers!(PRODUCER_REGISTERS);
             }
             if warp != by_half::SPARE_WARP {
                 return by_half::run::<K>(params, maps, warp);
@@ -55,11 +55,11 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
             let mut pipes = (storage.k().consumer(), storage.v().consumer());
             multiply_all::<K>(params, |mma, work, q| mma.qk_a_tile_ahead(work, [q], &mut pipes));
         } else if K::CONFIG.gathers && warp >= FIRST_GATHERER {
-            cta::release_registers::<GATHERER_REGISTERS>();
+            cta::release_registers!(GATHERER_REGISTERS);
             by_half::run_gatherer::<K>(params);
         } else {
             if K::CONFIG.gathers {
-                cta::claim_registers::<SOFTMAX_REGISTERS>();
+                cta::claim_registers!(SOFTMAX_REGISTERS);
             }
             let (softmax, is_lazy) =
                 (SoftmaxWarp::new(Tmem::new(storage), warp), params.lazy_max != 0);

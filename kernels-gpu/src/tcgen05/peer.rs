@@ -21,7 +21,7 @@ const FIRST_BARRIER: u32 = 10;
 
 /// Whether this CTA issues MMAs and commits. One that is in no pair does.
 pub fn is_leader<K: Kernel>() -> bool {
-    K::CONFIG.ctas() == 1 || cluster::rank_in_pair() == 0
+    !K::CONFIG.is_pair || cluster::rank_in_pair() == 0
 }
 
 /// Sets up the barriers.
@@ -42,7 +42,7 @@ pub unsafe fn init<K: Kernel>(storage: SharedStorage<K>) {
 pub unsafe fn part<K: Kernel>(storage: SharedStorage<K>) {
     let barrier = storage.spare_barrier(FIRST_BARRIER + MOST_AHEAD);
     // SAFETY: the other waits for this arrival, below.
-    unsafe { Peer(cluster::rank_in_pair() ^ 1).arrive_once(barrier) };
+    unsafe { Peer(cluster::rank_in_pair() ^ 1).arrive_once_if(true, barrier) };
     barrier.wait(0);
     warp::sync();
 }
@@ -69,7 +69,7 @@ impl<K: Kernel> Rendezvous<K> {
 
     /// Says that this CTA is ready for the next MMAs. The leader returns once both are.
     pub fn meet(&mut self) {
-        if K::CONFIG.ctas() == 1 {
+        if !K::CONFIG.is_pair {
             return;
         }
         // SAFETY: the place is in the ring.
@@ -79,7 +79,7 @@ impl<K: Kernel> Rendezvous<K> {
             warp::sync();
         } else {
             // SAFETY: the leader waits for it, as above.
-            unsafe { Peer(0).arrive_once(barrier) };
+            unsafe { Peer(0).arrive_once_if(true, barrier) };
         }
         self.place += 1;
         if self.place == MOST_AHEAD {

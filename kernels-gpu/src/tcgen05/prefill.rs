@@ -39,15 +39,15 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
         init::<K>(params, warp);
         if warp >= producer::WARPS {
             match shape {
-                (2, ..=64) => cta::claim_registers::<112>(),
-                (2, _) => cta::claim_registers::<104>(),
+                (2, ..=64) => cta::claim_registers!(112),
+                (2, _) => cta::claim_registers!(104),
                 _ => {}
             }
             return attend::<K, S>(params, warp);
         }
         match shape {
-            (2, ..=64) => cta::release_registers::<32>(),
-            (2, _) => cta::release_registers::<64>(),
+            (2, ..=64) => cta::release_registers!(32),
+            (2, _) => cta::release_registers!(64),
             _ => {}
         }
         produce::<K>(params, maps, warp, (storage.k(), storage.v()));
@@ -70,7 +70,7 @@ pub unsafe fn run_widening<K: Kernel, const Q: usize, const S: usize, const O: u
         init::<K>(params, warp);
         if warp < producer::WARPS {
             if is_short_of_registers {
-                cta::release_registers::<64>();
+                cta::release_registers!(64);
             }
             produce::<K>(
                 params,
@@ -80,12 +80,12 @@ pub unsafe fn run_widening<K: Kernel, const Q: usize, const S: usize, const O: u
             );
         } else if warp < producer::WARPS + K::CONFIG.q_tiles() * Tmem::<K>::TILE_WARPS {
             if is_short_of_registers {
-                cta::claim_registers::<88>();
+                cta::claim_registers!(88);
             }
             attend::<K, S>(params, warp);
         } else {
             if is_short_of_registers {
-                cta::release_registers::<64>();
+                cta::release_registers!(64);
             }
             widen::run::<K>(params, maps, warp);
         }

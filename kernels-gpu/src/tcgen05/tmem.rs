@@ -19,13 +19,14 @@
 
 use core::marker::PhantomData;
 
-use fmha_abi::{PANEL_BYTES, SLAB_COLUMNS, WARP_ROWS, WARPGROUP_WARPS};
+use fmha_abi::{SLAB_COLUMNS, WARP_ROWS, WARPGROUP_WARPS};
 
 use super::peer;
 use crate::arch::mbarrier::{self, Barrier};
 use crate::arch::tcgen05::{self, COLUMNS, Group, TmemAddress};
 use crate::arch::{cluster, cta, shared, warp};
 use crate::kernel::Kernel;
+use crate::kv::tiles::Probabilities;
 use crate::pipeline::{AtOnce, Payload, Pipeline, Release};
 use crate::producer;
 use crate::producer::storage::SharedStorage;
@@ -42,14 +43,6 @@ pub struct TmemS(u32);
 
 /// A stage of P. While it is empty, the O that goes with it is at rest.
 pub struct TmemP(u32);
-
-/// The shape of a pair's P.
-pub struct Probabilities<K>(PhantomData<K>);
-
-impl<K: Kernel> Shape for Probabilities<K> {
-    const ROWS: u32 = K::CONFIG.q_tile_rows;
-    const ROW_BYTES: u32 = PANEL_BYTES;
-}
 
 impl Payload for TmemS {
     unsafe fn at(column: u32) -> Self {
@@ -98,7 +91,7 @@ pub struct Tmem<'a, K> {
 impl<'a, K: Kernel> Tmem<'a, K> {
     /// The CTAs that share its MMAs.
     pub const GROUP: Group = Group::of(K::CONFIG.ctas());
-    const IS_PAIR: bool = K::CONFIG.ctas() > 1;
+    const IS_PAIR: bool = K::CONFIG.is_pair;
     const Q_TILES: u32 = K::CONFIG.q_tiles();
     /// Softmax warps for each tile of Q.
     pub const TILE_WARPS: u32 = K::CONFIG.q_tile_rows / WARP_ROWS * K::CONFIG.ctas();
@@ -211,14 +204,14 @@ impl<'a, K: Kernel> Tmem<'a, K> {
     ///
     /// # Safety
     /// It is used only while its stage is held, and as that allows.
-    pub unsafe fn shared_p(self, _: &TmemP) -> SharedTile<Probabilities<K>> {
+    pub unsafe fn shared_p(self, _: &TmemP) -> SharedTile<Probabilities> {
         // SAFETY: the caller's promise.
         unsafe { SharedTile::at(self.storage.scratch()) }
     }
 
     /// What follows it.
     pub fn exchange_buffers(self) -> u32 {
-        self.storage.scratch() + Probabilities::<K>::BYTES
+        self.storage.scratch() + Probabilities::BYTES
     }
 
     /// The O of a `tile` of Q, whose stage of P is held, from `column` on to the end of its slab.

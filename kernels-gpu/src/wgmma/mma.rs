@@ -109,7 +109,7 @@ impl Mma {
         holds
     }
 
-    /// Starts `S = Q K^T`. Where K has two slabs, this is the last one's part.
+    /// Starts `S = Q K^T`. Where K has two slabs, this is the part of one.
     pub fn qk<'a, K: Kernel, const S: usize, const SLAB: u32, H>(
         &mut self,
         s: &'a mut Fragment<S>,
@@ -125,8 +125,8 @@ impl Mma {
         self.in_flight(s, k)
     }
 
-    /// Adds the first slab's part to a [`Self::qk`] that is still running.
-    pub fn add_qk<'a, K: Kernel, const S: usize, F, H: Deref<Target: AsRef<KTile<K>>>>(
+    /// Adds the other slab's part to a [`Self::qk`] that is still running.
+    pub fn add_qk<'a, K: Kernel, const S: usize, const SLAB: u32, F, H>(
         &mut self,
         mma: InFlight<'a, S, F>,
         q: &'a QTile<K>,
@@ -134,6 +134,7 @@ impl Mma {
     ) -> InFlight<'a, S, (F, H)>
     where
         [[f32; 8]; S]: Accumulator,
+        H: Deref<Target: AsRef<KTile<K, SLAB>>>,
     {
         let InFlight { mut result, holds, left_operand } = mma;
         // SAFETY: as in `qk`, and MMAs of one shape may follow each other on one accumulator.

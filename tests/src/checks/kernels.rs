@@ -61,12 +61,14 @@ fn sparse_variants() -> impl Iterator<Item = Case> {
         .flat_map(in_each_type)
 }
 
-/// V apart, transposed and in K, and then with lists and with a pool.
+/// V apart, transposed and in K, that with a score modifier, and then with lists and with a pool.
 fn wide_variants() -> impl Iterator<Item = Case> {
     let cases = [
         Case::of_dim(512),
         Case { storage: Storage::TransposedV, ..Case::of_dim(512) },
         Case::mla(4),
+        Case::mla(4).with_dim(512),
+        Case { slopes: Some(HeadValues::PerHead), ..Case::mla(4) },
         Case::sparse_mla(4, 70),
         Case::deepseek_v4(4, 4, Some(20)),
     ];

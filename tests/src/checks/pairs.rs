@@ -1,4 +1,5 @@
-//! Blackwell's MLA for more than 64 rows, whose CTAs work in pairs. Every case must be planned on such a kernel.
+//! MLA for more than 64 rows, whose CTAs work in pairs. Every case must be planned on such a kernel. Hopper has
+//! them only for plain scores over 8-bit rows.
 
 use std::collections::BTreeSet;
 
@@ -12,22 +13,22 @@ use crate::case::{
     Bias, BiasPattern, Case, ListPattern, Lists, Mask, MaskPattern, Pool, Rules, Scores, Sinks,
     Statistics, Storage,
 };
-use crate::harness::{Harness, describe};
+use crate::harness::{Harness, chip, describe};
 use crate::run::Run;
 use crate::sample::{Format, Sample};
 
 checks! { "pairs":
-    each_kernel_runs: Blackwell,
-    each_kind_of_cache: Blackwell,
-    each_width: Blackwell,
-    rows_round_the_edge_of_a_cta: Blackwell,
+    each_kernel_runs: NotPortable,
+    each_kind_of_cache: NotPortable,
+    each_width: NotPortable,
+    rows_round_the_edge_of_a_cta: NotPortable,
     each_score_option: Blackwell,
-    a_row_max_in_either_half_of_a_tile: Blackwell,
-    each_way_to_split: Blackwell,
-    lists_and_the_pool: Blackwell,
-    each_format: Blackwell,
-    many_work_tiles_in_a_row: Blackwell,
-    bad_input_gives_nan: Blackwell,
+    a_row_max_in_either_half_of_a_tile: NotPortable,
+    each_way_to_split: NotPortable,
+    lists_and_the_pool: NotPortable,
+    each_format: NotPortable,
+    many_work_tiles_in_a_row: NotPortable,
+    bad_input_gives_nan: NotPortable,
 }
 
 /// The next of the devices that `pick` gives which has room for a pair.
@@ -52,6 +53,7 @@ fn verify_on(device: &Device, sample: &Sample) -> Result<()> {
 
 fn verify_each(harness: &Harness, cases: impl IntoIterator<Item = Case>) -> Result<()> {
     cases.into_iter().try_for_each(|case| {
+        let case = for_a_pair(harness, case);
         verify_on(with_two_sms(|| harness.device()), &Sample::new(&case)?)
             .with_context(|| describe(&case))
     })
@@ -65,18 +67,29 @@ fn decode_and_prefill(case: Case) -> [Case; 2] {
     ]
 }
 
-/// The case, which TMA may load, and the same over a cache that must be gathered.
-fn and_over_e4m3(case: Case) -> [Case; 2] {
-    [case.clone(), case.with_e4m3_cache()]
+fn takes_16_bits(harness: &Harness) -> bool {
+    chip(harness.device()) == Chip::Sm100
+}
+
+/// The case over a cache that must be gathered, and as it is if a pair can load that by TMA.
+fn over_each_type(harness: &Harness, case: Case) -> impl Iterator<Item = Case> + use<> {
+    takes_16_bits(harness).then(|| case.clone()).into_iter().chain([case.with_e4m3_cache()])
+}
+
+/// The first of those.
+fn for_a_pair(harness: &Harness, case: Case) -> Case {
+    if takes_16_bits(harness) { case } else { case.with_e4m3_cache() }
 }
 
 /// On one tile. When this fails, look no further.
 fn each_kernel_runs(harness: &Harness) -> Result<()> {
     let in_keys = Case { lengths: vec![64], ..Case::mla(128) };
     let apart = Case { group: 128, lengths: vec![64], ..Case::of_dim(512) };
-    let cases = [in_keys, apart].into_iter().flat_map(and_over_e4m3);
-    let mut unused: BTreeSet<_> =
-        KernelInfo::of(Chip::Sm100).map(|it| it.name).filter(|it| it.contains("_r128")).collect();
+    let cases = [in_keys, apart].into_iter().flat_map(|case| over_each_type(harness, case));
+    let mut unused: BTreeSet<_> = KernelInfo::of(chip(harness.device()))
+        .map(|it| it.name)
+        .filter(|it| it.contains("_r128"))
+        .collect();
     for case in cases.flat_map(in_each_type) {
         unused.remove(harness.widest_device().plan(&case.problem())?.kernel_names()[0]);
         verify_each(harness, [case])?;
@@ -103,7 +116,7 @@ fn each_width(harness: &Harness) -> Result<()> {
         let apart = Case { head_dim, value_dim, ..case.clone() };
         let in_keys = case.clone().with_values_in_keys(head_dim, value_dim);
         let cases = [apart, in_keys].into_iter();
-        verify_each(harness, cases.flat_map(and_over_e4m3))?;
+        verify_each(harness, cases.flat_map(|case| over_each_type(harness, case)))?;
     }
     Ok(())
 }
@@ -138,7 +151,7 @@ fn each_score_option(harness: &Harness) -> Result<()> {
     verify_each(harness, cases.into_iter().flat_map(decode_and_prefill))
 }
 
-/// Two warps share each row. A score far above the rest overflows P unless both hear of it.
+/// On Blackwell, two warps share each row. A score far above the rest overflows P unless both hear of it.
 fn a_row_max_in_either_half_of_a_tile(harness: &Harness) -> Result<()> {
     let case =
         Case { splits: Splits::Fixed(1), scale: Some(100.0), lengths: vec![192], ..Case::mla(65) };
@@ -152,7 +165,7 @@ fn each_way_to_split(harness: &Harness) -> Result<()> {
     let sinks = Some(Sinks::Random(HeadValues::PerHead));
     let case = Case { sinks, lengths: vec![harness.sized(330, 20_000), 70], ..Case::mla(100) };
     for splits in [Splits::Balanced, Splits::Fixed(3), Splits::Fixed(128)] {
-        let case = Case { splits, ..case.clone() };
+        let case = for_a_pair(harness, Case { splits, ..case.clone() });
         verify_each(harness, [case.clone(), case.clone().with_packed(&[(1, 300), (2, 70)])])?;
         verify_on(harness.widest_device(), &Sample::new(&case)?)
             .with_context(|| describe(&case))?;
@@ -163,15 +176,16 @@ fn each_way_to_split(harness: &Harness) -> Result<()> {
 fn lists_and_the_pool(harness: &Harness) -> Result<()> {
     let lists = Some(Lists::new(100, ListPattern::Hostile));
     let (slopes, mask) = (Some(HeadValues::PerHead), Some(Mask::new(MaskPattern::Hidden)));
+    let apart = Case { lists, group: 70, ..Case::of_dim(512) };
     let cases = [
         Case::sparse_mla(128, 150),
-        Case { lists, group: 70, slopes, mask, ..Case::of_dim(512) },
+        if takes_16_bits(harness) { Case { slopes, mask, ..apart } } else { apart },
         Case { lists, q_len: 17, splits: Splits::Fixed(1), lengths: vec![40], ..Case::mla(65) },
         Case::deepseek_v4(128, 4, Some(40)),
         Case::deepseek_v4(66, 2, None),
         Case { pool: Some(Pool::new(2)), ..Case::deepseek_v4(66, 2, None) },
     ];
-    verify_each(harness, cases.into_iter().flat_map(and_over_e4m3))
+    verify_each(harness, cases.into_iter().flat_map(|case| over_each_type(harness, case)))
 }
 
 fn each_format(harness: &Harness) -> Result<()> {
@@ -185,6 +199,9 @@ fn each_format(harness: &Harness) -> Result<()> {
         (Format::Apart([true; 2]), Case::mla(128)),
         (Format::Apart([true; 2]), Case::sparse_mla(128, 70)),
     ] {
+        if matches!(format, Format::Apart(_)) && !takes_16_bits(harness) {
+            continue;
+        }
         verify_on(with_two_sms(|| harness.device()), &uneven(&case)?.recode(format)?)
             .with_context(|| format!("{format:?} in {}", describe(&case)))?;
     }
@@ -196,7 +213,7 @@ fn many_work_tiles_in_a_row(harness: &Harness) -> Result<()> {
     let lengths = [270, 0, 1, 0, 0, 64, 65];
     let lengths: Vec<_> = lengths.into_iter().cycle().take(harness.sized(7, 300)).collect();
     let prompt = Case { q_len: 17, splits: Splits::Fixed(1), ..Case::of_dim(512) };
-    for case in [Case::mla(65), prompt].into_iter().flat_map(and_over_e4m3) {
+    for case in [Case::mla(65), prompt].into_iter().flat_map(|case| over_each_type(harness, case)) {
         let case = Case { lengths: lengths.clone(), ..case };
         verify_on(with_two_sms(|| harness.narrow_device()), &Sample::new(&case)?)
             .with_context(|| describe(&case))?;
@@ -206,7 +223,7 @@ fn many_work_tiles_in_a_row(harness: &Harness) -> Result<()> {
 
 /// Both CTAs must find it, since each writes half of the rows.
 fn bad_input_gives_nan(harness: &Harness) -> Result<()> {
-    for case in [Case::mla(128), Case::mla(128).with_e4m3_cache()] {
+    for case in over_each_type(harness, Case::mla(128)) {
         let mut sample = Sample::new(&Case { lengths: vec![64, 0, 64, 50], ..case.clone() })?;
         sample.kv_lens = Some(vec![i32::MAX, i32::MIN, 64, 50]);
         let table = sample.page_table.as_mut().context("it has pages")?;

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use fmha::{Align, BiasType, DType, HeadValues, Splits};
 
+use super::kernels::in_each_type;
 use crate::case::{
     Bias, BiasPattern, Case, Mask, MaskPattern, Rules, ScoreLayout, Scores, Sinks, Statistics,
     Storage, Values,
@@ -20,6 +21,8 @@ checks! { "wide":
     rules_keep_the_right_keys,
     each_score_option,
     bias_and_mask,
+    a_row_max_in_any_tile,
+    any_number_of_splits,
     sink_counts_once_across_splits,
     sequences_that_see_nothing,
     scores_at_the_ends_of_f32,
@@ -143,6 +146,31 @@ fn bias_and_mask(harness: &Harness) -> Result<()> {
     ];
     let cases = each.map(|(bias, mask)| Case { bias, mask, ..Case::of_dim(512) });
     harness.verify_each(cases.into_iter().flat_map(decode_and_prefill))
+}
+
+/// On Hopper two warpgroups take turns at the tiles. A score far above the rest overflows P unless both hear of it.
+fn a_row_max_in_any_tile(harness: &Harness) -> Result<()> {
+    let (splits, wants) = (Splits::Fixed(1), Statistics::ALL);
+    let case = Case { splits, wants, scale: Some(100.0), lengths: vec![320, 256], ..Case::mla(20) };
+    let peaks =
+        [5, 70, 130, 255].map(|key| Case { scores: Scores::OneAboveRest { key }, ..case.clone() });
+    let rising = Case { scores: Scores::Fan(0.25), scale: Some(1.0), ..case };
+    harness.verify_each(peaks.into_iter().chain([rising]).flat_map(in_each_type))
+}
+
+/// Partial rows have 16 bits here. Where a second kernel combines them, several quads may share a row's splits.
+fn any_number_of_splits(harness: &Harness) -> Result<()> {
+    let lengths = harness
+        .sized(vec![vec![900], vec![70, 0, 700]], vec![vec![40_000], vec![70, 0, 9000, 300]]);
+    for (lengths, values) in
+        lengths.into_iter().flat_map(|it| [(it.clone(), Values::Normal), (it, Values::Largest)])
+    {
+        let case =
+            Case { dtype: DType::F16, values, lengths, wants: Statistics::ALL, ..Case::mla(61) };
+        Run::verified(harness.widest_device(), &Sample::new(&case)?)
+            .with_context(|| describe(&case))?;
+    }
+    Ok(())
 }
 
 fn sink_counts_once_across_splits(harness: &Harness) -> Result<()> {

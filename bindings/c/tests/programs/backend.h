@@ -1,4 +1,4 @@
-// Where attention.c, sparse.c and approximate.c run: on_emulator.c or on_gpu.c.
+// Where the programs run: on_emulator.c or on_gpu.c.
 #ifndef BACKEND_H
 #define BACKEND_H
 
@@ -8,6 +8,9 @@
 fmha_device *backend_open(const char *mode);
 // Frees all device memory.
 void backend_close(void);
+
+// The stream that fills and copies are ordered with.
+void *backend_stream(void);
 
 void *device_zeros(size_t bytes);
 // `device` is an address that device_zeros gave.

@@ -57,9 +57,9 @@ int main(int argc, char **argv) {
                               .pairs_are_64 = 1, .k = append->k, .v = append->v};
   fmha_copier *copier;
   OK(fmha_copier_create(device, &problem, &copier));
-  OK(fmha_copier_run(copier, NULL, &copies));
+  OK(fmha_copier_run(copier, backend_stream(), &copies));
   step.append.slots_64 = UPLOAD(slots);
-  OK(fmha_appender_run(step.appender, NULL, append));
+  OK(fmha_appender_run(step.appender, backend_stream(), append));
   to_host(cache, append->k, sizeof cache);
   EXPECT(cache[5][0] == TWO && cache[0][0] == 0 && cache[0][1] == FOUR && cache[1][0] == TWO);
   step.append.slots = append->positions;

@@ -39,13 +39,13 @@ static void check(fmha_device *device, fmha_problem problem) {
   };
   step.plan = plan_with_workspace(device, &problem, &step.tensors);
   OK(fmha_appender_create(device, &problem, &step.appender));
-  OK(fmha_appender_run(step.appender, NULL, append));
+  OK(fmha_appender_run(step.appender, backend_stream(), append));
 
   const fmha_copies copies = {.size = sizeof copies, .count = 1, .pairs = UPLOAD(pair), .k = append->k,
                               .k_pe = append->k_pe, .k_token_scales = append->k_token_scales};
   fmha_copier *copier;
   OK(fmha_copier_create(device, &problem, &copier));
-  OK(fmha_copier_run(copier, NULL, &copies));
+  OK(fmha_copier_run(copier, backend_stream(), &copies));
   record(launch_step, &step);
   replay();
   to_host(out, step.tensors.out, sizeof out);

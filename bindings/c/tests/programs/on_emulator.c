@@ -49,6 +49,8 @@ void to_host(void *host, const void *device, size_t bytes) {
   OK(fmha_buffer_read(buffer_at(device), 0, host, bytes));
 }
 
+void *backend_stream(void) { return NULL; }
+
 void record(Work *work, const void *arguments) {
   recorded = work;
   recorded_arguments = arguments;

@@ -48,6 +48,8 @@ void backend_close(void) {
   CUDA(cuDevicePrimaryCtxRelease(gpu));
 }
 
+void *backend_stream(void) { return stream; }
+
 // Fills and copies go on the stream, since it does not wait for the default one.
 void *device_zeros(size_t bytes) {
   CUdeviceptr address;

@@ -3,7 +3,8 @@
 mod grid;
 
 use fmha_abi::{
-    AUXILIARY_THREADS, Job, Params, SPLIT_ENTRY_BYTES, WORKSPACE_HEADER_BYTES, workspace_row_bytes,
+    AUXILIARY_THREADS, COMBINE_CTAS_PER_SM, Job, KernelSpec, Params, SPLIT_ENTRY_BYTES,
+    WORKSPACE_HEADER_BYTES, workspace_row_bytes,
 };
 use fmha_driver::{Launch, Pdl};
 
@@ -19,7 +20,9 @@ use crate::problem::Checked;
 use crate::{Result, Splits, kernels};
 
 /// Threads of the combine kernel that fit on an SM.
-const COMBINE_THREADS_PER_SM: u32 = 3 * AUXILIARY_THREADS;
+const COMBINE_THREADS_PER_SM: u32 = COMBINE_CTAS_PER_SM * AUXILIARY_THREADS;
+/// The quads of a warp, which can share the splits of a row.
+const MOST_WAYS: u32 = 8;
 
 /// A call that uses `sms` of the multiprocessors.
 pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route) -> Result<Call> {
@@ -37,11 +40,9 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
     let combiner =
         kernels::find(target.chip, Job::Combine(config.element)).filter(|_| grid.is_combined_later);
     let entries = if combiner.is_some() { blocks.in_batch as usize } else { 0 };
+    let splits = grid.ctas() / grid.cluster() / blocks.in_batch.max(1);
     let helper = combiner.map(|kernel| {
-        let all = blocks.in_batch * blocks.rows * config.value_dim / 4;
-        let vectors = if all > target.sms * COMBINE_THREADS_PER_SM { 4 } else { 1 };
-        let task = Task::Combine { dim: config.value_dim, vectors };
-        Helper { kernel, launch: auxiliary_launch((all / vectors).into()), task }
+        combining(target, kernel, blocks.in_batch * blocks.rows, config.value_dim, splits)
     });
     // A lazy row max depends on the other rows of a warp, and so on how rows are cut into blocks.
     let is_lazy = problem.allows_lazy_rescale() && problem.splits != Splits::BatchInvariant;
@@ -66,4 +67,22 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
         workspace_bytes: split_table + entries * SPLIT_ENTRY_BYTES as usize,
         helpers: helper.into_iter().collect(),
     })
+}
+
+/// The kernel that combines so many `rows` of `dim` columns, which have so many `splits` on average. It is bound by
+/// latency, so the work is cut as finely as the GPU has threads for.
+fn combining(
+    target: Target<'_>,
+    kernel: &'static KernelSpec,
+    rows: u32,
+    dim: u32,
+    splits: u32,
+) -> Helper {
+    let (all, room) = (rows * dim / 4, target.sms * COMBINE_THREADS_PER_SM);
+    let vectors = if 2 * all > room { 4 } else { 1 };
+    // A thread has two splits of four vectors in flight, or eight of one.
+    let ways = splits.div_ceil(8 / vectors).next_power_of_two().min(MOST_WAYS);
+    let ways_log2 = ways.min(2 * room / (all / vectors).max(1)).max(1).ilog2();
+    let launch = auxiliary_launch(u64::from(all / vectors) << ways_log2);
+    Helper { kernel, launch, task: Task::Combine { dim, vectors, ways_log2 } }
 }

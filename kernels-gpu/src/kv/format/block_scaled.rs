@@ -29,9 +29,9 @@ fn scale_place<S: Shape>(tile: &SharedTile<S>, row: u32) -> u32 {
 }
 
 impl BlockScaled {
-    /// Four `bytes` as two pairs, the halves of each with these `scales`.
-    pub fn widen<E: Element>(bytes: u32, scales: [f32; 2]) -> [u32; 2] {
-        e4m3::to_f16(bytes).map(F16::unpack).map(|[a, b]| E::pack(a * scales[0], b * scales[1]))
+    /// Four `bytes` with this `scale` as two pairs.
+    pub(super) fn widen<E: Element>(bytes: u32, scale: f32) -> [u32; 2] {
+        e4m3::to_f16(bytes).map(F16::unpack).map(|[a, b]| E::pack(a * scale, b * scale))
     }
 }
 
@@ -125,7 +125,7 @@ impl CacheFormat for BlockScaled {
     ) -> impl Fn(u32) -> [u32; 2] {
         let power = (word >> (8 * (scale_offset(blocks, column) % 4)) & 0xff) << MANTISSA_BITS;
         let scale = f32::from_bits(if blocks.has_byte_scales != 0 { power } else { word });
-        move |bytes| Self::widen::<E>(bytes, [scale; 2])
+        move |bytes| Self::widen::<E>(bytes, scale)
     }
 
     /// The lanes of a block are neighbours, and find its largest magnitude together.

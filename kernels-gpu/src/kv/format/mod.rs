@@ -90,6 +90,15 @@ pub unsafe fn load_and_dequantise<F: CacheFormat, K: Kernel, S: Shape>(
     }
 }
 
+/// Four `bytes` of a token as two pairs, in a kernel that loads them as they are. Unless it scales tokens, the
+/// `scale` is ignored.
+pub fn widen_token<K: Kernel>(bytes: u32, scale: f32) -> [u32; 2] {
+    match K::CONFIG.scales_tokens() {
+        true => BlockScaled::widen::<K::Element>(bytes, scale),
+        false => crate::arch::e4m3::to_f16(bytes),
+    }
+}
+
 /// Columns in a panel of a 16-bit tile.
 const PANEL_COLUMNS: u32 = PANEL_BYTES / 2;
 

@@ -209,6 +209,11 @@ impl<'a, K: Kernel> TileLoad<'a, K> {
             match config.format {
                 // The kernel takes the bytes as they are.
                 Some(_) => Half::load::<K, S>(tile, row, source),
+                None if config.alternates => with_format!(
+                    params.cache_format,
+                    [TwoParts if config.takes_two_parts(), Half],
+                    F => F::load::<K, S>(tile, row, source)
+                ),
                 None => with_format!(
                     params.cache_format,
                     [Half, TwoParts if config.takes_two_parts(), BlockScaled if !config.v_transposed, E4m3],

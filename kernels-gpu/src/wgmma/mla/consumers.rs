@@ -1,38 +1,32 @@
-//! The two warpgroups that compute.
+//! The leader and the follower.
 
-use core::array::from_fn;
 use core::hint::cold_path;
 
-use fmha_abi::SLAB_COLUMNS;
-
 use super::relay::{Relay, S_STEPS};
+use super::slab::{Slab, SlabPipe, deliver, wait_slab};
 use crate::arch::shared;
 use crate::attention::skip::{self, Skipper};
 use crate::attention::softmax::{Rescale, RowStats, Softmax};
 use crate::combine::Combiner;
 use crate::kernel::{Kernel, Params};
-use crate::kv::load::fence_if_gathered;
-use crate::kv::tiles::{KvTile, QTile};
-use crate::pipeline::{Consumer, Full, Producer};
+use crate::kv::tiles::QTile;
+use crate::pipeline::{Consumer, Producer};
 use crate::producer::gather::inputs_of;
 use crate::scheduler::{WorkReceiver, WorkTile};
-use crate::tile::{Fragment, STEP};
+use crate::tile::Fragment;
 use crate::wgmma::mma::{Mma, Weights};
 
-/// A slab of O.
-type Slab = Fragment<{ (SLAB_COLUMNS / STEP) as usize }>;
-
 /// The leader's ends. Its own slab is released first, so it is the one that is needed first.
-pub struct Leader<K> {
+pub struct Leader<K: Kernel> {
     pub q: Consumer<QTile<K>>,
-    pub own: Consumer<KvTile<K, 1>>,
-    pub other: Consumer<KvTile<K, 0>>,
+    pub own: SlabPipe<K, 1>,
+    pub other: SlabPipe<K, 0>,
     pub relay: Producer<Relay>,
 }
 
 /// The follower's ends.
-pub struct Follower<K> {
-    pub own: Consumer<KvTile<K, 0>>,
+pub struct Follower<K: Kernel> {
+    pub own: SlabPipe<K, 0>,
     pub relay: Consumer<Relay>,
 }
 
@@ -44,8 +38,7 @@ impl<K: Kernel> Leader<K> {
             let (o, stats) = self.attend(params, &work);
             let stats = work_tiles.validated(stats);
             self.relay.acquire().send_stats(stats);
-            combiner.add(&work, SLAB_COLUMNS, o, stats);
-            combiner.finish(&work);
+            deliver(&mut combiner, &work, 1, o, stats);
         }
     }
 
@@ -58,9 +51,13 @@ impl<K: Kernel> Leader<K> {
         // Q came by ordinary writes.
         shared::fence_async_proxy();
         while let Some((n, q)) = loans.next() {
-            let own = wait_slab(params, work, n, &mut self.own);
+            let own = wait_slab(params, work.is_whole::<K>(params, n), &mut self.own);
             let qk = mma.qk::<K, _, 1, _>(&mut s, &q, &*own);
-            let qk = mma.add_qk(qk, &q, wait_slab(params, work, n, &mut self.other));
+            let qk = mma.add_qk::<K, _, 0, _, _>(
+                qk,
+                &q,
+                wait_slab(params, work.is_whole::<K>(params, n), &mut self.other),
+            );
             let first_key = work.first_key::<K>(params, n);
             let mut inputs = inputs_of(params, work, first_key, &own);
             let is_plain = score_mod.only_scales(first_key, &inputs)
@@ -88,13 +85,13 @@ impl<K: Kernel> Leader<K> {
             let v = v_in_k.unwrap_or_else(|| {
                 // SAFETY: the other slab of V is the follower's alone.
                 unsafe { self.other.skip(1) };
-                wait_slab(params, work, n, &mut self.own)
+                wait_slab(params, work.is_whole::<K>(params, n), &mut self.own)
             });
             // The follower's PV would only wait for this one, so it gets P afterwards.
             p.pin();
             let (mut mma, mut weights) = (Mma::default(), &p);
             let pv = mma.pv_if::<K, _, _, _>(is_kept, &mut o, &mut weights, &*v);
-            self.relay.acquire().send_p(&p, rescale, is_kept);
+            self.relay.acquire().send_with_factors(&p, rescale, is_kept);
             mma.wait(pv);
         }
         drop(loans);
@@ -112,43 +109,18 @@ impl<K: Kernel> Follower<K> {
             for n in 0..work.kv_tiles() {
                 // SAFETY: a slab that is only K is the leader's alone.
                 unsafe { self.own.skip(1 - params.values_in_keys) };
-                let v = wait_slab(params, &work, n, &mut self.own);
-                let p = self.relay.wait();
+                let v = wait_slab(params, work.is_whole::<K>(params, n), &mut self.own);
+                let mut p = self.relay.wait();
                 let (rescale, is_kept) = p.factors();
                 rescale.apply(&mut o);
-                add_pv(is_kept, &mut o, p, v);
+                if is_kept {
+                    // Nothing is left to do meanwhile.
+                    drop(Mma::default().pv::<K, _, _, _>(&mut o, &mut p, &*v));
+                }
+                drop(v);
             }
             let stats = self.relay.wait().stats();
-            // The first part is small, since few registers are free until it is written.
-            let (first, rest) = (from_fn(|step| o.0[step]), from_fn(|step| o.0[2 + step]));
-            combiner.add(&work, 0, Fragment::<2>(first), stats);
-            combiner.add(&work, 2 * STEP, Fragment::<14>(rest), stats);
-            combiner.finish(&work);
+            deliver(&mut combiner, &work, 0, o, stats);
         }
-    }
-}
-
-/// Waits for the next slab of tile `n`.
-fn wait_slab<K: Kernel, const SLAB: u32>(
-    params: &Params,
-    work: &WorkTile,
-    n: u32,
-    pipe: &mut Consumer<KvTile<K, SLAB>>,
-) -> Full<KvTile<K, SLAB>> {
-    let (is_whole, stage) = (work.is_whole::<K>(params, n), pipe.wait());
-    fence_if_gathered::<K>(params, is_whole);
-    stage
-}
-
-/// `O += P V` if the tile `is_kept`.
-fn add_pv<K: Kernel, const SLAB: u32>(
-    is_kept: bool,
-    o: &mut Slab,
-    mut p: impl Weights<S_STEPS>,
-    v: Full<KvTile<K, SLAB>>,
-) {
-    if is_kept {
-        // Nothing is left to do meanwhile.
-        drop(Mma::default().pv::<K, _, _, _>(o, &mut p, &*v));
     }
 }

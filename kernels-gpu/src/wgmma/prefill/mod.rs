@@ -94,17 +94,17 @@ fn load_q<K: Kernel>(
 /// For the producers. A CTA starts with all the registers that its share of an SM has.
 pub fn release_registers<K: Kernel>() {
     match (K::CONFIG.consumer_groups, K::CONFIG.ctas_per_sm) {
-        (1, 2) | (2, _) => cta::release_registers::<40>(),
-        _ => cta::release_registers::<32>(),
+        (1, 2) | (2, _) => cta::release_registers!(40),
+        _ => cta::release_registers!(32),
     }
 }
 
 /// For the consumers, which take the rest.
 pub fn claim_registers<K: Kernel>() {
     match (K::CONFIG.consumer_groups, K::CONFIG.ctas_per_sm) {
-        (1, 2) => cta::claim_registers::<216>(),
-        (1, _) => cta::claim_registers::<128>(),
-        (2, _) => cta::claim_registers::<232>(),
-        _ => cta::claim_registers::<160>(),
+        (1, 2) => cta::claim_registers!(216),
+        (1, _) => cta::claim_registers!(128),
+        (2, _) => cta::claim_registers!(232),
+        _ => cta::claim_registers!(160),
     }
 }

@@ -38,7 +38,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
     unsafe {
         by_operand::init::<K>(params, warp, readers);
         if warp < producer::WARPS {
-            cta::release_registers::<PRODUCER_REGISTERS>();
+            cta::release_registers!(PRODUCER_REGISTERS);
             produce::<K>(
                 params,
                 maps,
@@ -46,7 +46,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
                 (widen::loaded(storage, 0), widen::loaded(storage, 1)),
             );
         } else if warp < producer::WARPS + consumers {
-            cta::claim_registers::<CONSUMER_REGISTERS>();
+            cta::claim_registers!(CONSUMER_REGISTERS);
             let group = (warp - producer::WARPS) / WARPGROUP_WARPS;
             let pipes = Pipes::new(SharedStorage::new(&with_known_stages::<K>(params)), group);
             consumer::run::<K, S, O, _>(params, pipes, group, |q| {
@@ -55,7 +55,7 @@ pub unsafe fn run<K: Kernel, const Q: usize, const S: usize, const O: usize>(
                 rescale
             });
         } else {
-            cta::release_registers::<WIDENER_REGISTERS>();
+            cta::release_registers!(WIDENER_REGISTERS);
             widen::run::<K>(params, maps, warp);
         }
     }

@@ -12,7 +12,7 @@ use proptest::prelude::*;
 use self::lists::*;
 use self::refusals::*;
 use self::writes::*;
-use crate::case::{Case, ListPattern, Lists, Part, Pool, Rules, Sinks, Storage};
+use crate::case::{Case, ListPattern, Lists, Part, Pool, Rules, Scores, Sinks, Storage};
 use crate::harness::{Harness, describe};
 use crate::run::Run;
 use crate::sample::{Format, HostTensor, POISON, Sample, narrow};
@@ -22,6 +22,7 @@ checks! { "formats":
     deepseek_v4_rows_in_both_pools,
     a_scale_for_each_token,
     drawn_scales_for_each_token,
+    scales_of_values_far_apart,
     parts_apart,
     parts_as_views_of_one_tensor,
     sinks_of_the_output_type,
@@ -131,6 +132,26 @@ fn drawn_scales_for_each_token(harness: &Harness) -> Result<()> {
         };
         verify_in(harness, Format::PerToken, &case)
     })
+}
+
+/// Decode puts V's scales on the weights, which must then fit f16. Where values shrink as scores rise, the largest
+/// of them end up with no weight, and must not hide the rest.
+fn scales_of_values_far_apart(harness: &Harness) -> Result<()> {
+    // The change of score and of exponent from key to key, and the exponent of the last.
+    for (rise, growth, last) in
+        [(0.0, 0.0, 60.0), (0.0, 0.0, -10.0), (0.0, 0.125, 40.0), (0.125, -0.125, 0.0)]
+    {
+        let (scores, splits) = (Scores::Ramp(rise), Splits::Fixed(1));
+        let case =
+            Case { scores, splits, scale: Some(1.0), lengths: vec![400], ..Case::of_dim(128) };
+        let mut sample = Sample::new(&case)?;
+        let size = |key: usize| f32::exp2(last + growth * (key as f32 - 399.0));
+        sample.change(&case, Part::V, |[_, key, _], _, old| old * size(key));
+        let coded = sample.recode(Format::PerToken)?;
+        verify_alike(harness, &sample, &coded, case.seed)
+            .with_context(|| format!("with values growing by {growth} to {last}"))?;
+    }
+    Ok(())
 }
 
 fn parts_apart(harness: &Harness) -> Result<()> {
