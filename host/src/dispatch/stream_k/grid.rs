@@ -85,6 +85,8 @@ pub(super) struct Grid {
     /// Whether each CTA should have an SM to itself. Otherwise a kernel launched with PDL is placed
     /// wherever there is room, some SMs get two of its CTAs, and those finish last.
     pub(super) is_exclusive: bool,
+    /// The splits of a row block, on average.
+    pub(super) splits_of_a_block: u32,
     /// Whether a second kernel combines the splits.
     pub(super) is_combined_later: bool,
 }
@@ -154,7 +156,7 @@ impl Grid {
             && !work.is_packed
             && splits_of_a_block * work.blocks.rows > target.tuning().rows_to_combine_alone;
         let is_exclusive = config.ctas_per_sm == 1 || (cluster == 1 && per_sm == 1);
-        Ok(Self { stream_k, is_exclusive, is_combined_later })
+        Ok(Self { stream_k, is_exclusive, splits_of_a_block, is_combined_later })
     }
 
     pub(super) fn cluster(&self) -> u32 {

@@ -40,9 +40,9 @@ pub(super) fn call(target: Target<'_>, sms: u32, problem: &Checked, route: Route
     let combiner =
         kernels::find(target.chip, Job::Combine(config.element)).filter(|_| grid.is_combined_later);
     let entries = if combiner.is_some() { blocks.in_batch as usize } else { 0 };
-    let splits = grid.ctas() / grid.cluster() / blocks.in_batch.max(1);
     let helper = combiner.map(|kernel| {
-        combining(target, kernel, blocks.in_batch * blocks.rows, config.value_dim, splits)
+        let rows = blocks.in_batch * blocks.rows;
+        combining(target, kernel, rows, config.value_dim, grid.splits_of_a_block)
     });
     // A lazy row max depends on the other rows of a warp, and so on how rows are cut into blocks.
     let is_lazy = problem.allows_lazy_rescale() && problem.splits != Splits::BatchInvariant;
